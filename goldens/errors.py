@@ -1,0 +1,21 @@
+"""What can go wrong. Every message names the cause and the next step."""
+
+
+class GoldenError(Exception):
+    """No comparison could be made."""
+
+
+class CaseError(GoldenError):
+    """The case is declared wrongly, or its own code raised."""
+
+
+class MissingGolden(GoldenError):
+    """The golden, or one lane of it, was never recorded."""
+
+
+class DamagedGolden(GoldenError):
+    """The file is not a golden that this release can trust."""
+
+
+class Unavailable(GoldenError):
+    """This machine lacks a device or a back end. Tests skip, unless GOLDENS_REQUIRE names it."""
