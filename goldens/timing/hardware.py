@@ -1,0 +1,45 @@
+"""Name a kind of hardware, so that a stored ratio is only applied where it means something."""
+
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from goldens.errors import Unavailable
+from goldens.torch_private import cpu_half_matmul_dtypes
+
+
+def hardware_kind(device: str | torch.device) -> str:
+    """A key that is equal on equal machines, and holds no host name or serial number."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise Unavailable(f"cannot describe {device}: torch sees no CUDA device. Pass device='cpu'.")
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        raise ValueError(f"timings are stored for 'cpu' and 'cuda', not for {device.type!r}")
+    halves = cpu_half_matmul_dtypes() if torch.backends.mkldnn.enabled else ()
+    instructions = [torch.backends.cpu.get_cpu_capability(), *(str(half).removeprefix("torch.") for half in halves)]
+    threads = torch.get_num_threads()
+    return f"{_cpu_model()}, {'+'.join(instructions)}, {threads} thread{'' if threads == 1 else 's'}"
+
+
+def _cpu_model() -> str:
+    try:
+        if sys.platform == "darwin":
+            model = subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True)
+        else:
+            model = model_in_cpuinfo(Path("/proc/cpuinfo").read_text(encoding="utf-8", errors="replace"))
+    except (OSError, subprocess.CalledProcessError):
+        model = platform.processor()
+    return " ".join(model.split()) or platform.machine()
+
+
+def model_in_cpuinfo(text: str) -> str:
+    """The first processor's name and model numbers. Virtual machines blur the name, and Arm has none."""
+    lines = (line.partition(":") for line in text.split("\n\n")[0].splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    numbers = "-".join(fields[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in fields)
+    return f"{fields.get('model name', '')} {f'({numbers})' if numbers else ''}".strip()

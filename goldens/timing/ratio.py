@@ -1,0 +1,156 @@
+"""Measure how long one workload takes relative to another."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+
+import torch
+
+from goldens.errors import Unavailable
+
+# The chance that the interval ever misses the median, however often we look at it.
+_RISK = 0.01
+# The least even count that bounds the median at that risk.
+_MIN_PAIRS = 12
+_MAX_PAIRS = 1000
+_BUDGET_SECONDS = 10.0
+# With no limit to decide against, an interval whose ends are this close is the answer.
+_NARROW = 1.02
+_WARM_UP_PAIRS = 2
+# Long enough to dwarf the clock's own cost, and short enough that most samples fit in one time slice.
+_SHORTEST_SAMPLE_SECONDS = 0.0005
+_LONGEST_BATCH_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class TimeRatio:
+    """The median of candidate time over baseline time, its 99% confidence interval, and the pairs timed."""
+
+    ratio: float
+    low: float
+    high: float
+    pairs: int
+
+    def __str__(self) -> str:
+        return f"{self.ratio:#.3g}x the baseline's time ({self.low:#.3g} to {self.high:#.3g}, {self.pairs} pairs)"
+
+
+def time_ratio(
+    candidate: Callable[[], object],
+    baseline: Callable[[], object],
+    *,
+    device: str | torch.device = "cpu",
+    limit: float | None = None,
+) -> TimeRatio:
+    """Time two callables in turns on `device`. A ratio below 1 means that the candidate is faster.
+
+    Timing stops once the interval lies on one side of `limit`, or without a limit once it is 2% wide. Otherwise it
+    stops after about ten seconds, but never before 12 pairs. Warm-up calls, and so compilation, do not count.
+    """
+    for name, workload in (("candidate", candidate), ("baseline", baseline)):
+        if not callable(workload):
+            raise TypeError(f"{name} must be a callable such as `lambda: model(x)`, not a {type(workload).__name__}")
+    _check_limit(limit)
+    device = torch.device(device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise Unavailable(f"cannot time on {device}: torch sees no CUDA device. Pass device='cpu'.")
+    candidate()
+    baseline()
+    calls = _calls_per_sample(candidate, baseline, device)
+    return ratio_of_timers(
+        partial(elapsed, candidate, device, calls), partial(elapsed, baseline, device, calls), limit=limit
+    )
+
+
+def ratio_of_timers(
+    candidate: Callable[[], float], baseline: Callable[[], float], *, limit: float | None = None
+) -> TimeRatio:
+    """`time_ratio` for workloads that time themselves: each call runs one sample and returns its seconds."""
+    _check_limit(limit)
+    for _ in range(_WARM_UP_PAIRS):
+        candidate()
+        baseline()
+    ratios: list[float] = []
+    spent = 0.0
+    while True:
+        # Whichever runs second finds other caches and clocks, so we only ever stop after both orders.
+        seconds = candidate(), baseline(), baseline(), candidate()
+        if not all(0 < sample < math.inf for sample in seconds):
+            raise ValueError(f"a sample must take a positive time, but these took {seconds} s. Time more work.")
+        ratios += [seconds[0] / seconds[1], seconds[3] / seconds[2]]
+        spent += sum(seconds)
+        if len(ratios) < _MIN_PAIRS:
+            continue
+        low, high = median_interval(ratios)
+        clear = high <= low * _NARROW if limit is None else (low > limit or high <= limit)
+        if clear or spent >= _BUDGET_SECONDS or len(ratios) >= _MAX_PAIRS:
+            return TimeRatio(statistics.median(ratios), low, high, len(ratios))
+
+
+def median_interval(samples: Sequence[float]) -> tuple[float, float]:
+    """Bounds on the median of any distribution, which hold at every sample size at once.
+
+    Each sample falls below the true median like a fair coin. With k of n below, the odds of "a coin of unknown bias"
+    over "a fair coin" are 2^n / ((n + 1) C(n, k)). That is a martingale, so by Ville's inequality it ever reaches
+    1 / risk with probability at most risk. The interval holds the values at which it has not.
+    """
+    n = len(samples)
+    log_limit = n * math.log(2) + math.log(_RISK / (n + 1))
+    k = n // 2
+    while k >= 0 and math.lgamma(n + 1) - math.lgamma(k + 1) - math.lgamma(n - k + 1) > log_limit:
+        k -= 1
+    if k < 0:
+        return -math.inf, math.inf
+    ordered = sorted(samples)
+    return ordered[k], ordered[n - 1 - k]
+
+
+def elapsed(workload: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """The seconds that `calls` calls take, with the work that they queue on `device`."""
+    if device.type == "cuda":
+        return _elapsed_on_cuda(workload, device, calls)
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = perf_counter()
+    for _ in range(calls):
+        workload()
+    synchronize()
+    return perf_counter() - start
+
+
+def _elapsed_on_cuda(workload: Callable[[], object], device: torch.device, calls: int) -> float:
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize(device)
+    start.record(stream)
+    for _ in range(calls):
+        workload()
+    torch.cuda.synchronize(device)  # An event alone would miss work on other streams.
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def _calls_per_sample(candidate: Callable[[], object], baseline: Callable[[], object], device: torch.device) -> int:
+    """One count for both: a longer batch runs on warmer caches, which would bias the ratio."""
+    calls = 1
+    while True:
+        faster, slower = sorted(_best_of_three(workload, device, calls) for workload in (candidate, baseline))
+        if faster >= _SHORTEST_SAMPLE_SECONDS or slower >= _LONGEST_BATCH_SECONDS:
+            return calls
+        calls *= 2
+
+
+def _best_of_three(workload: Callable[[], object], device: torch.device, calls: int) -> float:
+    first = elapsed(workload, device, calls)
+    if first >= _BUDGET_SECONDS / _MIN_PAIRS:  # Too slow to be an interruption, and too dear to repeat.
+        return first
+    return min(first, elapsed(workload, device, calls), elapsed(workload, device, calls))
+
+
+def _check_limit(limit: float | None) -> None:
+    if limit is not None and not 0 < limit < math.inf:
+        raise ValueError(f"limit must be a positive ratio of times, such as 1.1 for 10% slower, not {limit!r}")
