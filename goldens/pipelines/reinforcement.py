@@ -1,0 +1,189 @@
+"""Tasks whose batches are clips of trajectories, collected from Gymnasium environments."""
+
+import abc
+import contextlib
+import copy
+import multiprocessing
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, default_collate
+
+from goldens.pipelines.faults import require_integers
+from goldens.pipelines.task import DEFAULT_WORKERS, Task
+
+Step = dict[str, Any]
+Trajectory = list[Step]
+
+_CLOSE_SECONDS = 5
+
+
+class ReinforcementLearningTask(Task):
+    """A task that collects its own data by acting in an environment."""
+
+    @abc.abstractmethod
+    def get_environment(self) -> Any:
+        """Return a new `gymnasium.Env`. This runs once in each worker."""
+
+    @abc.abstractmethod
+    def get_actions(self, model: Any, states: Any, optimal: bool) -> Any:
+        """Return one action for each environment, given their observations as a NumPy batch.
+
+        `optimal` asks for the best action in place of a sampled one.
+        """
+
+    def get_worker_pool(self, force_sync: bool = False) -> Any:
+        """Return a Gymnasium vector environment, which the caller closes. `force_sync` keeps it in this process."""
+        vector = _gymnasium().vector
+        workers = self.config.environment.num_workers
+        workers = DEFAULT_WORKERS if workers is None else workers
+        require_integers(0, **{"config.environment.num_workers": workers})
+        kind = vector.SyncVectorEnv if force_sync or workers == 0 else vector.AsyncVectorEnv
+        return kind([self.get_environment] * max(1, workers))
+
+    def collect_samples(
+        self, model: Any, worker_pool: Any, total_samples: int, *, optimal: bool = False, seed: int | None = None
+    ) -> list[Trajectory]:
+        """Reset the pool and take `total_samples` steps in all, without gradients.
+
+        A trajectory lists one episode's steps, and may be cut short by the end of collection. A step is a dict of
+        observation, action, reward, next_observation, terminated and truncated. `seed` seeds the environments and,
+        during the call, the global generators of Python, NumPy and torch.
+        """
+        require_integers(1, total_samples=total_samples)
+        with torch.no_grad(), contextlib.nullcontext() if seed is None else _seeded(seed):
+            return self._collect(model, worker_pool, total_samples, optimal, seed)
+
+    def build_rl_dataset(self, samples: Sequence[Trajectory]) -> Dataset:
+        """Cut clips of `config.environment.clip_size` steps. A clip is a step's dict, stacked along time."""
+        return _Clips(samples, self.config.environment.clip_size, self.config.environment.clip_stride)
+
+    def _collect(self, model: Any, pool: Any, total: int, optimal: bool, seed: int | None) -> list[Trajectory]:
+        vector = _gymnasium().vector
+        mode = vector.AutoresetMode(pool.metadata.get("autoreset_mode", vector.AutoresetMode.NEXT_STEP))
+
+        def split(space: Any, batch: Any) -> list[Any]:
+            return copy.deepcopy(list(vector.utils.iterate(space, batch)))
+
+        states, _ = pool.reset(seed=seed)
+        trajectories: list[Trajectory] = []
+        running: list[Trajectory] = [[] for _ in range(pool.num_envs)]
+        resetting = np.zeros(pool.num_envs, bool)
+        while total:
+            before = split(pool.observation_space, states)
+            actions = _batch_actions(self.get_actions(model, states, optimal), pool)
+            taken = split(pool.action_space, actions)
+            states, rewards, terminated, truncated, info = pool.step(actions)
+            after = split(pool.observation_space, states)
+            ended = terminated | truncated
+            # By default the step after an episode's last only resets the environment, and is no transition.
+            for index in np.flatnonzero(~resetting)[:total]:
+                replaced = ended[index] and mode is vector.AutoresetMode.SAME_STEP
+                if not running[index]:
+                    trajectories.append(running[index])
+                running[index].append(
+                    {
+                        "observation": before[index],
+                        "action": taken[index],
+                        "reward": np.float32(rewards[index]),
+                        "next_observation": info["final_obs"][index] if replaced else after[index],
+                        "terminated": bool(terminated[index]),
+                        "truncated": bool(truncated[index]),
+                    }
+                )
+                if ended[index]:
+                    running[index] = []
+                total -= 1
+            if mode is vector.AutoresetMode.NEXT_STEP:
+                resetting = ended
+            elif mode is vector.AutoresetMode.DISABLED and ended.any():
+                states, _ = pool.reset(options={"reset_mask": ended})
+        return trajectories
+
+
+@contextlib.contextmanager
+def worker_pool(task: ReinforcementLearningTask) -> Iterator[Any]:
+    """Open the task's pool, and end its processes even if it fails to start or to close."""
+    earlier = set(multiprocessing.active_children())
+    workers = pool = None
+    try:
+        pool = task.get_worker_pool()
+        workers = set(multiprocessing.active_children()) - earlier
+        yield pool
+    finally:
+        if pool is not None:
+            # A pool with a dead worker raises here, which would hide the first error.
+            with contextlib.suppress(Exception):
+                pool.close(**({"timeout": _CLOSE_SECONDS} if workers else {}))
+        for process in set(multiprocessing.active_children()) - earlier if workers is None else workers:
+            process.kill()
+            process.join()
+
+
+class _Clips(Dataset):
+    def __init__(self, trajectories: Sequence[Trajectory], size: int, stride: int) -> None:
+        require_integers(1, clip_size=size, clip_stride=stride)
+        self.size = size
+        self.starts = [(steps, start) for steps in trajectories for start in range(0, len(steps) - size + 1, stride)]
+        if not self.starts:
+            raise ValueError(
+                f"No trajectory has the {size} steps of one clip; the longest has "
+                f"{max(map(len, trajectories), default=0)}. Lower clip_size, or raise total_samples."
+            )
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> Step:
+        steps, start = self.starts[index]
+        return default_collate(steps[start : start + self.size])
+
+
+def _batch_actions(actions: Any, pool: Any) -> Any:
+    """Take one batch of actions, or a list with an action for each environment."""
+    utils = _gymnasium().vector.utils
+    actions = _to_numpy(actions)
+    if not isinstance(actions, list):
+        is_scalar = not isinstance(actions, Mapping | tuple) and np.ndim(actions) == 0
+        actions = [actions] if is_scalar else list(utils.iterate(pool.action_space, actions))
+    if len(actions) != pool.num_envs:
+        raise ValueError(
+            f"get_actions returned {len(actions)} actions for {pool.num_envs} environments. Return one for each state."
+        )
+    space = pool.single_action_space
+    return utils.concatenate(space, actions, utils.create_empty_array(space, pool.num_envs))
+
+
+def _to_numpy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, Mapping):
+        return {key: _to_numpy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_to_numpy, value))
+    return value
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _gymnasium() -> Any:
+    try:
+        import gymnasium
+    except ImportError as error:
+        raise ImportError('Reinforcement-learning tasks need Gymnasium: pip install "torch-goldens[rl]"') from error
+    return gymnasium

@@ -1,0 +1,120 @@
+"""Find workers that repeat each other: the same stream, or the same random numbers."""
+
+import collections
+import itertools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from goldens.pipelines.faults import PipelineFault
+from goldens.pipelines.generators import GeneratorState, on_one_sequence
+from goldens.pipelines.probe import WATCHED_BATCHES, Origin, Probe
+from goldens.pipelines.reading import Reader
+
+# Samples read from each worker of a stream: always, and while the workers have samples in common.
+_FEW_SAMPLES = 32
+_MANY_SAMPLES = 1024
+
+
+@dataclass
+class _Worker:
+    number: int
+    batches: int = 0
+    digests: list[bytes] = field(default_factory=list)
+    distinctive: bool = False
+    # After `worker_init_fn`, then after each of the first batches.
+    generators: list[dict[str, GeneratorState]] = field(default_factory=list)
+
+    def states(self, name: str) -> list[GeneratorState | None]:
+        return [moment.get(name) for moment in self.generators]
+
+
+class WorkerEvidence:
+    """Gathers what each worker made, says when that is enough, and judges it."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.loader = loader
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.workers = [_Worker(number) for number in range(loader.num_workers)]
+        self._first_maker: dict[bytes, int] = {}
+        self._overlap = False
+
+    def add(self, origin: Origin) -> None:
+        worker = self.workers[origin.worker]
+        worker.batches += 1
+        worker.distinctive |= origin.distinctive
+        worker.generators += origin.generators
+        if len(worker.digests) <= _MANY_SAMPLES:
+            worker.digests += origin.digests
+            for digest in origin.digests:
+                self._overlap |= self._first_maker.setdefault(digest, origin.worker) != origin.worker
+
+    def is_enough(self) -> bool:
+        # Workers take turns, so one that lags by more than a batch has finished.
+        busiest = max(self.workers, key=lambda worker: worker.batches)
+        wanted = (_MANY_SAMPLES if self._overlap else _FEW_SAMPLES) if self.is_stream else 0
+        return busiest.batches > WATCHED_BATCHES and len(busiest.digests) >= wanted
+
+    def judge(self, checks: Collection[str], finished: bool) -> None:
+        active = [worker for worker in self.workers if worker.batches]
+        for first, second in itertools.combinations(active, 2):
+            who = f"Workers {first.number} and {second.number}"
+            repeats = self.is_stream and self._repeats(first, second, finished)
+            # Workers that share a generator all do, so neighbours suffice for this slower search.
+            name = self._shared_generator(first, second) if second.number == first.number + 1 else None
+            if name is not None and "shared_generator" in checks:
+                effect = "repeat the same stream of samples" if repeats else "draw the same random numbers"
+                raise PipelineFault(
+                    f"{who} {effect}: {name} is a copy with the same seed in every worker. "
+                    "Reseed it in each worker from torch.utils.data.get_worker_info().seed.",
+                    "shared_generator",
+                )
+            if name is not None and repeats:
+                return
+            if repeats and "repeated_stream" in checks:
+                raise PipelineFault(
+                    f"{who} yield the same samples: every worker repeats the stream. Give each worker its own shard "
+                    "or seed in __iter__, using torch.utils.data.get_worker_info().",
+                    "repeated_stream",
+                )
+
+    def _repeats(self, first: _Worker, second: _Worker, finished: bool) -> bool:
+        if finished and len(first.digests) != len(second.digests):
+            return False
+        count = min(len(first.digests), len(second.digests))
+        ours, theirs = first.digests[:count], second.digests[:count]
+        variety = len(set(ours))
+        if variety == 1 and count > 1:  # A constant stream looks the same whether or not it is sharded.
+            return False
+        if ours != theirs:
+            reordered = collections.Counter(ours) == collections.Counter(theirs)
+            return finished and reordered and variety >= max(3, count // 2)
+        # Shards of bare labels can be equal too, but then a lone worker would yield something else.
+        return first.distinctive or self._lone_worker_digests(count) == ours
+
+    def _lone_worker_digests(self, count: int) -> list[bytes]:
+        with Reader(Probe(self.loader, num_workers=1).loader) as reader:
+            return list(itertools.islice((digest for _, origin in reader for digest in origin.digests), count))
+
+    def _shared_generator(self, first: _Worker, second: _Worker) -> str | None:
+        for name in first.generators[-1]:
+            ours, theirs = first.states(name), second.states(name)
+            if not (_keeps_drawing(ours) and _keeps_drawing(theirs)):
+                continue
+            pairs = list(zip(ours[1:], theirs[1:], strict=False))
+            if self.is_stream:
+                # Shuffling before sharding needs one seed for all. It draws once a pass, or out of step with the
+                # other workers, or gives samples that recur; noise drawn for each sample does none of these.
+                in_step = ours[1] == theirs[1] and len(set(ours)) == len(ours) > 2
+                early = first.digests[:_FEW_SAMPLES]
+                if in_step and (len(set(early)) == len(early) or early == second.digests[:_FEW_SAMPLES]):
+                    return name
+            elif all(a is not None and b is not None and on_one_sequence(a, b) for a, b in (pairs[0], pairs[-1])):
+                return name
+        return None
+
+
+def _keeps_drawing(states: list[GeneratorState | None]) -> bool:
+    """False for a generator that is unused, used once to build a table, or reset before every sample."""
+    return len(set(states[1:] if len(states) > 2 else states)) > 1
