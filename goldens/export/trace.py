@@ -1,0 +1,115 @@
+"""Take the graph of a module, an object with `forward` or a callable from torch.export."""
+
+import contextlib
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from goldens.export.errors import ExportError
+
+DATA_DEPENDENT_ADVICE = (
+    "An exported program has one path and fixed shapes: use torch.where or a mask instead of branching on, "
+    "or selecting by, a tensor's values."
+)
+_DATA_DEPENDENT_ERRORS = ("GuardOnDataDependentSymNode", "DataDependentOutputException", "DynamicOutputShapeException")
+
+
+class Flat(nn.Module):
+    """Any model as a module that returns a tuple of tensors, with its weights under the child `model`."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        call = model if isinstance(model, nn.Module) else getattr(model, "forward", model)
+        if not callable(call) or isinstance(model, type):
+            raise ExportError(f"Cannot export {model!r}: pass an nn.Module, an object with forward() or a function.")
+        # A closure keeps nn.Module from registering the model a second time.
+        self.call = lambda *inputs: call(*inputs)
+        self.model = _holder(getattr(model, "__self__", model))
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        result = self.call(*inputs)
+        outputs = tuple(result) if isinstance(result, (tuple, list)) else (result,)
+        strays = [type(output).__name__ for output in outputs if not isinstance(output, Tensor)]
+        if strays or not outputs:
+            raise ExportError(
+                f"The model returned {', '.join(strays) or 'nothing'} where a tensor belongs. "
+                "Wrap it so that it returns a tensor or a flat sequence of tensors."
+            )
+        return outputs
+
+
+def _holder(owner: Any) -> nn.Module:
+    """A module that gives the modules of a plain object their attribute names."""
+    if isinstance(owner, nn.Module):
+        return owner
+    holder = nn.Module()
+    for name, value in getattr(owner, "__dict__", {}).items():
+        if isinstance(value, nn.Module) and not hasattr(holder, name):
+            holder.add_module(name, value)
+    return holder
+
+
+@contextlib.contextmanager
+def quiet_torch() -> Iterator[None]:
+    """Torch's exporters warn about their own internals, and print the whole graph when they fail."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+def example_inputs(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Dense copies: torch.export takes a tensor that is passed twice for one input, and models write to theirs."""
+    for number, value in enumerate(inputs):
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            kind = value.layout if isinstance(value, Tensor) else type(value).__name__
+            raise ExportError(
+                f"input{number} is a {kind}, not a dense tensor. "
+                "Pass each tensor as an argument of its own, and bind other arguments in a wrapper."
+            )
+    return tuple(value.detach().clone(memory_format=torch.contiguous_format) for value in inputs)
+
+
+def trace(module: nn.Module, inputs: Sequence[Tensor], *, decompose: bool) -> ExportedProgram:
+    examples = example_inputs(inputs)
+    try:
+        with quiet_torch(), torch.no_grad():
+            exported = torch.export.export(module, examples, strict=False)
+            return exported.run_decompositions() if decompose else exported
+    except ExportError:
+        raise
+    except Exception as error:
+        if type(error).__name__ in _DATA_DEPENDENT_ERRORS:
+            message = f"The model has data-dependent control flow{_place(error)}\n{DATA_DEPENDENT_ADVICE}"
+        else:
+            message = (
+                f"torch.export could not trace the model{_place(error)}\n{summary(error)}\n"
+                "Check that the model runs on these inputs, with torch operations only."
+            )
+        raise ExportError(message) from error
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
+def _place(error: Exception) -> str:
+    """The innermost line of the user's code that the error passed through."""
+    libraries = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(Path(frame.filename).is_relative_to(library) for library in libraries):
+            return f" at {frame.filename}:{frame.lineno}" + (f"\n    {frame.line}" if frame.line else "")
+    return "."
