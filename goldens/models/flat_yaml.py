@@ -45,6 +45,8 @@ def read_settings(path: Path, kinds: Mapping[str, type]) -> dict[str, Any]:
         raise ValueError(f"{path}, {fault}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # The scanner lets chr() and int() raise.
         raise ValueError(f"{path}{_syntax_fault(error, text)}. Write one 'key: value' on each line.") from None
+    if not settings:
+        raise ValueError(f"{path} is empty. Add a 'key: value' line for each of {', '.join(kinds)}.")
     missing = [key for key in kinds if key not in settings]
     if missing:
         raise ValueError(f"{path}: missing {', '.join(missing)}. Add a 'key: value' line for each.")

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from goldens.models.checks import check_size
 from goldens.torch_private import addmm_relu, cpu_half_matmul_dtypes
@@ -49,10 +48,12 @@ def _layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> T
     return y.sigmoid_() if activation == "sigmoid" else y
 
 
-def _through_activation(grad: Tensor, output: Tensor, activation: str) -> Tensor:
+def _through_activation(grad: Tensor, output: Tensor, activation: str, overwrite: bool) -> Tensor:
+    # A compiler plans its own buffers.
+    into = {"grad_input": grad} if overwrite and not torch.compiler.is_compiling() else {}
     if activation == "relu":
-        return torch.ops.aten.threshold_backward(grad, output, 0)
-    return torch.ops.aten.sigmoid_backward(grad, output)
+        return torch.ops.aten.threshold_backward(grad, output, 0, **into)
+    return torch.ops.aten.sigmoid_backward(grad, output, **into)
 
 
 class _Stack(torch.autograd.Function):
@@ -71,8 +72,10 @@ class _Stack(torch.autograd.Function):
         return values[-1]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        # once_differentiable would let a gradient penalty through as a constant.
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            raise RuntimeError("MLP has no second derivative: drop create_graph=True, or use nn.Sequential")
         layers, saved = ctx.layers, ctx.saved_tensors
         weights, values = saved[:layers], saved[layers:]
         needs_input, *needs = ctx.needs_input_grad[2:]
@@ -83,7 +86,8 @@ class _Stack(torch.autograd.Function):
         with _without_autocast(grad):
             for index in reversed(range(layers)):
                 if ctx.activation != "none":
-                    grad = _through_activation(grad, values[index + 1], ctx.activation)
+                    # The last layer's gradient belongs to the caller.
+                    grad = _through_activation(grad, values[index + 1], ctx.activation, overwrite=index < layers - 1)
                 grad = _cast(grad, wide)
                 if needs_bias and needs_bias[index]:
                     bias_grads[index] = _cast(grad.sum(0), dtype)
