@@ -66,7 +66,11 @@ def time_ratio(
 
 
 def ratio_of_timers(
-    candidate: Callable[[], float], baseline: Callable[[], float], *, limit: float | None = None
+    candidate: Callable[[], float],
+    baseline: Callable[[], float],
+    *,
+    limit: float | None = None,
+    budget_seconds: float = _BUDGET_SECONDS,
 ) -> TimeRatio:
     """`time_ratio` for workloads that time themselves: each call runs one sample and returns its seconds."""
     _check_limit(limit)
@@ -86,7 +90,7 @@ def ratio_of_timers(
             continue
         low, high = median_interval(ratios)
         clear = high <= low * _NARROW if limit is None else (low > limit or high <= limit)
-        if clear or spent >= _BUDGET_SECONDS or len(ratios) >= _MAX_PAIRS:
+        if clear or spent >= budget_seconds or len(ratios) >= _MAX_PAIRS:
             return TimeRatio(statistics.median(ratios), low, high, len(ratios))
 
 
