@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from goldens.pipelines.faults import PipelineFault, describe_error, enabled_checks, require_integers
 from goldens.pipelines.probe import Origin, Probe
@@ -204,14 +204,18 @@ class _Pass:
         return f"The {'loader' if self.is_loader else 'dataset'} is empty: it yielded nothing."
 
     def _explain(self, error: Exception) -> str:
+        """Word an error. A loader's samples are read again one by one, to find the index."""
         name = self._name(self.position)
         for index in self._indices(self.position):
             try:
-                self.source.dataset[index]
+                sample = self.source.dataset[index]
             except Exception as again:
                 if describe_error(again) in describe_error(error):
                     name = f"sample {index} (in batch {self.position})"
                     break
+            else:
+                if self.source.collate_fn is default_collate:  # It raises on a missing key or a None.
+                    self._compare(f"sample {index}", traits(sample), collated=False)
         text = f"Reading {name} raised {describe_error(error)}"
         if isinstance(error, IndexError) and is_map_style(self.source):
             text += f"\n__len__ says {self.length}; check that it is right."

@@ -118,6 +118,7 @@ def worker_pool(task: ReinforcementLearningTask) -> Iterator[Any]:
             # A pool with a dead worker raises here, which would hide the first error.
             with contextlib.suppress(Exception):
                 pool.close(**({"timeout": _CLOSE_SECONDS} if workers else {}))
+            pool.closed = True  # Otherwise its finalizer tries again.
         for process in set(multiprocessing.active_children()) - earlier if workers is None else workers:
             process.kill()
             process.join()
