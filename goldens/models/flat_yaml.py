@@ -71,6 +71,7 @@ def _settings(events: Iterator[yaml.Event], kinds: Mapping[str, type]) -> dict[s
 def _pairs(events: Iterator[yaml.Event]) -> Iterator[tuple[yaml.ScalarEvent, yaml.Event]]:
     """Yield each key and the first event of its value. The caller must stop at a value that is not a scalar."""
     anchors: dict[str | None, yaml.Event] = {}
+    events = _noting_anchors(events, anchors)
     seen_mapping = False
     for start in events:
         if not isinstance(start, yaml.NodeEvent) or (isinstance(start, yaml.ScalarEvent) and not start.value):
@@ -88,9 +89,16 @@ def _pairs(events: Iterator[yaml.Event]) -> Iterator[tuple[yaml.ScalarEvent, yam
                 if value.anchor not in anchors:
                     raise _Fault(key, f"{reprlib.repr(key.value)} uses an alias that no earlier value defines.")
                 value = anchors[value.anchor]
-            elif isinstance(value, yaml.ScalarEvent):
-                anchors[value.anchor] = value
             yield key, value
+
+
+def _noting_anchors(events: Iterator[yaml.Event], anchors: dict[str | None, yaml.Event]) -> Iterator[yaml.Event]:
+    for event in events:
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent) and event.anchor:
+            if event.anchor in anchors:  # YAML readers disagree on what this means.
+                raise _Fault(event, f"the anchor {reprlib.repr(event.anchor)} is repeated. Rename one of them.")
+            anchors[event.anchor] = event
+        yield event
 
 
 def _convert(key: yaml.ScalarEvent, value: yaml.Event, kind: type) -> Any:

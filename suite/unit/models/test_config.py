@@ -99,6 +99,8 @@ class ConfigTest(unittest.TestCase):
             (TEXT.replace(": ", ":"), "space after each colon"),
             (TEXT.replace("d_ffn: ", "d_ffn "), "line 4"),
             (f"{TEXT}---\n{TEXT}", "second YAML document"),
+            (TEXT.replace("dropout: ", "dropout: &p "), "anchor 'p' is repeated"),
+            (with_value("d_model", "&w 12").replace("d_ffn", "&w d_ffn"), "anchor 'w' is repeated"),
             (TEXT + "\x1b", "line 11"),
             (with_value("d_ffn", r'"\UFFFFFFFF"'), "not valid YAML"),
         ]
