@@ -1,7 +1,7 @@
 """Turn torch.export's graph into a Program, or list everything that stands in the way."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from goldens.export.errors import ExportError, UnsupportedUse
 from goldens.export.memory import live_kernels, plan_scratch
 from goldens.export.operators import RULES, Step
 from goldens.export.program import Kernel, Program, View, dtype_name
-from goldens.export.trace import DATA_DEPENDENT_ADVICE, trace
+from goldens.export.trace import DATA_DEPENDENT_ADVICE, trace, with_plain_names
 
 _DATA_DEPENDENT_OPERATORS = ("cond", "while_loop", "aten._local_scalar_dense.default", "aten.item.default")
 _TRAINING_OPERATORS = ("dropout", "bernoulli", "batch_norm_legit_functional")
@@ -24,7 +24,12 @@ _EVAL_ADVICE = "If the model is in training mode, call model.eval() first."
 
 def lower(module: nn.Module, inputs: Sequence[Tensor], target: str, dtypes: Collection[str], prefix: str) -> Program:
     """`prefix` is what wrappers put before the names of the user's modules and weights."""
-    return _Lowering(trace(module, inputs, decompose=True), target, dtypes, prefix).program()
+    module, real_names = with_plain_names(module)
+
+    def weight_name(traced: str) -> str:
+        return real_names.get(traced, traced).removeprefix(prefix)
+
+    return _Lowering(trace(module, inputs, decompose=True), target, dtypes, prefix, weight_name).program()
 
 
 def _examples(node: Node) -> list[Any]:
@@ -42,8 +47,16 @@ def _like(example: Tensor) -> View:
 
 
 class _Lowering:
-    def __init__(self, exported: ExportedProgram, target: str, dtypes: Collection[str], prefix: str) -> None:
+    def __init__(
+        self,
+        exported: ExportedProgram,
+        target: str,
+        dtypes: Collection[str],
+        prefix: str,
+        weight_name: Callable[[str], str],
+    ) -> None:
         self.exported, self.target, self.dtypes, self.prefix = exported, target, dtypes, prefix
+        self.weight_name = weight_name
         self.kernels: list[Kernel] = []
         self.values: dict[Node, Any] = {}
         self.inputs: list[View] = []
@@ -80,7 +93,7 @@ class _Lowering:
                 results.append(node)
             elif spec.kind != OutputKind.USER_INPUT_MUTATION and spec.target is not None:
                 advice = f"An exported program keeps no state between calls. {_EVAL_ADVICE}"
-                self._problem("forward() updates its own state", spec.target.removeprefix(self.prefix), advice)
+                self._problem("forward() updates its own state", self.weight_name(spec.target), advice)
         return results
 
     def _bind_placeholders(self, needed: set[Node]) -> None:
@@ -97,7 +110,7 @@ class _Lowering:
                 self.values[node] = self._weight(str(spec.target), tensors[spec.target], node in needed)
 
     def _weight(self, name: str, tensor: Tensor, needed: bool) -> View:
-        name = name.removeprefix(self.prefix)
+        name = self.weight_name(name)
         # safetensors keeps this key for itself.
         while name in self.state or name == "__metadata__":
             name += "_"

@@ -57,6 +57,29 @@ def _holder(owner: Any) -> nn.Module:
     return holder
 
 
+class _Aliased(nn.Module):
+    """A module with its weights under other names."""
+
+    def __init__(self, module: nn.Module, weights: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.names = {f"alias{number}": name for number, name in enumerate(weights)}
+        for alias, name in self.names.items():
+            self.register_buffer(alias, weights[name].detach())
+        self.call = lambda state, inputs: torch.func.functional_call(module, state, inputs)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.call({name: getattr(self, alias) for alias, name in self.names.items()}, inputs)
+
+
+def with_plain_names(module: nn.Module) -> tuple[nn.Module, dict[str, str]]:
+    """Torch pastes weights' names into Python source unescaped. Hide any that would break it, and map them back."""
+    weights: dict[str, Tensor] = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    if all(name.isprintable() and not set(name) & set("\"'\\") for name in weights):
+        return module, {}
+    aliased = _Aliased(module, weights)
+    return aliased, aliased.names
+
+
 @contextlib.contextmanager
 def quiet_torch() -> Iterator[None]:
     """Torch's exporters warn about their own internals, and print the whole graph when they fail."""
