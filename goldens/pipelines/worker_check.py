@@ -1,6 +1,7 @@
 """Find workers that repeat each other: the same stream, or the same random numbers."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from goldens.pipelines.reading import Reader
 _FEW_SAMPLES = 32
 _MANY_SAMPLES = 1024
 
+_States = list[GeneratorState | None]
+
 
 @dataclass
 class _Worker:
@@ -26,7 +29,7 @@ class _Worker:
     # After `worker_init_fn`, then after each of the first batches.
     generators: list[dict[str, GeneratorState]] = field(default_factory=list)
 
-    def states(self, name: str) -> list[GeneratorState | None]:
+    def states(self, name: str) -> _States:
         return [moment.get(name) for moment in self.generators]
 
 
@@ -91,11 +94,20 @@ class WorkerEvidence:
             reordered = collections.Counter(ours) == collections.Counter(theirs)
             return finished and reordered and variety >= max(3, count // 2)
         # Shards of bare labels can be equal too, but then a lone worker would yield something else.
-        return first.distinctive or self._lone_worker_digests(count) == ours
+        return first.distinctive or self._lone_worker(count) == ours
 
-    def _lone_worker_digests(self, count: int) -> list[bytes]:
-        with Reader(Probe(self.loader, num_workers=1).loader) as reader:
-            return list(itertools.islice((digest for _, origin in reader for digest in origin.digests), count))
+    def _lone_worker(self, limit: int, until: Collection[bytes] = ()) -> list[bytes]:
+        """Read the stream unsharded, up to `limit` samples or until all of `until` have appeared."""
+        digests: list[bytes] = []
+        missing = set(until)
+        # An error this far in belongs to samples that the user did not ask about.
+        with Reader(Probe(self.loader, num_workers=1).loader) as reader, contextlib.suppress(Exception):
+            for _, origin in reader:
+                digests += origin.digests
+                missing.difference_update(origin.digests)
+                if len(digests) >= limit or (until and not missing):
+                    break
+        return digests[:limit]
 
     def _shared_generator(self, first: _Worker, second: _Worker) -> str | None:
         for name in first.generators[-1]:
@@ -103,18 +115,27 @@ class WorkerEvidence:
             if not (_keeps_drawing(ours) and _keeps_drawing(theirs)):
                 continue
             pairs = list(zip(ours[1:], theirs[1:], strict=False))
-            if self.is_stream:
-                # Shuffling before sharding needs one seed for all. It draws once a pass, or out of step with the
-                # other workers, or gives samples that recur; noise drawn for each sample does none of these.
-                in_step = ours[1] == theirs[1] and len(set(ours)) == len(ours) > 2
-                early = first.digests[:_FEW_SAMPLES]
-                if in_step and (len(set(early)) == len(early) or early == second.digests[:_FEW_SAMPLES]):
-                    return name
-            elif all(a is not None and b is not None and on_one_sequence(a, b) for a, b in (pairs[0], pairs[-1])):
+            if not all(a is not None and b is not None and on_one_sequence(a, b) for a, b in (pairs[0], pairs[-1])):
+                continue
+            if not self.is_stream or self._spoils_stream(first, second, ours, theirs):
                 return name
         return None
 
+    def _spoils_stream(self, first: _Worker, second: _Worker, ours: _States, theirs: _States) -> bool:
+        """Tell drawing after sharding, which repeats the noise, from drawing before it, which needs one seed."""
+        if not len(set(ours)) == len(ours) > 2:  # It draws now and then, as when it shuffles once a pass.
+            return False
+        early = second.digests[:_FEW_SAMPLES]
+        if early == first.digests[:_FEW_SAMPLES]:
+            return True
+        # If the draws come first, sharding only deals out the samples that a lone worker would make.
+        unsharded = self._lone_worker(_MANY_SAMPLES * len(self.workers), until=early)
+        if set(early) <= set(unsharded):
+            return False
+        # With other randomness in the samples that comparison says nothing, and only drawing in step is proof.
+        return ours[1] == theirs[1] or unsharded[:1] == self.workers[0].digests[:1]
 
-def _keeps_drawing(states: list[GeneratorState | None]) -> bool:
+
+def _keeps_drawing(states: _States) -> bool:
     """False for a generator that is unused, used once to build a table, or reset before every sample."""
     return len(set(states[1:] if len(states) > 2 else states)) > 1

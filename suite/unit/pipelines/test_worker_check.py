@@ -145,6 +145,8 @@ class SharedGenerator(WorkerCase):
         self.assert_passes(endless, allow="shared_generator")
         noisy_shards = Stream(lambda: (index + rng.normal() for index in sharded(range(11))))
         self.assert_found("shared_generator", "same random numbers", noisy_shards)
+        uneven_draws = Stream(lambda: (rng.normal(size=1 + index).sum() for index in sharded(range(40))))
+        self.assert_found("shared_generator", "same random numbers", uneven_draws)
 
     def test_streams_that_need_one_seed_or_reseed_themselves_pass(self):
         rng = random.Random(0)
@@ -162,6 +164,8 @@ class SharedGenerator(WorkerCase):
             reshuffled_for_ever,
             lambda: sharded(rng.sample(range(99), 99)),
             lambda: sharded(iter(rng.random, None)),
+            lambda: (value + random.random() for value in sharded(iter(rng.random, None))),
+            lambda: iter(lambda: [rng.random() for _ in range(shard()[1])][shard()[0]], None),
         )
         for number, stream in enumerate(streams):
             with self.subTest(number):
