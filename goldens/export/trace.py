@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from goldens.export.errors import ExportError
 
@@ -107,8 +108,10 @@ def example_inputs(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def trace(module: nn.Module, inputs: Sequence[Tensor], *, decompose: bool) -> ExportedProgram:
     examples = example_inputs(inputs)
+    # Fused attention lays out its result unlike its decomposition, which breaks a later .contiguous().view().
+    attention = sdpa_kernel(SDPBackend.MATH) if decompose else contextlib.nullcontext()
     try:
-        with quiet_torch(), torch.no_grad():
+        with quiet_torch(), torch.no_grad(), attention:
             exported = torch.export.export(module, examples, strict=False)
             return exported.run_decompositions() if decompose else exported
     except ExportError:
@@ -133,6 +136,6 @@ def _place(error: Exception) -> str:
     """The innermost line of the user's code that the error passed through."""
     libraries = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(Path(frame.filename).is_relative_to(library) for library in libraries):
-            return f" at {frame.filename}:{frame.lineno}" + (f"\n    {frame.line}" if frame.line else "")
+        if frame.line and not any(Path(frame.filename).is_relative_to(library) for library in libraries):
+            return f" at {frame.filename}:{frame.lineno}\n    {frame.line}"
     return "."

@@ -83,7 +83,8 @@ def layout(x, positions):
 
 
 def reductions(x, long):
-    ties = x.round()
+    ties, heads = x.round(), x.view(2, 5, 3, 7).transpose(1, 2)
+    attended = F.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
     return {
         "sum": x.sum((0, -1), keepdim=True),
         "long sum": long.sum(1),
@@ -107,7 +108,7 @@ def reductions(x, long):
         "group_norm": F.group_norm(x, 2, x[0, :, 0], x[1, :, 0]),
         "instance_norm": F.instance_norm(x),
         "batch_norm": F.batch_norm(x, x[0, :, 0], x[1, :, 0].abs(), x[2, :, 0], x[3, :, 0]),
-        "attention": F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True),
+        "attention": attended.transpose(1, 2).contiguous().view(10, 21),
     }
 
 
