@@ -19,3 +19,11 @@ class DamagedGolden(GoldenError):
 
 class Unavailable(GoldenError):
     """This machine lacks a device or a back end. Tests skip, unless GOLDENS_REQUIRE names it."""
+
+
+class ImpossibleLane(MissingGolden):
+    """Recording found that the subject cannot run in this lane. Its test skips with the reason."""
+
+
+class Refused(GoldenError):
+    """Recording would give a golden that protects nothing, or would lose something."""

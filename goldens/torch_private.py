@@ -1,6 +1,16 @@
 """Every use of torch's private names, in one place, so that a new release has one file to break."""
 
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from typing import Any, cast
+
 import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 
 def addmm_relu(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -19,3 +29,68 @@ def cpu_half_matmul_dtypes() -> tuple[torch.dtype, ...]:
         torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported() and not emulated,
     }
     return tuple(dtype for dtype, supported in native.items() if supported)
+
+
+@cache
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    return operator._schema
+
+
+@cache
+def is_composite(operator: Any) -> bool:
+    """Whether an operator is only a composition of others, with no kernel of its own."""
+    name, has_kernel = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(name):
+        return False
+    own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has_kernel(name, "CompositeImplicitAutograd") and not any(has_kernel(name, key) for key in own)
+
+
+def call_composite(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def call_kernel(operator: Any, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an operator's kernel past the active modes, which then see the operations inside it."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+    return operator.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
+
+
+@contextmanager
+def replaced_trunc_normal(replacement: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Patches the helper behind `trunc_normal_`, which also reaches code that imported the function by name."""
+    init: Any = nn.init
+    original, init._no_grad_trunc_normal_ = init._no_grad_trunc_normal_, replacement
+    try:
+        yield
+    finally:
+        init._no_grad_trunc_normal_ = original
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def inductor_backend(mode: str) -> Callable[..., Callable[..., Any]]:
+    """What `torch.compile(mode=mode)` compiles each graph with."""
+    return cast(Any, torch)._TorchCompileInductorWrapper(mode, None, None)
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes()

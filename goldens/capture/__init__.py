@@ -1,0 +1,1 @@
+"""Runs a case and hands back its tensors."""

@@ -1,0 +1,44 @@
+"""Runs a subject through torch.compile."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from goldens.capture.subject import Subject
+from goldens.capture.user_code import user_code
+from goldens.errors import CaseError
+from goldens.torch_private import inductor_backend
+
+
+def compiled(subject: Subject) -> Subject:
+    """The same subject, compiled in the case's mode. A call in which no compiled graph ran raises."""
+    case, graphs_run = subject.case, 0
+
+    def backend(graph: Any, example_inputs: Any) -> Callable[..., Any]:
+        program = inductor(graph, example_inputs)
+
+        def counted(*args: Any) -> Any:
+            nonlocal graphs_run
+            graphs_run += 1
+            return program(*args)
+
+        return counted
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        before = graphs_run
+        output = function(*args, **kwargs)
+        if graphs_run == before:
+            raise CaseError(
+                f"{case.name}: torch.compile ran no compiled graph, so this would test eager code. "
+                "Check that compilation is not disabled (TORCH_COMPILE_DISABLE, torch.compiler.disable)."
+            )
+        return output
+
+    with user_code(case, f"torch.compile(mode={case.compile!r})"):
+        inductor = inductor_backend(case.compile or "default")
+        # Earlier lanes count towards the limit on recompiling, past which torch.compile turns eager.
+        torch.compiler.reset()
+        function = torch.compile(subject.call, backend=backend, dynamic=False)
+    return replace(subject, call=call)

@@ -1,0 +1,100 @@
+"""The process-wide state that a run sets, and puts back afterwards."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from goldens import stream
+
+_REDUCED_PRECISION = (
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
+
+
+def reseed(seed: int, purpose: str, device: str) -> None:
+    """Model, inputs and run are seeded apart, so that one more draw in one of them moves nothing in the others."""
+    key = stream.key_of("seed", seed, purpose) >> 32
+    torch.default_generator.manual_seed(key)
+    if torch.device(device).type == "cuda":
+        torch.cuda.manual_seed_all(key)
+    random.seed(key)
+    np.random.seed(key)
+
+
+@contextmanager
+def isolated(device: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        if torch.device(device).type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            torch.cuda.init()
+        if torch.cuda.is_initialized():
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for kind in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        _turn_off_tf32(stack)
+        for flag in _REDUCED_PRECISION:
+            if hasattr(torch.backends.cuda.matmul, flag):
+                _override(stack, torch.backends.cuda.matmul, flag, False)
+        _override(stack, torch.backends.cudnn, "benchmark", False)
+        yield
+
+
+@contextmanager
+def plain_dropout_kernels(model: nn.Module) -> Iterator[None]:
+    """Fused attention and cuDNN's RNNs draw inside the kernel, out of the portable stream's reach."""
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if any(isinstance(module, nn.RNNBase) and module.training and module.dropout for module in model.modules()):
+            _override(stack, torch.backends.cudnn, "enabled", False)
+        yield
+
+
+def _override(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _turn_off_tf32(stack: ExitStack) -> None:
+    """torch 2.9 added a second API, and reading the first raises while the two disagree. So set both."""
+    backends: Any = torch.backends
+    paths = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+    pairs = [path.split(".") for path in paths] if hasattr(backends, "fp32_precision") else []
+    operations = [getattr(getattr(backends, library), operation) for library, operation in pairs]
+    for operation in operations:
+        stack.callback(_restore_precision, operation, operation.fp32_precision)
+    stack.callback(torch.set_float32_matmul_precision, _read(torch.get_float32_matmul_precision, "highest"))
+    stack.callback(setattr, backends.cudnn, "allow_tf32", _read(lambda: backends.cudnn.allow_tf32, True))
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = False
+    for operation in operations:
+        operation.fp32_precision = "ieee"
+
+
+def _read(getter: Callable[[], Any], default: Any) -> Any:
+    try:
+        return getter()
+    except RuntimeError:  # Only the newer API was used, so the older one still holds its default.
+        return default
+
+
+def _restore_precision(operation: Any, precision: str) -> None:
+    # A value that was inherited must stay inherited, or a later global setting would not reach it.
+    operation.fp32_precision = "none"
+    if operation.fp32_precision != precision:
+        operation.fp32_precision = precision

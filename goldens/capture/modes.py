@@ -1,0 +1,54 @@
+"""What the dispatch modes share."""
+
+from typing import Any
+
+import torch
+
+from goldens.torch_private import TorchDispatchMode, call_composite, call_kernel, is_composite, schema_of, tree_leaves
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+
+class KernelMode(TorchDispatchMode):
+    """A mode that sees basic operations only, wherever they are called from."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        kwargs = kwargs or {}
+        # Under inference_mode, composite operations such as dropout and .float() arrive whole.
+        if is_composite(func):
+            with self:
+                return call_composite(func, args, kwargs)
+        return self.handle(func, args, kwargs)
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        raise NotImplementedError
+
+    def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run an operation. A custom operator may be Python that casts or draws, so the mode stays on inside it."""
+        if func.namespace in ("aten", "prims", "profiler") or "c10d" in func.namespace:
+            return func(*args, **kwargs)
+        tensors = tensors_in((args, kwargs))
+        plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout is torch.strided for t in tensors)
+        if not tensors or not plain:
+            return func(*args, **kwargs)
+        with self:
+            return call_kernel(func, next((t.device for t in tensors if not t.is_cpu), tensors[0].device), args, kwargs)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def name_of(func: Any) -> str:
+    """`mm` for `aten::mm`; other namespaces are kept."""
+    return schema_of(func).name.removeprefix("aten::")
+
+
+def bind(func: Any, args: Args, kwargs: Kwargs) -> Kwargs:
+    """An operation's arguments by name, defaults included."""
+    formal = schema_of(func).arguments
+    defaults = {argument.name: argument.default_value for argument in formal if argument.has_default_value()}
+    return defaults | {argument.name: value for argument, value in zip(formal, args, strict=False)} | kwargs

@@ -1,0 +1,135 @@
+"""Modes that change the precision of a run: true fp64, and half-precision products computed in fp32."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
+from goldens.torch_private import schema_of, tree_map_only
+
+_WIDE = (torch.float64, torch.complex128)
+_CHOICES = frozenset({"topk", "sort", "argmax", "argmin", "kthvalue", "max", "min"})
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "convolution_backward"})
+
+
+def _is_narrow(dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point or dtype.is_complex) and dtype not in _WIDE
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.dtype) and _is_narrow(value):
+        return _WIDE[value.is_complex]
+    if isinstance(value, Tensor) and _is_narrow(value.dtype):
+        return value.to(_WIDE[value.is_complex()])
+    if type(value) in (list, tuple):
+        return type(value)(map(_widened, value))
+    return value
+
+
+def _awaits_storage(name: str, args: Args) -> bool:
+    """torch.load and deepcopy make an empty tensor and then point it at bytes of the old dtype."""
+    if name == "new_empty":
+        return list(args[1]) in ([], [0])
+    return (name == "empty" and list(args[0]) == [0]) or (name == "lift_fresh" and args[0].numel() == 0)
+
+
+def grouped_product(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
+    """What `_grouped_mm` computes. `ends` cuts each 2-D operand into groups."""
+    if ends is None:
+        return left @ right
+    groups = [slice(*span) for span in pairwise([0, *ends.tolist()])]
+    if left.dim() == right.dim() == 2:
+        return torch.stack([left[:, group] @ right[group] for group in groups])
+    result = left.new_zeros(left.shape[-2], right.shape[-1])
+    for index, group in enumerate(groups):
+        if left.dim() == 2:
+            result[group] = left[group] @ right[index]
+        else:
+            result[:, group] = left[index] @ right[:, group]
+    return result
+
+
+class Widening(KernelMode):
+    """Runs every operation in fp64, and notes those that cannot be."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.narrow: list[str] = []
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = name_of(func)
+        if func is torch.ops.aten.view.dtype:
+            source, target = args[0].dtype, args[1]
+            if (
+                (source in _WIDE) != (target in _WIDE)
+                or _is_narrow(target)
+                or source.is_floating_point != target.is_floating_point
+            ):
+                self.narrow.append(f"the bit view .view({target})")
+            return func(*args, **kwargs)
+        # A view is exact, and widening it would cut it off from its base.
+        if (func.is_view and name != "lift_fresh") or name == "set_" or _awaits_storage(name, args):
+            return func(*args, **kwargs)
+        formal = schema_of(func).arguments
+        written = {argument.name for argument in formal if argument.alias_info and argument.alias_info.is_write}
+        args = tuple(v if argument.name in written else _widened(v) for argument, v in zip(formal, args, strict=False))
+        kwargs = {key: value if key in written else _widened(value) for key, value in kwargs.items()}
+        if name == "_grouped_mm":
+            given = bind(func, args, kwargs)
+            if given["bias"] is None:
+                return grouped_product(given["self"], given["mat2"], given["offs"])
+        result = self.call(func, args, kwargs)
+        targets = [value for key, value in bind(func, args, kwargs).items() if key in written] if written else []
+        for tensor in tensors_in([result, targets] if targets else result):
+            if _is_narrow(tensor.dtype) and tensor.numel():
+                self.narrow.append(f"{func}, which gives {tensor.dtype}")
+        return result
+
+
+@contextmanager
+def true_fp64() -> Iterator[Widening]:
+    default, mode = torch.get_default_dtype(), Widening()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with mode:
+            yield mode
+    finally:
+        torch.set_default_dtype(default)
+
+
+class ChoiceWatch(KernelMode):
+    """Notices a model that acts on the rank of floating values, as expert routing does: rounding can flip that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.chose = False
+        self._indices: list[weakref.ref[Tensor]] = []
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = name_of(func)
+        if not self.chose and self._indices and name != "detach":
+            self.chose = any(index() is tensor for tensor in tensors_in(args) for index in self._indices)
+        result = func(*args, **kwargs)
+        if name in _CHOICES and args[0].is_floating_point():
+            self._indices += [weakref.ref(t) for t in tensors_in(result) if not t.is_floating_point()]
+        return result
+
+
+class FastHalfProducts(KernelMode):
+    """Multiplies in fp32 and rounds the result, as tensor cores do. Many CPUs take 27 times longer in half."""
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if (
+            name_of(func) not in _PRODUCTS
+            or "out" in kwargs
+            or args[0].element_size() != 2
+            or not args[0].is_floating_point()
+        ):
+            return func(*args, **kwargs)
+        result = func(*tree_map_only(Tensor, Tensor.float, args), **kwargs)
+        return tree_map_only(Tensor, lambda tensor: tensor.to(args[0].dtype), result)

@@ -1,0 +1,176 @@
+"""Makes torch's own random functions draw from the portable stream."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from goldens import stream
+from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
+from goldens.torch_private import replaced_trunc_normal
+
+
+def _uniform(target: Tensor, key: int, given: Kwargs) -> None:
+    low, high = float(given.get("from", 0)), float(given.get("to", 1))
+    start, width = np.float32(low), np.float32(high - low)
+    stream.fill(target, lambda at, count: stream.uniform(key, at, count) * width + start)
+    if target.is_floating_point() and target.element_size() == 2 and high > low:
+        # Rounding to half precision can reach the excluded upper end.
+        ends = torch.tensor([high, low], dtype=target.dtype)
+        target.detach().clamp_(max=torch.nextafter(ends[0], ends[1]).item())
+
+
+def _normal(target: Tensor, key: int, given: Kwargs) -> None:
+    mean, std = given.get("mean", 0.0), given.get("std", 1.0)
+    shift = 0.0 if isinstance(mean, Tensor) or isinstance(std, Tensor) else mean
+    scale = (1.0 if isinstance(std, Tensor) else std) * (math.sqrt(0.5) if target.is_complex() else 1.0)
+
+    def values(at: int, count: int) -> np.ndarray:
+        return (stream.normal_quantile(stream.open_uniform(key, at, count)) * scale + shift).astype(np.float32)
+
+    stream.fill(target, values)
+    if isinstance(std, Tensor):
+        target.detach().mul_(std.detach())
+    if isinstance(mean, Tensor) or isinstance(std, Tensor):
+        target.detach().add_(mean.detach() if isinstance(mean, Tensor) else mean)
+
+
+def _bernoulli(target: Tensor, key: int, given: Kwargs) -> None:
+    chance = given.get("p", given["self"])
+    if isinstance(chance, Tensor):
+        drawn = torch.empty(target.shape, dtype=torch.float32, device=target.device)
+        target.detach().copy_(stream.fill(drawn, partial(stream.uniform, key)) < chance)
+    else:
+        stream.fill(target, lambda at, count: stream.uniform(key, at, count) < np.float32(chance))
+
+
+def _integers(target: Tensor, key: int, given: Kwargs) -> None:
+    low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+    if high is None and target.is_floating_point():
+        high = min(round(2 / torch.finfo(target.dtype).eps), 2**24) + 1
+    elif high is None:
+        high = 2 if target.dtype is torch.bool else torch.iinfo(target.dtype).max + 1
+    stream.fill(target, lambda at, count: stream.integers(key, at, count, int(low), int(high)))
+
+
+def _permutation(target: Tensor, key: int, given: Kwargs) -> None:
+    target.copy_(torch.from_numpy(np.argsort(stream.words(key, 0, target.numel()), kind="stable")))
+
+
+def _exponential(target: Tensor, key: int, given: Kwargs) -> None:
+    rate = given.get("lambd", 1.0)
+    stream.fill(target, lambda at, count: (-np.log(stream.open_uniform(key, at, count)) / rate).astype(np.float32))
+
+
+def _multinomial(target: Tensor, key: int, given: Kwargs) -> None:
+    weights = given["self"].detach().to("cpu", torch.float64)
+    if given["replacement"]:
+        totals = weights.cumsum(-1)
+        drawn = stream.fill(torch.empty(target.shape, dtype=torch.float64), partial(stream.open_uniform, key))
+        target.copy_(torch.searchsorted(totals, drawn * totals[..., -1:]))
+    else:
+        waits = torch.empty_like(weights)
+        _exponential(waits, key, {})
+        target.copy_((weights / waits).topk(target.shape[-1]).indices)
+
+
+_FILLERS: dict[str, Callable[[Tensor, int, Kwargs], None]] = {
+    name: filler
+    for filler, names in (
+        (_uniform, "rand rand_like uniform uniform_"),
+        (_normal, "randn randn_like normal normal_"),
+        (_bernoulli, "bernoulli bernoulli_"),
+        (_integers, "randint randint_like random_"),
+        (_permutation, "randperm"),
+        (_exponential, "exponential_"),
+        (_multinomial, "multinomial"),
+    )
+    for name in names.split()
+}
+
+
+def _draw_key(generator: torch.Generator | None) -> int:
+    """One int64 from torch's generator, so that `manual_seed` and checkpoint replay keep working."""
+    source = generator or torch.default_generator
+    return int(torch.empty((), dtype=torch.int64, device=source.device).random_(generator=source))
+
+
+def _result_of(func: Any, args: Args, kwargs: Kwargs, generator: torch.Generator | None) -> Tensor:
+    """Run the real operation for its checks, shape and dtype, without advancing the generator."""
+    source = generator or torch.default_generator
+    state = source.get_state()
+    try:
+        return func(*args, **kwargs)
+    finally:
+        source.set_state(state)
+
+
+class PortableRandomness(KernelMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.drew = False
+        self.uncovered: set[str] = set()
+        self.overwritten: set[int] = set()
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags or func.namespace != "aten":
+            return self.call(func, args, kwargs)
+        name, given = name_of(func), bind(func, args, kwargs)
+        idle = any(given.get(flag) in (False, 0.0) for flag in ("train", "training", "dropout_p", "dropout"))
+        if idle or any(tensor.is_meta for tensor in tensors_in(args)):
+            return func(*args, **kwargs)
+        self.drew = True
+        if name == "native_dropout":
+            return self._dropout(given["input"], given["p"])
+        if name not in _FILLERS:
+            if "backward" not in name:
+                self.uncovered.add(name)
+            return func(*args, **kwargs)
+        generator = given.get("generator")
+        if name.endswith("_"):
+            target = given["self"]
+            # An empty tensor has the arguments checked without paying for a second fill.
+            if len(tensors_in(args)) == 1:
+                _result_of(func, (target.new_empty(0), *args[1:]), kwargs, generator)
+        else:
+            target = _result_of(func, args, kwargs, generator)
+        if not target.is_meta:
+            _FILLERS[name](target, _draw_key(generator), given)
+            if type(target) in (Tensor, torch.nn.Parameter):
+                self.overwritten.add(target.data_ptr())
+        return target
+
+    @staticmethod
+    def _dropout(source: Tensor, rate: float) -> tuple[Tensor, Tensor]:
+        """CUDA's fused dropout, with the mask that the CPU's `bernoulli_` gets."""
+        mask = torch.empty_like(source, dtype=torch.bool)
+        _bernoulli(mask, _draw_key(None), {"self": mask, "p": 1 - rate})
+        return source * mask * (1 / (1 - rate) if rate < 1 else 0.0), mask
+
+
+def _trunc_normal(
+    tensor: Tensor, mean: float, std: float, a: float, b: float, generator: torch.Generator | None = None
+) -> Tensor:
+    if tensor.is_meta:
+        return tensor
+    key = _draw_key(generator)
+    # Rounding hides the last bits of erf(), which differ between C libraries.
+    low, high = (round((1 + math.erf((end - mean) / (std or 1) / math.sqrt(2))) * 2**29) / 2**30 for end in (a, b))
+
+    def values(at: int, count: int) -> np.ndarray:
+        normal = stream.normal_quantile(stream.open_uniform(key, at, count) * (high - low) + low)
+        return np.clip(normal * std + mean, a, b).astype(np.float32)
+
+    return stream.fill(tensor, values)
+
+
+@contextmanager
+def portable_randomness() -> Iterator[PortableRandomness]:
+    mode = PortableRandomness()
+    with replaced_trunc_normal(_trunc_normal), mode:
+        yield mode

@@ -1,0 +1,69 @@
+"""Gives a subject its reference's weights, and names its gradients after them."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from goldens.capture.user_code import user_code
+from goldens.capture.weights import buffers_of, parameters_of
+from goldens.case import Case
+from goldens.errors import CaseError
+
+
+def _paired(subject: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Pair by name; what is left pairs by order among the tensors of one shape."""
+    pairs = {
+        name: reference[name] for name, t in subject.items() if name in reference and reference[name].shape == t.shape
+    }
+    spare = defaultdict(list)
+    for name, tensor in reference.items():
+        if name not in pairs:
+            spare[tensor.shape].append(tensor)
+    for name, tensor in subject.items():
+        if name not in pairs and spare[tensor.shape]:
+            pairs[name] = spare[tensor.shape].pop(0)
+    return pairs
+
+
+class ReferenceLink:
+    def __init__(self, case: Case, reference: nn.Module, subject: nn.Module) -> None:
+        self._parameters, self._buffers = parameters_of(reference), buffers_of(reference)
+        parameters, buffers = parameters_of(subject), buffers_of(subject)
+        mapped: dict[str, Tensor] = {}
+        if case.weight_map:
+            with user_code(case, "weight_map()"):
+                mapped = dict(case.weight_map(self._parameters | self._buffers))
+        for name in sorted(mapped.keys() - parameters.keys() - buffers.keys()):
+            raise CaseError(f"{case.name}: weight_map() returned {name!r}, which is not a weight of the model.")
+        guessed = self._parameters
+        if case.weight_map:
+            guessed = {name: tensor for name, tensor in guessed.items() if name in parameters}
+        self._sources = _paired(parameters, guessed) | _paired(buffers, self._buffers) | mapped
+        for name, tensor in (parameters | buffers).items():
+            source = self._sources.get(name)
+            if source is not None and source.shape == tensor.shape:
+                tensor.data = source.detach().clone()
+            elif source is not None or name in parameters:
+                raise CaseError(
+                    f"{case.name}: the reference has no weight of shape {list(tensor.shape)} for the model's {name!r}. "
+                    "Define weight_map() to make the model's weights from the reference's."
+                )
+
+    def gradients(self, of_subject: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
+        """Carry gradients back through the mapping, which may have joined or transposed weights."""
+        known = {n: grad for n, grad in of_subject.items() if grad is not None and self._sources[n].requires_grad}
+        wanted = {name: tensor for name, tensor in self._parameters.items() if tensor.requires_grad}
+        result: dict[str, Tensor | None] = dict.fromkeys(self._parameters)
+        if known:
+            sources = [self._sources[name] for name in known]
+            grads = [grad.to_dense().to(source) for grad, source in zip(known.values(), sources, strict=True)]
+            pulled = torch.autograd.grad(sources, list(wanted.values()), grads, allow_unused=True, retain_graph=True)
+            result.update(zip(wanted, pulled, strict=True))
+        return result
+
+    def buffers(self, of_subject: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The subject's buffers under the reference's names. One that the subject lacks stays as it began."""
+        current = {id(self._sources[name]): buffer for name, buffer in of_subject.items() if name in self._sources}
+        return {name: current.get(id(buffer), buffer) for name, buffer in self._buffers.items()}

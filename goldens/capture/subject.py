@@ -1,0 +1,224 @@
+"""Builds a case's model and inputs for one lane."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from goldens import keys
+from goldens.capture import weights
+from goldens.capture.environment import isolated, reseed
+from goldens.capture.precision import true_fp64
+from goldens.capture.randomness import portable_randomness
+from goldens.capture.reference import ReferenceLink
+from goldens.capture.trees import flatten, map_tensors
+from goldens.capture.user_code import user_code
+from goldens.capture.weights import Jitter, is_inexact
+from goldens.case import Case
+from goldens.errors import CaseError
+from goldens.lanes import DTYPES, Lane, require_device
+
+T = TypeVar("T")
+
+
+@dataclass
+class Subject:
+    """A model that is ready to run in one lane."""
+
+    case: Case
+    lane: Lane
+    module: nn.Module
+    call: Callable[..., Any]
+    inputs: tuple[Any, ...] | Mapping[str, Any]
+    leaves: dict[str, Tensor]
+    """The inputs that take a gradient, by name."""
+    setup: dict[str, Tensor | None]
+    """Inputs and weights before the lane's cast, by key. A seeded weight is a meta tensor: only its shape counts."""
+    ties: list[list[str]]
+    link: ReferenceLink | None
+    uncovered: set[str] = field(default_factory=set)
+    """Random operations that the portable stream does not cover."""
+    opaque: dict[str, str] = field(default_factory=dict)
+
+
+def with_subject(
+    case: Case, lane: Lane, action: Callable[[Subject], T], *, reference: bool = False, jitter: Jitter | None = None
+) -> T:
+    """Build the case's model (or its reference), hand it to `action`, and put every global back."""
+    require_device(lane.device)
+    has_tables = False
+    try:
+        with _prepared(case, lane, reference, jitter, cast_tables=False) as subject:
+            has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
+            return action(subject)
+    except CaseError:
+        if not (has_tables and lane.weight_dtype.itemsize == 2):
+            raise
+    # Rounding a table such as a rotary one costs accuracy, so it is done only where a kernel insists.
+    with _prepared(case, lane, reference, jitter, cast_tables=True) as subject:
+        return action(subject)
+
+
+def eager_stance() -> AbstractContextManager[Any]:
+    """Code that first meets torch.compile under a mode stays uncompiled afterwards, unless told to run eagerly."""
+    return torch.compiler.set_stance("force_eager")
+
+
+@contextmanager
+def _prepared(case: Case, lane: Lane, reference: bool, jitter: Jitter | None, cast_tables: bool) -> Iterator[Subject]:
+    with isolated(lane.device), ExitStack() as stack:
+        builder = _Builder(case, lane, jitter, stack)
+        inputs, setup = builder.inputs()
+        module, call = builder.model("reference" if case.reference else "model")
+        setup |= builder.set_weights(module)
+        ties, link = weights.ties_of(module), None
+        if case.reference and not reference:
+            source = module
+            module, call = builder.model("model")
+            link = ReferenceLink(case, source, module)
+        builder.cast(module, cast_tables)
+        with user_code(case, f"moving the model to {lane.device}"):
+            module.to(lane.device)
+            module.train(case.train)
+        inputs, leaves = builder.place(inputs)
+        reseed(case.seed, "run", lane.device)
+        yield Subject(case, lane, module, call, inputs, leaves, setup, ties, link, builder.uncovered, builder.opaque)
+
+
+class _Function(nn.Module):
+    """A plain function as a model with no weights."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+class _Builder:
+    def __init__(self, case: Case, lane: Lane, jitter: Jitter | None, stack: ExitStack) -> None:
+        self.case, self.lane, self.jitter, self.stack = case, lane, jitter, stack
+        self.wide = lane.precision == "fp64"
+        self.uncovered: set[str] = set()
+        self.opaque: dict[str, str] = {}
+
+    def _build(self, hook: str, purpose: str, wide: bool) -> tuple[Any, set[int]]:
+        reseed(self.case.seed, purpose, self.lane.device)
+        precision = true_fp64() if wide else nullcontext()
+        with user_code(self.case, f"{hook}()"), eager_stance(), portable_randomness() as randomness, precision:
+            built = getattr(self.case, hook)()
+        self.uncovered |= randomness.uncovered
+        return built, randomness.overwritten
+
+    def inputs(self) -> tuple[Any, dict[str, Tensor | None]]:
+        inputs, _ = self._build("inputs", "inputs", wide=False)
+        if isinstance(inputs, Tensor):
+            inputs = (inputs,)
+        if not isinstance(inputs, tuple | Mapping):
+            raise CaseError(
+                f"{self.case.name}: inputs() returned a {type(inputs).__name__}. "
+                "Return a tensor, a tuple of arguments or a dict of keyword arguments."
+            )
+        found, opaque = flatten(inputs)
+        self.opaque = {keys.join(keys.INPUT, name): kind for name, kind in opaque.items()}
+        return inputs, {keys.join(keys.INPUT, name): tensor for name, tensor in found.items()}
+
+    def model(self, hook: str) -> tuple[nn.Module, Callable[..., Any]]:
+        call, overwritten = self._build(hook, "model", self.wide)
+        if not callable(call):
+            raise CaseError(
+                f"{self.case.name}: {hook}() returned {type(call).__name__}. Return a module or a function."
+            )
+        module = call if isinstance(call, nn.Module) else getattr(call, "__self__", None)
+        if not isinstance(module, nn.Module):
+            module = call = _Function(call)
+        for name, tensor in weights.parameters_of(module).items():
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise CaseError(
+                    f"{self.case.name}: the weight {name!r} has no values yet. "
+                    f"In {hook}(), call a lazy module once, and build on a real device rather than on 'meta'."
+                )
+        self.stack.enter_context(weights.borrowed(module, overwritten))
+        return module, call
+
+    def _precise(self, tensor: Tensor) -> torch.dtype:
+        """The dtype of a value before the lane's cast."""
+        if tensor.is_complex():
+            return torch.complex128 if self.wide else tensor.dtype
+        if tensor.dtype in DTYPES.values():
+            return torch.float64 if self.wide else torch.float32
+        return tensor.dtype
+
+    def set_weights(self, module: nn.Module) -> dict[str, Tensor | None]:
+        seeded = weights.seeded_tensors(module) if self.case.weights == "seeded" else {}
+        for name, tensor in seeded.items():
+            tensor.data = torch.empty_like(tensor, dtype=self._precise(tensor))
+            weights.seed_tensor(tensor, name, self.case.seed)
+        setup: dict[str, Tensor | None] = {}
+        parameters = weights.parameters_of(module)
+        # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
+        kept = {} if seeded else weights.seeded_tensors(module)
+        for name, tensor in (parameters | kept).items():
+            shape_only = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            setup[keys.join(keys.WEIGHT, name)] = shape_only if name in seeded else tensor.data
+            tensor.data = self._jittered(tensor.data, name)
+        return setup
+
+    def _jittered(self, tensor: Tensor, name: str) -> Tensor:
+        tensor = tensor.to(self._precise(tensor))
+        return self.jitter.applied(tensor, name) if self.jitter and tensor.element_size() > 2 else tensor
+
+    def _lane_dtype(self, key: str, tensor: Tensor, round_it: bool = True) -> torch.dtype:
+        if self.wide or tensor.dtype not in DTYPES.values():
+            return self._precise(tensor)
+        dtype = self.lane.weight_dtype if round_it else tensor.dtype
+        if self.case.cast:
+            with user_code(self.case, "cast()"):
+                dtype = self.case.cast(key, dtype)
+            if not isinstance(dtype, torch.dtype):
+                raise CaseError(f"{self.case.name}: cast() returned {dtype!r} for {key!r}. Return a torch.dtype.")
+        return dtype
+
+    def cast(self, module: nn.Module, cast_tables: bool) -> None:
+        for kind, tensors, round_them in (
+            (keys.WEIGHT, weights.parameters_of(module), True),
+            (keys.BUFFER, weights.buffers_of(module), True),
+            (keys.BUFFER, weights.buffers_of(module, persistent=False), cast_tables),
+        ):
+            for name, tensor in tensors.items():
+                tensor.data = tensor.data.to(self._lane_dtype(keys.join(kind, name), tensor, round_them))
+
+    def place(self, inputs: Any) -> tuple[Any, dict[str, Tensor]]:
+        placed: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor, as in self-attention.
+        leaves: dict[str, Tensor] = {}
+
+        def convert(name: str, tensor: Tensor) -> Tensor:
+            if id(tensor) not in placed:
+                key = keys.join(keys.INPUT, name)
+                values = self._jittered(tensor.detach(), key).to(self.lane.device, self._lane_dtype(key, tensor))
+                placed[id(tensor)] = with_strides(values, tensor)
+                if self.case.gradients == "all" and is_inexact(tensor):
+                    leaves[name] = placed[id(tensor)].requires_grad_()
+            return placed[id(tensor)]
+
+        return map_tensors(convert, inputs), leaves
+
+
+def with_strides(values: Tensor, like: Tensor) -> Tensor:
+    """A copy with `like`'s layout, gaps included: a kernel's test may pass a strided slice on purpose."""
+    if like.layout is not torch.strided or like.is_nested or like.is_contiguous() or _overlaps(like):
+        return values.clone()
+    return torch.empty_strided(like.shape, like.stride(), dtype=values.dtype, device=values.device).copy_(values)
+
+
+def _overlaps(tensor: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False

@@ -1,0 +1,139 @@
+"""Watches what every module call receives and produces, forward and backward."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from goldens import keys
+from goldens.capture.trees import leaves
+from goldens.capture.weights import plain_name
+from goldens.events import Call, Event
+from goldens.torch_private import base_of, version_of, without_modes
+
+# A recurrent cell may be called thousands of times. Later calls are blamed on their caller.
+MAX_CALLS = 32
+
+
+@dataclass
+class _Listener:
+    event: Event
+    applies: Callable[[], bool]
+
+
+class Tracer:
+    """Hands each tensor to `reduce` the moment it exists, before an in-place operation can change it."""
+
+    def __init__(self, reduce: Callable[[Tensor], Any]) -> None:
+        self.events: dict[Event, Any] = {}
+        self._reduce = reduce
+        self._counts: Counter[str] = Counter()
+        self._stack: list[Call | None] = []
+        self._in_backward = False
+        self._without_graph: dict[str, list[Call]] = defaultdict(list)
+        self._listeners: dict[tuple[Any, int], list[_Listener]] = {}
+
+    @contextmanager
+    def attached(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self._listeners.clear)
+            for name, module in model.named_modules():
+                # A wrapper has its child's plain name, and scripted modules take no hooks.
+                wraps = any(not plain_name(child) for child, _ in module.named_children())
+                if not wraps and not isinstance(module, torch.jit.ScriptModule):
+                    before = partial(self._before, plain_name(name))
+                    stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+                    stack.enter_context(module.register_forward_hook(self._after, always_call=True))
+            yield
+
+    def end_forward(self) -> None:
+        self._in_backward = True
+
+    def _begin_call(self, name: str) -> Call | None:
+        if self._in_backward:
+            # Reentrant checkpointing builds a call's graph only now. Other replays add nothing.
+            waiting = self._without_graph[name]
+            return waiting.pop() if len(waiting) == self._counts[name] == 1 and torch.is_grad_enabled() else None
+        self._counts[name] += 1
+        if self._counts[name] > MAX_CALLS:
+            return None
+        caller = next((call.module for call in reversed(self._stack) if call), "")
+        call = Call(name, self._counts[name] - 1, caller)
+        if not torch.is_grad_enabled():
+            self._without_graph[name].append(call)
+        return call
+
+    def _before(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = self._begin_call(name)
+        self._stack.append(call)
+        if call is None:
+            return None
+        views: dict[int, Tensor] = {}
+        args, values = _isolated(args, views), _isolated(tuple(kwargs.values()), views)
+        kwargs = dict(zip(kwargs, values, strict=True))
+        self._watch(call, keys.ENTERED, keys.GRAD_RETURNED, dict(enumerate(args)) | kwargs, views)
+        return args, kwargs
+
+    def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        call = self._stack.pop()
+        if call is None:
+            return None
+        output = _isolated(output, {})
+        self._watch(call, keys.RETURNED, keys.GRAD_ENTERED, output, None)
+        return output
+
+    def _watch(self, call: Call, phase: str, grad_phase: str, tree: Any, views: dict[int, Tensor] | None) -> None:
+        for path, tensor in leaves(tree):
+            if isinstance(tensor, Tensor):
+                if not self._in_backward:
+                    self._record(Event(call, phase, path), tensor)
+                # An input that could not be isolated gathers gradient from other modules too.
+                if _in_graph(tensor) and (views is None or any(tensor is view for view in views.values())):
+                    self._await_gradient(Event(call, grad_phase, path), tensor)
+
+    def _record(self, event: Event, tensor: Tensor) -> None:
+        if event not in self.events:
+            with without_modes(), torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
+                self.events[event] = self._reduce(tensor.detach())
+
+    def _await_gradient(self, event: Event, tensor: Tensor) -> None:
+        self._listen(tensor, _Listener(event, lambda: True))
+        # Writing to a view drops its node from the graph. Its base's node stays, and gets the same gradient.
+        base, version = base_of(tensor), version_of(tensor)
+        same_order = base.stride() == tensor.stride() or (base.is_contiguous() and tensor.is_contiguous())
+        if base is not tensor and _in_graph(base) and base.numel() == tensor.numel() and same_order:
+            counter = tensor.detach()
+            self._listen(base, _Listener(event, lambda: version_of(counter) != version))
+
+    def _listen(self, tensor: Tensor, listener: _Listener) -> None:
+        node = (tensor.grad_fn, tensor.output_nr)
+        if node not in self._listeners:
+            self._listeners[node] = []
+            tensor.register_hook(partial(self._deliver, self._listeners[node]))
+        # Backward meets the events of one tensor in the reverse of forward's order.
+        self._listeners[node].insert(0, listener)
+
+    def _deliver(self, listeners: list[_Listener], gradient: Tensor | None) -> None:
+        for listener in listeners:
+            if gradient is not None and listener.applies():
+                self._record(listener.event, gradient)
+
+
+def _in_graph(tensor: Tensor) -> bool:
+    return torch.is_grad_enabled() and tensor.grad_fn is not None and tensor.layout is torch.strided
+
+
+def _isolated(value: Any, views: dict[int, Tensor]) -> Any:
+    """Views of the tensors, whose gradients hold only what flows through this boundary and not through a residual."""
+    if type(value) is tuple:
+        return tuple(_isolated(item, views) for item in value)
+    if type(value) is Tensor and _in_graph(value) and not value.is_nested and not vars(value):
+        if id(value) not in views:
+            views[id(value)] = value[...]
+        return views[id(value)]
+    return value

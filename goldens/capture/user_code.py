@@ -1,0 +1,32 @@
+"""Turns an exception in the user's code into one short message."""
+
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import SkipTest
+
+from goldens.case import Case
+from goldens.errors import CaseError, GoldenError
+
+_LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+
+
+def describe_exception(error: BaseException) -> str:
+    """The type, the first line of the message, and the innermost place in the user's own files."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))] or frames
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    message = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {message}{place}"
+
+
+@contextmanager
+def user_code(case: Case, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (GoldenError, SkipTest):
+        raise
+    except Exception as error:
+        raise CaseError(f"{case.name}: {what} raised {describe_exception(error)}") from error

@@ -1,0 +1,124 @@
+"""A model's parameters and buffers: their names, their seeded values, and jitter."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from goldens import stream
+from goldens.torch_private import is_persistent, own_buffers, own_parameters
+
+_WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+_RUNNING_STATISTICS = ("running_mean", "running_var")
+
+
+def plain_name(name: str) -> str:
+    """A name without what torch.compile and activation checkpointing add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def _aliases(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
+    found: dict[int, tuple[Tensor, list[str]]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        found.setdefault(id(parameter), (parameter, []))[1].append(plain_name(name))
+    return list(found.values())
+
+
+def parameters_of(model: nn.Module) -> dict[str, Tensor]:
+    """A tied weight goes by the first of its names in the alphabet, so the order of definition is free."""
+    return {min(names): parameter for parameter, names in _aliases(model)}
+
+
+def ties_of(model: nn.Module) -> list[list[str]]:
+    return sorted(sorted(names) for _, names in _aliases(model) if len(names) > 1)
+
+
+def buffers_of(model: nn.Module, persistent: bool = True) -> dict[str, Tensor]:
+    return {
+        plain_name(f"{prefix}.{name}" if prefix else name): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in own_buffers(module).items()
+        if buffer is not None and is_persistent(module, name) == persistent
+    }
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def seeded_tensors(model: nn.Module) -> dict[str, Tensor]:
+    statistics = {name: buffer for name, buffer in buffers_of(model).items() if name.endswith(_RUNNING_STATISTICS)}
+    return {name: tensor for name, tensor in (parameters_of(model) | statistics).items() if is_inexact(tensor)}
+
+
+def _centre_and_spread(name: str, shape: torch.Size) -> tuple[float, float]:
+    """From the name and shape alone, so that replacing a module's class keeps its weights."""
+    leaf = name.rpartition(".")[2].lower()
+    if len(shape) < 2:
+        is_shift = any(word in leaf for word in ("bias", "beta", "mean"))
+        return (0.0 if is_shift else 1.0), 0.1
+    # A convolution's weight sums over all but its first dimension; a stack of expert matrices does not.
+    fan_in = math.prod(shape[1:]) if leaf.startswith("weight") else shape[-1]
+    return 0.0, math.sqrt(3 / max(fan_in, 1))
+
+
+def seed_tensor(tensor: Tensor, name: str, seed: int) -> None:
+    centre, spread = map(np.float32, _centre_and_spread(name, tensor.shape))
+    key = stream.key_of("weight", seed, name)
+    stream.fill(tensor, lambda start, count: stream.signed(key, start, count) * spread + centre)
+
+
+@dataclass(frozen=True)
+class Jitter:
+    """Multiplies each value by 1 + size * u, with u uniform in [-1, 1). Jitters of one draw share their u."""
+
+    size: float
+    draw: int
+
+    def applied(self, tensor: Tensor, name: str) -> Tensor:
+        if not is_inexact(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+            return tensor
+        key = stream.key_of("jitter", self.draw, name)
+        result = tensor.detach().clone(memory_format=torch.contiguous_format)
+        flat = (torch.view_as_real(result) if result.is_complex() else result).view(-1)
+        for index, block in enumerate(flat.split(stream.BLOCK)):
+            noise = torch.from_numpy(stream.signed(key, index * stream.BLOCK, block.numel())).to(block.device)
+            # Whole numbers are masks, counts and positions, which no kernel rounds. Infinities count as whole.
+            block.addcmul_(block.masked_fill(block == block.round(), 0), noise, value=self.size)
+        return result if tensor.is_contiguous() else torch.empty_like(tensor).copy_(result)
+
+
+@contextmanager
+def borrowed(model: nn.Module, overwritten: set[int]) -> Iterator[None]:
+    """Puts a model back as it was, since a builder may return one that the user still holds.
+
+    Tensors whose address is in `overwritten` were just initialised, so holding them would only cost memory.
+    """
+    tables = [table for module in model.modules() for table in (own_parameters(module), own_buffers(module))]
+    contents = [dict(table) for table in tables]
+    tensors = {id(t): t for content in contents for t in content.values() if t is not None}.values()
+    states = [
+        (t, None if type(t) is nn.Parameter and t.data_ptr() in overwritten else t.data, t.grad)
+        for t in tensors
+        if t.is_leaf
+    ]
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for tensor, _, _ in states:
+            tensor.grad = None
+            if not isinstance(tensor, nn.Parameter):
+                tensor.data = tensor.data.clone()
+        yield
+    finally:
+        for table, content in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(content)
+        for tensor, data, grad in states:
+            if data is not None:
+                tensor.data, tensor.grad = data, grad
+        for module, training in modes:
+            module.training = training
