@@ -1,0 +1,42 @@
+"""The `goldens` command. It exits 0 when all is well, 1 when a check failed, and 2 when it could not run."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from goldens.errors import GoldenError
+
+# Each module has add_arguments(parser) and run(options) -> exit status. Only the one that is asked for is imported.
+COMMANDS = {
+    "check": ("goldens.cli.check", "compare cases with their goldens"),
+    "record": ("goldens.cli.record", "record the goldens that are missing or out of date"),
+    "show": ("goldens.cli.show", "print a golden"),
+    "diff": ("goldens.cli.diff", "compare two goldens, or the work tree with a git revision"),
+    "prune": ("goldens.cli.prune", "list the goldens that no case owns"),
+    "audit": ("goldens.cli.audit", "plant faults to see what a golden can catch"),
+    "bench": ("goldens.cli.bench", "time the work tree against a git revision"),
+    "export": ("goldens.export.command", "write a case's model as JSON, C or WebGPU"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="goldens", description="Golden-output regression tests for PyTorch.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module_name, summary) in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        if arguments[:1] == [name]:
+            module = importlib.import_module(module_name)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        return options.run(options)
+    except GoldenError as error:
+        print(f"goldens: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Sketches, tolerances, comparison and diagnosis: numbers in, plain data out."""

@@ -1,0 +1,79 @@
+"""Names the module in which a run first left the golden."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from goldens import keys
+from goldens.events import Event
+from goldens.judge.compare import Finding, finding
+from goldens.judge.golden import Bounds, Golden
+from goldens.judge.summary import Summary
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One traced event, judged."""
+
+    event: Event
+    finding: Finding
+
+
+def judged_layers(golden: Golden, bounds: Bounds, events: Mapping[Event, Summary], shapes: bool) -> list[Layer]:
+    """The events that both runs have, in this run's order. With `shapes`, only a change of shape counts."""
+    layers = []
+    for event, found in events.items():
+        truth = golden.tensors.get(event.key)
+        if truth is None:
+            continue
+        if shapes:
+            layers.append(Layer(event, Finding(event.key, 0.0 if truth.shape == found.shape else math.inf, 0.0)))
+        elif truth.shape == found.shape and truth.inexact == found.inexact:
+            layers.append(Layer(event, finding(event.key, truth, found, bounds[event.key])))
+    return layers
+
+
+def first_to_differ(layers: Sequence[Layer]) -> tuple[str, Event] | None:
+    """A module answers for what it produced, and its caller for what it received."""
+    produced = {(layer.event.call, layer.event.backward) for layer in layers if layer.event.produced}
+    spoilt = {
+        (layer.event.call, layer.event.backward) for layer in layers if layer.event.produced and not layer.finding.ok
+    }
+    for layer in layers:
+        event = layer.event
+        if layer.finding.ok:
+            continue
+        if event.produced:
+            return event.call.module, event
+        # An argument that changed and changes nothing, such as a mask in another form, is a refactoring.
+        if event.backward or (event.call, False) not in produced - spoilt:
+            return event.call.caller, event
+    return None
+
+
+def owner(names: Collection[str], called: Collection[str]) -> str | None:
+    """The innermost called module that holds all these weights or buffers."""
+    if not names:
+        return None
+    paths = [name.split(".")[:-1] for name in names]
+    for depth in range(min(map(len, paths)), 0, -1):
+        module = ".".join(paths[0][:depth])
+        if module in called and all(path[:depth] == paths[0][:depth] for path in paths):
+            return module
+    return ""
+
+
+def blame(layers: Sequence[Layer], findings: Sequence[Finding]) -> str | None:
+    first = first_to_differ(layers)
+    if first:
+        return first[0]
+    if not layers:
+        return None
+    failed = [finding.key for finding in findings if not finding.ok]
+    if any(keys.kind_of(key) not in (keys.GRAD, keys.BUFFER) for key in failed):
+        return None
+    # Nothing that crossed a boundary changed, so a module got its own weight's gradient or its own buffer wrong.
+    called = {layer.event.call.module for layer in layers}
+    names = [keys.name_of(key) for key in failed]
+    owners = [owner([name], called) for name in names]
+    return owners[0] if len(set(owners)) == 1 else owner(names, called)

@@ -1,0 +1,132 @@
+"""Holds one run's summaries against a golden."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from goldens import keys
+from goldens.judge.golden import Bounds, Golden
+from goldens.judge.summary import Gap, Summary, gap
+from goldens.lanes import Lane
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One tensor's error and tolerance: relative to its norm, or for integers a count of elements."""
+
+    key: str
+    error: float
+    allowed: float
+    remark: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.allowed
+
+    @property
+    def excess(self) -> float:
+        """Error over tolerance."""
+        if self.allowed == math.inf or not self.error:
+            return 0.0
+        return self.error / self.allowed if self.allowed else math.inf
+
+
+@dataclass(frozen=True)
+class Comparison:
+    setup: list[str]
+    structure: list[str]
+    findings: list[Finding]
+    precision: str
+    """Whose tolerances applied: fp32's in an fp64 lane whose inputs or kept weights differ by fp32 rounding."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.setup and not self.structure and all(finding.ok for finding in self.findings)
+
+
+def finding(key: str, truth: Summary, found: Summary, bound: Gap) -> Finding:
+    error = gap(truth, found)
+    if not truth.inexact:
+        return Finding(key, error.distance, bound.distance, "elements" if error.distance else "")
+    # A tensor that is itself rounding noise has no scale of its own.
+    scale = truth.norm if truth.norm > 1e-3 * bound.distance else 1.0
+    if truth.non_finite != found.non_finite:
+        return Finding(key, math.inf, bound.distance / scale, _non_finite_change(truth, found))
+    if error.distance <= bound.distance and error.along > bound.along:
+        return Finding(key, error.along / scale, bound.along / scale, "wrong scale")
+    return Finding(key, error.distance / scale, bound.distance / scale, "" if scale == truth.norm else "absolute")
+
+
+def _non_finite_change(truth: Summary, found: Summary) -> str:
+    was, now = (f"{s.non_finite.nan} NaN, {s.non_finite.positive + s.non_finite.negative} inf" for s in (truth, found))
+    return f"{now} in other places" if was == now else f"{now} (was {was})" if any(truth.non_finite) else now
+
+
+def _form(summary: Summary) -> str:
+    return "None" if summary.shape is None else f"shape {list(summary.shape)}"
+
+
+def _changed_forms(expected: Mapping[str, Summary], found: Mapping[str, Summary], bounds: Bounds) -> list[str]:
+    changes = [f"{key} is new" for key in found if key not in expected]
+    for key, truth in expected.items():
+        if bounds[key].distance == math.inf:  # Calibration saw it come and go, as a rarely chosen expert's does.
+            continue
+        if key not in found:
+            changes.append(f"{key} is gone")
+        elif truth.shape != found[key].shape:
+            changes.append(f"{key} had {_form(truth)}, now {_form(found[key])}")
+        elif truth.inexact != found[key].inexact:
+            changes.append(f"{key} was {truth.dtype}, now {found[key].dtype}")
+    return changes
+
+
+def _changed_values(expected: Mapping[str, Summary], found: Mapping[str, Summary], bounds: Bounds) -> list[str]:
+    return [
+        f"{key} has other values"
+        for key, truth in expected.items()
+        if key in found and gap(truth, found[key]).distance > bounds[key].distance
+    ]
+
+
+def _changed_dtypes(golden: Golden, lane: Lane, found: Mapping[str, Summary]) -> list[str]:
+    if lane.autocast and lane.device_type != golden.device:  # Each device has its own list of what autocast casts.
+        return []
+    return [
+        f"{key} was {dtype}, now {found[key].dtype}"
+        for key, dtype in golden.output_dtypes.get(lane.precision, {}).items()
+        if key in found and found[key].dtype not in (dtype, "") and found[key].inexact == golden.tensors[key].inexact
+    ]
+
+
+def compare(
+    golden: Golden,
+    lane: Lane,
+    found: Mapping[str, Summary],
+    ties: list[list[str]],
+    kinds: tuple[str, ...] = keys.RESULTS,
+) -> Comparison:
+    """`kinds` says which results the run was meant to give: an exported model has outputs only."""
+    bounds, precision = golden.bounds_for(lane), lane.precision
+    given = golden.of_kind(*keys.SETUP)
+    if precision == "fp64" and "fp32" in golden.bounds and _changed_values(given, found, bounds):
+        precision, bounds = "fp32", golden.bounds_for(Lane(lane.device, "fp32"))
+
+    def changed_forms(*wanted: str) -> list[str]:
+        present = {key: summary for key, summary in found.items() if keys.kind_of(key) in wanted}
+        return _changed_forms(golden.of_kind(*wanted), present, bounds)
+
+    setup = changed_forms(keys.INPUT) or _changed_values(golden.of_kind(keys.INPUT), found, bounds)
+    if setup:
+        return Comparison(setup, [], [], precision)
+    structure = changed_forms(keys.WEIGHT) or changed_forms(*kinds) + _changed_dtypes(golden, lane, found)
+    structure[:0] = [f"{' and '.join(group)} are no longer tied" for group in golden.ties if group not in ties]
+    structure[:0] = [f"{' and '.join(group)} are now tied" for group in ties if group not in golden.ties]
+    if structure:
+        return Comparison([], structure, [], precision)
+    setup = _changed_values(golden.of_kind(keys.WEIGHT), found, bounds)
+    findings = [
+        finding(key, truth, found[key], bounds[key])
+        for key, truth in golden.of_kind(*kinds).items()
+        if not setup and truth.values is not None and key in found
+    ]
+    return Comparison(setup, [], findings, precision)

@@ -1,0 +1,257 @@
+"""Makes a new golden: finds the truth, calibrates each lane, and refuses what would protect nothing."""
+
+import math
+import statistics
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import torch
+
+from goldens import keys
+from goldens.calibration import Calibrator
+from goldens.case import Case, suggestion
+from goldens.errors import CaseError, Refused
+from goldens.judge.compare import compare
+from goldens.judge.golden import Golden
+from goldens.judge.summary import Gap, Summary, gap
+from goldens.judge.tolerances import wider
+from goldens.lanes import Lane
+from goldens.observing import Observation, observe
+
+# How far two runs of one model may be apart, relative to the norm. Atomic sums on a GPU stay well below.
+_SAME_RUN = {"fp64": 1e-9, "fp32": 1e-4}
+_FAR_FROM_TRUTH = 1e-3
+
+
+@dataclass(frozen=True)
+class _Truth:
+    lane: Lane
+    run: Observation
+    calibrator: Calibrator
+    no_fp64: str | None
+
+
+def home_device(case: Case) -> str:
+    """Where a case is recorded: on the CPU, unless it does not run there."""
+    return "cpu" if "cpu" in case.devices else next(iter(case.devices))
+
+
+def measure(case: Case) -> Golden:
+    reference = case.reference is not None
+    truth = _find_truth(case, "cpu" if reference else home_device(case), reference)
+    _refuse_useless_truth(case, truth.run.tensors)
+    golden = Golden(
+        name=case.name,
+        torch_version=str(torch.__version__),
+        device=truth.lane.device_type,
+        options=case.stored_options,
+        truth=truth.lane.precision,
+        tensors=dict(truth.calibrator.truth),
+        ties=truth.run.ties,
+        draws=truth.run.seen.drew,
+        lanes=[],
+        impossible={"fp64": truth.no_fp64} if truth.no_fp64 else {},
+        bounds={},
+        output_dtypes={},
+        notes=_notes(truth),
+    )
+    for precision in dict.fromkeys([golden.truth, *case.precisions]):
+        if precision not in golden.impossible:
+            _add_lane(case, golden, truth, Lane(truth.lane.device, precision))
+    if reference:
+        golden = _with_subject_traces(case, golden)
+    if not golden.lanes:
+        raise Refused(f"{case.name}: none of its lanes can run. {' '.join(golden.impossible.values())}")
+    return golden
+
+
+def calibrated(case: Case, golden: Golden, device: str) -> Golden:
+    """The golden with the subject's own noise on a device added to that device's tolerances."""
+    first = Lane(device, "fp32" if "fp64" in golden.impossible else "fp64")
+    survey = observe(case, first, golden.tensors, draws=golden.draws, survey=True)
+    # Rounding is all that may be absorbed, so the fp64 run must still compute the recorded function.
+    lenient = replace(
+        golden, bounds=golden.bounds | {str(first): golden.bounds.get("fp32", golden.bounds[golden.truth])}
+    )
+    comparison = compare(lenient, first, survey.tensors, survey.ties)
+    if comparison.setup or comparison.structure or (first.precision == "fp64" and not comparison.ok):
+        raise Refused(
+            f"{case.name}: on {device} it differs from its golden by more than rounding. Run `goldens check`."
+        )
+    calibrator = Calibrator(case, golden.tensors, golden.draws, _chooses(survey))
+    bounds = dict(golden.bounds)
+    for lane in (
+        Lane(device, precision) for precision in case.precisions if precision != "fp64" or first.precision == "fp64"
+    ):
+        try:
+            own = calibrator.own_run(lane)
+        except CaseError:
+            if lane.precision in golden.impossible:
+                continue
+            raise
+        _refuse_overflow(case, golden, lane, own)
+        measured = calibrator.bounds(lane, own, golden.bounds[golden.truth])
+        known = bounds.get(str(lane)) or bounds.get(lane.precision) or measured
+        bounds[str(lane)] = {key: wider(known[key], measured[key]) for key in measured}
+        _refuse_blind(case, replace(golden, bounds=bounds), lane)
+    return replace(golden, bounds=bounds)
+
+
+def _reason(case: Case, error: CaseError) -> str:
+    return str(error).removeprefix(f"{case.name}: ")
+
+
+def _chooses(run: Observation) -> bool:
+    outputs = [s for key, s in run.tensors.items() if keys.kind_of(key) == keys.OUTPUT and s.size > 1]
+    return run.seen.chose or any(not summary.inexact for summary in outputs)
+
+
+def _survey(case: Case, lane: Lane, reference: bool) -> Observation:
+    run = observe(case, lane, None, draws=False, reference=reference, survey=True)
+    if run.seen.uncovered:  # A fused kernel may have drawn, and it has a plain path.
+        return observe(case, lane, None, draws=True, reference=reference, survey=True)
+    return run
+
+
+def _find_truth(case: Case, device: str, reference: bool) -> _Truth:
+    lane, no_fp64 = Lane(device, "fp64"), None
+    try:
+        run = _survey(case, lane, reference)
+        no_fp64 = f"it runs {run.seen.narrow}" if run.seen.narrow else None
+    except CaseError as error:
+        no_fp64 = _reason(case, error)
+    if no_fp64:
+        lane = Lane(device, "fp32")
+        try:
+            run = _survey(case, lane, reference)
+        except CaseError:  # Either the model is broken, and raises again, or it refuses to run under a mode.
+            run = observe(case, lane, None, draws=False, reference=reference)
+    tensors = run.tensors | _traces(case, lane, run, reference)
+    return _Truth(lane, run, Calibrator(case, tensors, run.seen.drew, _chooses(run), reference), no_fp64)
+
+
+def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict[str, Summary]:
+    """Runs again, which also shows that the run can be repeated. Traces count only if hooks changed nothing."""
+
+    def differing(run: Observation) -> list[str]:
+        scale = max((s.norm for key, s in truth.tensors.items() if keys.kind_of(key) in keys.GRADIENTS), default=0.0)
+        return [
+            key
+            for key, known in truth.tensors.items()
+            if key not in run.tensors
+            or gap(known, run.tensors[key]).distance
+            > _SAME_RUN[lane.precision] * known.inexact * (scale if keys.kind_of(key) in keys.GRADIENTS else known.norm)
+        ]
+
+    if not reference:
+        with suppress(CaseError):
+            traced = observe(case, lane, truth.tensors, draws=truth.seen.drew, trace=True)
+            if not differing(traced):
+                return {event.key: summary for event, summary in traced.events.items()}
+    for key in differing(observe(case, lane, truth.tensors, draws=truth.seen.drew, reference=reference)):
+        raise Refused(
+            f"{case.name}: two runs give different values for {key}. Something is unseeded (np.random.default_rng(), "
+            "the clock, torch.empty) or keeps state between runs. Seed it, or build it afresh in model() or inputs()."
+        )
+    return {}
+
+
+def _notes(truth: _Truth) -> list[str]:
+    seen = truth.run.seen
+    notes = [f"{key} is a {kind}, which cannot be opened, so it is not checked" for key, kind in seen.opaque.items()]
+    if truth.no_fp64:
+        notes.append(f"the truth is the fp32 run, since there is no fp64 one: {truth.no_fp64}")
+    if seen.uncovered:
+        notes.append(
+            f"{', '.join(sorted(seen.uncovered))}: not portable, so other devices and torch versions may differ"
+        )
+    if not truth.calibrator.reference and truth.calibrator.truth.keys() == truth.run.tensors.keys():
+        notes.append("hooks change or break this model, so a failure will name no module")
+    return notes
+
+
+def _add_lane(case: Case, golden: Golden, truth: _Truth, lane: Lane) -> None:
+    try:
+        own = truth.run if lane == truth.lane else truth.calibrator.own_run(lane)
+    except CaseError as error:
+        if case.dtypes is not None or not lane.half:
+            raise
+        golden.impossible[lane.precision] = _reason(case, error)
+        return
+    _refuse_overflow(case, golden, lane, own)
+    golden.bounds[lane.precision] = truth.calibrator.bounds(lane, own, golden.bounds.get(golden.truth))
+    outputs = golden.of_kind(keys.OUTPUT)
+    golden.output_dtypes[lane.precision] = {
+        key: s.dtype for key, s in own.tensors.items() if key in outputs and s.dtype
+    }
+    if lane.precision not in case.precisions:
+        return
+    comparison = compare(golden, lane, own.tensors, own.ties)
+    for change in comparison.setup + comparison.structure:
+        _refuse_lane(case, lane, f"gives other tensors than {golden.truth} does ({change})")
+    _refuse_blind(case, golden, lane)
+    golden.lanes.append(lane.precision)
+    errors = [f.error for f in comparison.findings if golden.tensors[f.key].inexact and not f.remark]
+    if lane.precision == "fp32" and errors and statistics.median(errors) > _FAR_FROM_TRUTH:
+        golden.notes.append(
+            f"fp32 is {statistics.median(errors):.0e} from the truth, so tolerances are wide: "
+            "the model is ill-conditioned, or computes in a lower precision inside"
+        )
+
+
+def _with_subject_traces(case: Case, golden: Golden) -> Golden:
+    """The reference gave the truth. Culprits are the subject's modules, and the subject may lack some lanes."""
+    device = home_device(case)
+    if device != "cpu" and not torch.get_device_module(device).is_available():
+        return replace(golden, notes=[*golden.notes, f"recorded without {device}, so a failure will name no module"])
+    subject = _find_truth(case, device, reference=False)
+    traces = {key: s for key, s in subject.calibrator.truth.items() if keys.kind_of(key) == keys.TRACE}
+    impossible = golden.impossible | ({"fp64": subject.no_fp64} if subject.no_fp64 else {})
+    bounds = {}
+    for precision, known in golden.bounds.items():
+        lane, measured = Lane(device, precision), {}
+        try:
+            if precision not in impossible:
+                measured = subject.calibrator.bounds(lane, subject.calibrator.own_run(lane), None)
+        except CaseError as error:
+            if case.dtypes is not None or not lane.half:
+                raise
+            impossible[precision] = _reason(case, error)
+        bounds[precision] = known | {key: measured.get(key, Gap(math.inf, math.inf)) for key in traces}
+    lanes = [precision for precision in golden.lanes if precision not in impossible]
+    draws = golden.draws or subject.run.seen.drew
+    return replace(
+        golden, tensors=golden.tensors | traces, bounds=bounds, impossible=impossible, lanes=lanes, draws=draws
+    )
+
+
+def _refuse_useless_truth(case: Case, tensors: dict[str, Summary]) -> None:
+    results = {key: summary for key, summary in tensors.items() if keys.kind_of(key) in keys.RESULTS}
+    outputs = [s for key, s in results.items() if keys.kind_of(key) == keys.OUTPUT and s.size]
+    if not outputs:
+        raise Refused(f"{case.name}: the model returned no values. Return tensors, or choose them with outputs().")
+    for key in (key for key, summary in results.items() if summary.non_finite.nan and "nan" not in case.allow):
+        raise Refused(f"{case.name}: {key} holds NaN. Fix the model or its inputs, or declare allow=['nan'].")
+    if "zeros" not in case.allow and not any(summary.norm or any(summary.non_finite) for summary in outputs):
+        raise Refused(f"{case.name}: every output is zero. Change the inputs or the seed, or declare allow=['zeros'].")
+    for pattern in (p for p in case.widen if not any(keys.matches(p, key) for key in results)):
+        raise CaseError(f"{case.name}: widen names {pattern!r}, which matches no tensor.{suggestion(pattern, results)}")
+
+
+def _refuse_lane(case: Case, lane: Lane, problem: str, remedy: str = "") -> NoReturn:
+    leave_out = "Set autocast=False" if lane.autocast else f"Leave {lane.dtype} out of the case's dtypes"
+    raise Refused(f"{case.name}: the {lane.precision} lane {problem}. {leave_out}{remedy}.")
+
+
+def _refuse_overflow(case: Case, golden: Golden, lane: Lane, own: Observation) -> None:
+    for key, truth in golden.of_kind(*keys.RESULTS).items():
+        found = own.tensors.get(key, truth)
+        if found.shape == truth.shape and found.non_finite != truth.non_finite and "overflow" not in case.allow:
+            _refuse_lane(case, lane, f"overflows or gives NaN in {key}", ", or declare allow=['overflow']")
+
+
+def _refuse_blind(case: Case, golden: Golden, lane: Lane) -> None:
+    blind, judged = golden.reach(golden.bounds_for(lane))
+    if judged and len(blind) == judged:
+        _refuse_lane(case, lane, "is so noisy that zeros would pass for every tensor", ", or use a smaller model")

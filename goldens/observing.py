@@ -1,0 +1,91 @@
+"""Runs a case and reduces its tensors to summaries."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+from goldens import keys
+from goldens.capture.run import Capture, Seen, execute
+from goldens.capture.subject import Subject, with_subject
+from goldens.capture.trace import Tracer
+from goldens.capture.weights import Jitter
+from goldens.case import Case
+from goldens.events import Event
+from goldens.judge.summary import WHOLE, Summary, summarise
+from goldens.lanes import Lane
+
+BUCKETS = 256
+TINY_BUCKETS = 16
+
+
+@dataclass(frozen=True)
+class Observation:
+    tensors: dict[str, Summary]
+    ties: list[list[str]]
+    seen: Seen
+    events: dict[Event, Summary] = field(default_factory=dict)
+
+
+def summarise_like(key: str, tensor: Tensor | None, truth: Mapping[str, Summary]) -> Summary:
+    """A tensor in the form that the truth is stored in."""
+    known = truth.get(key)
+    comparable = known is not None and tensor is not None and known.shape == tuple(tensor.shape)
+    return summarise(tensor, known.buckets if known and comparable else TINY_BUCKETS, masks=_may_be_mask(key))
+
+
+def reduced(capture: Capture, truth: Mapping[str, Summary]) -> Observation:
+    tensors = {key: summarise_like(key, tensor, truth) for key, tensor in capture.tensors.items()}
+    return Observation(tensors, capture.ties, capture.seen)
+
+
+def observe(
+    case: Case,
+    lane: Lane,
+    truth: Mapping[str, Summary] | None,
+    *,
+    draws: bool,
+    reference: bool = False,
+    jitter: Jitter | None = None,
+    trace: bool = False,
+    survey: bool = False,
+    fast_half: bool = False,
+) -> Observation:
+    """One eager run. With no `truth` to follow, this run is the truth: it chooses each tensor's form."""
+
+    def action(subject: Subject) -> Observation:
+        tracer = Tracer(partial(summarise, buckets=TINY_BUCKETS, masks=True, norm=True)) if trace else None
+        capture = execute(subject, draws=draws, survey=survey, fast_half=fast_half, tracer=tracer)
+        if jitter:  # What was given is the same as in the run without jitter.
+            capture.tensors = {key: t for key, t in capture.tensors.items() if keys.kind_of(key) in keys.RESULTS}
+        tensors = _as_truth(capture.tensors, case.budget) if truth is None else reduced(capture, truth).tensors
+        return Observation(tensors, capture.ties, capture.seen, tracer.events if tracer else {})
+
+    return with_subject(case, lane, action, reference=reference, jitter=jitter)
+
+
+def observe_with(
+    case: Case, lane: Lane, truth: Mapping[str, Summary], run: Callable[[Subject], Capture]
+) -> Observation:
+    """One run that is not plain eager execution."""
+    return with_subject(case, lane, lambda subject: reduced(run(subject), truth))
+
+
+def _may_be_mask(key: str) -> bool:
+    return keys.kind_of(key) in (keys.INPUT, keys.OUTPUT, keys.BUFFER)
+
+
+def _as_truth(tensors: Mapping[str, Tensor | None], budget: int | None) -> dict[str, Summary]:
+    """Results are stored whole while the budget lasts: outputs first, then the smallest."""
+    sizes = {key: t.numel() for key, t in tensors.items() if t is not None and keys.kind_of(key) in keys.RESULTS}
+    buckets, spent = {}, 0
+    for key in sorted(sizes, key=lambda key: (keys.kind_of(key) != keys.OUTPUT, sizes[key], key)):
+        # A tensor no longer than its sketch is always stored whole.
+        whole = budget is None or sizes[key] <= BUCKETS or spent + 8 * sizes[key] <= budget
+        buckets[key] = WHOLE if whole else BUCKETS
+        spent += 8 * sizes[key] * whole
+    return {
+        key: summarise(tensor, buckets.get(key, TINY_BUCKETS), masks=_may_be_mask(key), norm=True)
+        for key, tensor in tensors.items()
+    }

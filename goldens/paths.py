@@ -1,0 +1,32 @@
+"""Where goldens live."""
+
+import hashlib
+import re
+import unicodedata
+from pathlib import Path
+
+ROOT_MARKERS = ("setup.py", "pyproject.toml", ".git")
+
+
+def is_root(folder: Path) -> bool:
+    return any((folder / marker).exists() for marker in ROOT_MARKERS)
+
+
+def project_root(folder: Path) -> Path:
+    folder = folder.resolve()
+    return next((candidate for candidate in (folder, *folder.parents) if is_root(candidate)), folder)
+
+
+def goldens_folder(root: Path) -> Path:
+    return root / "data" / "goldens"
+
+
+def file_stem(name: str) -> str:
+    """Readable, safe on every file system, and different for names that differ only in case or script."""
+    name = unicodedata.normalize("NFC", name)
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:60] or "case"
+    return f"{readable}-{hashlib.sha256(name.encode('utf-8', 'surrogatepass')).hexdigest()[:8]}"
+
+
+def golden_path(name: str, test_file: Path) -> Path:
+    return goldens_folder(project_root(test_file.resolve().parent)) / f"{file_stem(name)}.h5"

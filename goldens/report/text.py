@@ -1,0 +1,122 @@
+"""Results in words."""
+
+import math
+import shlex
+from collections.abc import Sequence
+
+from goldens import keys
+from goldens.judge.compare import Finding
+from goldens.judge.difference import Difference
+from goldens.judge.outcome import Outcome
+
+_ROWS = 8
+_HEADLINES = {
+    "math": "the math changed",
+    "precision": "precision was lost",
+    "changed": "the numbers changed",
+    "structure": "the structure changed",
+    "setup": "the set-up changed, so the results cannot be compared",
+}
+
+
+def printable(text: str) -> str:
+    """Users' names must not break a line or drive the terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def record_command(name: str, *flags: str) -> str:
+    return shlex.join(["goldens", "record", *flags, *(["--"] if name.startswith("-") else []), name])
+
+
+def module_label(name: str) -> str:
+    return name or "the top module"
+
+
+def describe(outcome: Outcome) -> str:
+    """One line for a pass, and at most 25 for a failure."""
+    head = f"{outcome.case} [{outcome.lane}]: "
+    blind = [f"zeros would pass for {outcome.blind} of {outcome.judged} tensors in this lane"] if outcome.blind else []
+    if outcome.ok:
+        return printable(head + "; ".join(["ok", *blind, *outcome.notes]))
+    failed = [finding for finding in outcome.findings if not finding.ok]
+    place = "" if outcome.culprit is None else f" in {module_label(outcome.culprit)}"
+    lines = _shortened(outcome.changes, 2 * _ROWS)
+    if failed:
+        lines += [_tally(outcome), *findings_table(failed, _ROWS)]
+    if outcome.verdict == "precision":
+        worst = max(finding.excess for finding in failed)
+        size = (
+            f"the error is up to {worst:,.1f} times the tolerance" if worst < math.inf else "values are lost outright"
+        )
+        lines.append(f"fp64 still matches, so the fault is in this lane alone: {size}")
+    lines += outcome.notes
+    if outcome.recorded_with != outcome.checked_with:
+        lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")
+    lines.append(_next_step(outcome))
+    headline = f"{head}{_HEADLINES[outcome.verdict]}{place}{_scope(failed)}"
+    return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
+
+
+def findings_table(findings: Sequence[Finding], limit: int | None) -> list[str]:
+    """Outputs first, then the worst."""
+    ordered = sorted(findings, key=lambda finding: (keys.kind_of(finding.key) != keys.OUTPUT, -finding.excess))
+    width = max(len("tensor"), *(len(printable(finding.key)) for finding in ordered[:limit]))
+    rows = [
+        f"{printable(f.key):{width}} {_number(f.error, f):>8} {_number(f.allowed, f):>8} {f.remark}".rstrip()
+        for f in ordered
+    ]
+    return [f"{'tensor':{width}} {'error':>8} {'allowed':>8}", *_shortened(rows, limit)]
+
+
+def describe_difference(change: Difference, limit: int | None = None) -> list[str]:
+    lines = _shortened(change.facts, limit)
+    if change.values:
+        lines += [
+            f"values changed in {len(change.values)} tensors:",
+            *(f"  {row}" for row in findings_table(change.values, limit)),
+        ]
+    if change.widened:
+        rows = [
+            f"  WIDENED {w.column} {w.key}: {w.before:.2e} to {w.after:.2e} ({w.factor:.3g}x)" for w in change.widened
+        ]
+        lines += [f"{len(rows)} tolerances widened:", *_shortened(rows, limit)]
+    return list(map(printable, lines))
+
+
+def _shortened(lines: Sequence[str], limit: int | None) -> list[str]:
+    return list(lines) if limit is None or len(lines) <= limit else [*lines[:limit], f"... {len(lines) - limit} more"]
+
+
+def _number(value: float, finding: Finding) -> str:
+    return f"{value:.0f}" if finding.remark == "elements" else f"{value:.1e}"
+
+
+def _scope(failed: Sequence[Finding]) -> str:
+    kinds = {keys.kind_of(finding.key) for finding in failed}
+    if kinds == {keys.BUFFER}:
+        return " (buffers only)"
+    return " (backward only)" if kinds and kinds <= set(keys.GRADIENTS) else ""
+
+
+def _tally(outcome: Outcome) -> str:
+    parts = []
+    for label, kinds in (("outputs", (keys.OUTPUT,)), ("gradients", keys.GRADIENTS), ("buffers", (keys.BUFFER,))):
+        passed = [finding.ok for finding in outcome.findings if keys.kind_of(finding.key) in kinds]
+        if passed:
+            parts.append(f"{label} match" if all(passed) else f"{passed.count(False)} of {len(passed)} {label} differ")
+    return "; ".join([*parts, "inputs and weights are unchanged"])
+
+
+def _next_step(outcome: Outcome) -> str:
+    device, _, *via = outcome.lane.split(" ", 2)
+    if outcome.verdict == "precision" and via:
+        return (
+            f"If this error is acceptable, name the tensor in the case's widen=, then: {record_command(outcome.case)}"
+        )
+    if outcome.verdict == "precision":
+        own_noise = device != "cpu" or outcome.has_reference
+        flags = ["--calibrate", device] if own_noise else ["--accept-precision"]
+        return f"If this is intended: {record_command(outcome.case, *flags)}"
+    if outcome.has_reference and outcome.verdict != "setup":
+        return f"If this is intended, change the reference too, then: {record_command(outcome.case)}"
+    return f"If this is intended: {record_command(outcome.case)}"

@@ -1,0 +1,61 @@
+"""Goldens on disk."""
+
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from goldens.errors import DamagedGolden, GoldenError, MissingGolden, Refused
+from goldens.judge.golden import Golden
+from goldens.store import limits
+from goldens.store.reader import decode
+from goldens.store.writer import encode
+
+
+def parse(data: bytes, label: object) -> Golden:
+    try:
+        return decode(data)
+    except DamagedGolden as error:
+        raise DamagedGolden(f"{label} {error}") from None
+
+
+def load(path: Path) -> Golden:
+    try:
+        if path.stat().st_size > limits.MAX_FILE_BYTES:
+            raise DamagedGolden(f"{path} is over {limits.MAX_FILE_BYTES:,} bytes, the limit for a golden.")
+        if not path.is_file():
+            raise GoldenError(f"{path} is not a file. Give the path of a golden, such as data/goldens/Net.h5.")
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise MissingGolden(f"{path} does not exist.") from None
+    except OSError as error:
+        raise GoldenError(f"{path} cannot be read: {error.strerror}.") from error
+    return parse(data, path)
+
+
+def save(golden: Golden, path: Path) -> None:
+    """Either the old file or the new one is there at every moment."""
+    advice = "Lower the case's budget, or choose fewer outputs."
+    if len(golden.tensors) > limits.MAX_TENSORS:
+        raise Refused(f"{golden.name}: a golden holds at most {limits.MAX_TENSORS:,} tensors. {advice}")
+    data = encode(golden)
+    if len(data) > limits.MAX_FILE_BYTES:
+        raise Refused(f"{golden.name}: a golden holds at most {limits.MAX_FILE_BYTES:,} bytes. {advice}")
+    parse(data, f"The new golden of {golden.name}")
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".goldens-{secrets.token_hex(8)}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(temporary, "xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        os.replace(temporary, target)
+    except OSError as error:
+        raise GoldenError(f"{path} could not be written: {error.strerror}. Any old golden is unchanged.") from error
+    finally:
+        with suppress(OSError):
+            temporary.unlink()

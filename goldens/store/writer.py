@@ -1,0 +1,63 @@
+"""Lays a golden out as HDF5. Equal goldens give equal bytes."""
+
+import hashlib
+import io
+import json
+import re
+from typing import Any
+
+import numpy as np
+
+from goldens import keys
+from goldens.judge.golden import Golden
+from goldens.judge.summary import UNBOUNDED
+from goldens.store import seal
+
+
+def dataset_path(key: str) -> str:
+    """`grad head.weight` is /grad/head.weight. What HDF5 reserves is percent-escaped."""
+    kind, name = keys.kind_of(key), keys.name_of(key)
+    escaped = re.sub(r"[%/\x00-\x1f\ud800-\udfff]|^\.", lambda match: f"%{ord(match[0]):02X}", name)
+    if len(escaped) > 1000:
+        escaped = f"{escaped[:200]}%{hashlib.sha256(escaped.encode()).hexdigest()}"
+    return f"{kind}/{escaped or '%'}"
+
+
+def encode(golden: Golden) -> bytes:
+    import h5py  # Only writing needs it, and a check should not pay for the import.
+
+    sketches = [s.values for s in golden.tensors.values() if s.buckets and s.values is not None]
+    table = [[bounds.get(key, UNBOUNDED) for key in golden.tensors] for bounds in golden.bounds.values()]
+    arrays = {
+        dataset_path(key): s.values for key, s in golden.tensors.items() if not s.buckets and s.values is not None
+    }
+    arrays |= {"sketches": np.concatenate([np.empty(0), *sketches]), "tolerances": np.array(table, dtype=np.float64)}
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w", libver=("earliest", "v108"), userblock_size=seal.SIZE, track_order=False) as file:
+
+        def add(path: str, array: np.ndarray) -> int:
+            little = array.astype(array.dtype.newbyteorder("<"), copy=False)
+            dataset = file.create_dataset(path, data=little, track_times=False, track_order=False)
+            return dataset.id.get_offset() if array.size else 0
+
+        offsets = {path: add(path, arrays[path]) for path in sorted(arrays)}
+        index = json.dumps(_index(golden, offsets), separators=(",", ":")).encode("ascii")
+        index_offset = add("index", np.array(index))
+    return seal.seal(buffer.getvalue(), index_offset, len(index))
+
+
+def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
+    rows, next_sketch = [], offsets["sketches"]
+    for key, summary in golden.tensors.items():
+        place = None
+        if summary.values is not None:
+            offset = next_sketch if summary.buckets else offsets[dataset_path(key)]
+            next_sketch += 8 * summary.buckets
+            place = [offset, summary.values.dtype.str[1:], summary.buckets]
+        non_finite = list(summary.non_finite) if any(summary.non_finite) else None
+        rows.append([key, summary.shape, summary.dtype, place, summary.norm, non_finite])
+    copied = ("name", "torch_version", "device", "options", "truth", "ties", "draws", "lanes", "impossible")
+    return {name: getattr(golden, name) for name in (*copied, "output_dtypes", "timings", "notes")} | {
+        "tolerances": {"offset": offsets["tolerances"], "columns": list(golden.bounds)},
+        "tensors": rows,
+    }

@@ -1,0 +1,102 @@
+"""Times a case's model against its reference, or compiled against eager."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from goldens.capture.compiled import compiled
+from goldens.capture.run import backward, backward_roots, forward, upstream_gradients
+from goldens.capture.subject import Subject, with_subject
+from goldens.case import Case
+from goldens.errors import Unavailable
+from goldens.judge.golden import Golden
+from goldens.lanes import Lane
+from goldens.report.text import printable, record_command
+from goldens.timing.gate import SLACK, allowed_ratio, gate
+from goldens.timing.hardware import hardware_kind
+from goldens.timing.ratio import TimeRatio, time_ratio
+
+FORWARD, STEP = "forward", "forward+backward"
+
+
+@dataclass(frozen=True)
+class TimingResult:
+    verdict: str
+    """Either "ok", "slower" or "inconclusive"."""
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def timed(case: Case) -> list[tuple[Lane, str]]:
+    """Every lane and pass that the case times."""
+    passes = (FORWARD,) if case.gradients == "none" else (FORWARD, STEP)
+    devices = {device.partition(":")[0]: device for device in case.devices}
+    return [(Lane(devices[name.split()[0]], name.split()[1]), part) for name in case.timing for part in passes]
+
+
+def workload(subject: Subject, part: str) -> Callable[[], object]:
+    """One forward pass without a graph, or one forward and backward. No mode is active."""
+    if part == FORWARD:
+        inference = replace(subject, case=replace(subject.case, gradients="none"))
+        return lambda: forward(inference)
+    upstream = upstream_gradients(subject, backward_roots(subject, forward(subject)[0]))
+    trained = [*subject.module.parameters(), *subject.leaves.values()]
+
+    def step() -> None:
+        for tensor in trained:
+            tensor.grad = None
+        backward(subject, backward_roots(subject, forward(subject)[0]), upstream)
+
+    return step
+
+
+def measure_ratio(case: Case, lane: Lane, part: str, limit: float | None = None) -> TimeRatio:
+    def against(subject: Subject, baseline: Subject) -> TimeRatio:
+        candidate = compiled(subject) if case.compile else subject
+        return time_ratio(workload(candidate, part), workload(baseline, part), device=lane.device, limit=limit)
+
+    def with_baseline(subject: Subject) -> TimeRatio:
+        if case.reference is None:
+            return against(subject, subject)
+        return with_subject(case, lane, lambda reference: against(subject, reference), reference=True)
+
+    return with_subject(case, lane, with_baseline)
+
+
+def check_timing(case: Case, golden: Golden, lane: Lane, part: str) -> TimingResult:
+    hardware = hardware_kind(lane.device)
+    stored = golden.timings.get(hardware, {}).get(f"{lane} {part}", [None])[0]
+    limit, command = case.timing[str(lane)], record_command(case.name, "--timings")
+    head = f"{case.name} [{lane} {part}]: "
+    if stored is None and limit is None:
+        message = f"no ratio is stored for {hardware}, and the case declares no limit. Store one: {command}"
+        return TimingResult("inconclusive", printable(head + message))
+    allowed = allowed_ratio(stored=stored, limit=limit)
+    ratio = measure_ratio(case, lane, part, allowed)
+    verdict = gate(ratio, stored=stored, limit=limit)
+    source = (
+        "the case's declared limit" if allowed == limit else f"the ratio stored for {hardware}, plus {SLACK - 1:.0%}"
+    )
+    baseline = "the reference" if case.reference else "eager"
+    message = f"{verdict}: {ratio} against {baseline}; {allowed:.3g}x is allowed by {source}"
+    if verdict == "slower" and allowed != limit:
+        message += f". If this is intended: {command}"
+    return TimingResult(verdict, printable(head + message))
+
+
+def with_timings(case: Case, golden: Golden, details: list[str]) -> Golden:
+    """The golden with this machine's ratios. Those of other hardware stay."""
+    timings = {hardware: dict(rows) for hardware, rows in golden.timings.items()}
+    for lane, part in timed(case):
+        try:
+            ratio = measure_ratio(case, lane, part) if golden.can_check(lane) else None
+        except Unavailable as error:
+            details.append(f"{lane} {part} was not timed: {error}")
+            continue
+        # A ratio that is itself 10% unsure would use up the gate's whole slack.
+        if ratio and ratio.high > ratio.low * SLACK:
+            details.append(f"{lane} {part} was not stored: {ratio} is too unsure. Try on a quieter machine")
+        elif ratio:
+            timings.setdefault(hardware_kind(lane.device), {})[f"{lane} {part}"] = [ratio.ratio, ratio.low, ratio.high]
+    return golden if timings == golden.timings else replace(golden, timings=timings)
