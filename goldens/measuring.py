@@ -10,6 +10,7 @@ import torch
 
 from goldens import keys
 from goldens.calibration import Calibrator
+from goldens.capture.run import LOSS
 from goldens.case import Case, suggestion
 from goldens.errors import CaseError, Refused
 from goldens.judge.compare import compare
@@ -233,7 +234,9 @@ def _refuse_useless_truth(case: Case, tensors: dict[str, Summary]) -> None:
         raise Refused(f"{case.name}: the model returned no values. Return tensors, or choose them with outputs().")
     for key in (key for key, summary in results.items() if summary.non_finite.nan and "nan" not in case.allow):
         raise Refused(f"{case.name}: {key} holds NaN. Fix the model or its inputs, or declare allow=['nan'].")
-    if "zeros" not in case.allow and not any(summary.norm or any(summary.non_finite) for summary in outputs):
+    # A loss can be far from zero when all that the model gave it is zero.
+    own = [s for s in outputs if not (case.loss and s is results[keys.join(keys.OUTPUT, LOSS)])] or outputs
+    if "zeros" not in case.allow and not any(summary.norm or any(summary.non_finite) for summary in own):
         raise Refused(f"{case.name}: every output is zero. Change the inputs or the seed, or declare allow=['zeros'].")
     for pattern in (p for p in case.widen if not any(keys.matches(p, key) for key in results)):
         raise CaseError(f"{case.name}: widen names {pattern!r}, which matches no tensor.{suggestion(pattern, results)}")
