@@ -16,6 +16,7 @@ setup(
         "rl": ["gymnasium>=1.1"],
         "onnx": ["onnx", "onnxruntime", "onnxscript"],
         "webgpu": ["safetensors"],
+        "test": ["gymnasium>=1.1", "onnx", "onnxruntime", "onnxscript", "safetensors", "transformers"],
         "lint": ["ruff", "mypy", "types-PyYAML", "types-tqdm"],
     },
     entry_points={"console_scripts": ["goldens = goldens.__main__:main"]},
