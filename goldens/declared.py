@@ -11,11 +11,12 @@ from goldens.capture.deployed import Backend
 from goldens.case import Case
 from goldens.checking import Result, check_lane, load_golden
 from goldens.errors import GoldenError, ImpossibleLane, Unavailable
+from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.golden import Golden
 from goldens.lanes import Lane, require_device, required
 from goldens.timing.cases import TimingResult, check_timing, timed
 
-PASSED, FAILED, SKIPPED, ERROR = "passed", "failed", "skipped", "error"
+__all__ = ["ERROR", "FAILED", "PASSED", "SKIPPED", "Check", "Checked", "Declared", "checks_of", "run_check"]
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,6 @@ class Check:
     @property
     def method_suffix(self) -> str:
         return re.sub(r"\W+", "_", f"{self.lane.device} {self.lane.precision} {self.via}".rstrip())
-
-
-@dataclass(frozen=True)
-class Checked:
-    """How one test ended, for unittest and the command alike."""
-
-    case: str
-    label: str
-    status: str
-    message: str
-    result: Result | None = None
 
 
 @dataclass(frozen=True)

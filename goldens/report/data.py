@@ -1,0 +1,51 @@
+"""Results as JSON. docs/review.md lists the fields."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from goldens.judge.blame import Layer
+from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.judge.compare import Finding
+from goldens.judge.outcome import Outcome
+
+FORMAT = 1
+
+
+def counts(checks: Sequence[Checked]) -> dict[str, int]:
+    return {status: sum(check.status == status for check in checks) for status in (PASSED, FAILED, ERROR, SKIPPED)}
+
+
+def as_json(checks: Sequence[Checked]) -> str:
+    """Strict JSON in ASCII, so that any parser and any encoding will do."""
+    rows = [
+        {
+            "case": check.case,
+            "lane": check.label,
+            "status": check.status,
+            "message": check.message,
+            "result": None if check.result is None else _result(check.result),
+        }
+        for check in checks
+    ]
+    return json.dumps({"format": FORMAT, "counts": counts(checks), "checks": rows}, allow_nan=False) + "\n"
+
+
+def _result(outcome: Outcome) -> dict[str, Any]:
+    copied = ("verdict", "culprit", "changes", "notes", "blind", "judged", "recorded_with", "checked_with")
+    return {name: getattr(outcome, name) for name in copied} | {
+        "tensors": [{"name": finding.key, **_measured(finding)} for finding in outcome.findings],
+        "layers": [_layer(layer) for layer in outcome.layers],
+    }
+
+
+def _layer(layer: Layer) -> dict[str, Any]:
+    event = layer.event
+    place = {"module": event.call.module, "call": event.call.index, "phase": event.phase, "path": event.path}
+    return place | _measured(layer.finding)
+
+
+def _measured(finding: Finding) -> dict[str, Any]:
+    error, allowed = (value if math.isfinite(value) else None for value in (finding.error, finding.allowed))
+    return {"ok": finding.ok, "error": error, "allowed": allowed, "remark": finding.remark}
