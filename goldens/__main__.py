@@ -2,7 +2,10 @@
 
 import argparse
 import importlib
+import io
+import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from goldens.errors import GoldenError
@@ -31,10 +34,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A case's name may be in an alphabet that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return options.run(options)
     except GoldenError as error:
         print(f"goldens: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("goldens: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader left, as `head` does. Python would complain again on flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
+    except Exception:  # Python's own status would be 1, which means that a check failed.
+        traceback.print_exc()
         return 2
 
 

@@ -22,6 +22,17 @@ _OPTIONS = (*(field.name for field in dataclasses.fields(Case) if field.name not
 _classes: "weakref.WeakSet[type[GoldenCase]]" = weakref.WeakSet()
 
 
+Action = Callable[[Declared, Check], None]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Test:
+    declared: Declared
+    variant: Any
+    generated: bool
+    """False where the class writes a test of that name itself."""
+
+
 class GoldenCase(unittest.TestCase):
     """Define `model()` and `inputs()`. Options are class keywords, and subclasses inherit them."""
 
@@ -30,7 +41,14 @@ class GoldenCase(unittest.TestCase):
 
     _golden_options: ClassVar[dict[str, Any]] = {}
     _golden_cases: ClassVar[list[Declared]] = []
-    _golden_tests: ClassVar[list[str]] = []
+    _golden_tests: ClassVar[dict[str, "_Test"]] = {}
+    _golden_action: "Action | None" = None
+    """What a command runs in place of the assertion, inside the same fixtures."""
+
+    def __init__(self, methodName: str = "runTest") -> None:
+        super().__init__(methodName)
+        if test := self._golden_tests.get(methodName):  # Set this early so that setUp sees it.
+            self.variant = test.variant
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__()
@@ -43,19 +61,24 @@ class GoldenCase(unittest.TestCase):
                     setattr(cls, test, None)
             if "test_is_complete" in vars(base):  # It has a subclass, so it is a base and not a slip.
                 delattr(base, "test_is_complete")
-        cls._golden_options, cls._golden_cases, cls._golden_tests = inherited | options, [], []
+        cls._golden_options, cls._golden_cases, cls._golden_tests = inherited | options, [], {}
         if problem := incompleteness(cls):
             _add_test(cls, "test_is_complete", lambda self: self.fail(problem))
             return
-        for prefix, declared in _declare(cls):
+        for label, variant in _variants(cls).items():
+            instance = cls()
+            instance.variant = variant
+            declared = _declare(instance, label)
             cls._golden_cases.append(declared)
-            for check in declared.checks:
-                cls._golden_tests.append(f"test_{prefix}{check.method_suffix}")
-                _add_test(cls, cls._golden_tests[-1], _test_of(declared, check))
-        if len(set(cls._golden_tests)) < len(cls._golden_tests):
-            raise CaseError(
-                f"{cls.__name__}: two of its variants, devices or back ends give one test name. Rename one."
-            )
+            prefix = re.sub(r"\W", "_", f"{label}_") if label else ""
+            for index, check in enumerate(declared.checks):
+                name = f"test_{prefix}{check.method_suffix}"
+                if name in cls._golden_tests:
+                    raise CaseError(
+                        f"{cls.__name__}: two of its variants, devices or back ends give one test name. Rename one."
+                    )
+                cls._golden_tests[name] = _Test(declared, variant, name not in vars(cls) or vars(cls)[name] is None)
+                _add_test(cls, name, _test_of(label, index, declared.path))
         _classes.add(cls)
 
 
@@ -66,6 +89,18 @@ def incompleteness(cls: type[GoldenCase]) -> str | None:
 
 def declared_by(cls: type[GoldenCase]) -> list[Declared]:
     return cls._golden_cases
+
+
+def tests_of(cls: type[GoldenCase], declared: Declared) -> dict[str, bool]:
+    """The test method of each of a case's checks, in their order, with whether it is the generated one."""
+    return {name: test.generated for name, test in cls._golden_tests.items() if test.declared is declared}
+
+
+def with_action(cls: type[GoldenCase], test: str, action: Action) -> GoldenCase:
+    """A test that hands its case, bound to the instance that setUp prepared, to `action`."""
+    instance = cls(test)
+    instance._golden_action = action
+    return instance
 
 
 def require_own_file(cls: type[GoldenCase], declared: Declared) -> None:
@@ -106,14 +141,21 @@ def _reject_typos(cls: type, options: Mapping[str, Any]) -> None:
                 )
 
 
-def _declare(cls: type[GoldenCase]) -> list[tuple[str, Declared]]:
-    options = dict(cls._golden_options)
-    name = options.pop("name", cls.__name__)
-    variants, backends = options.pop("variants", None), options.pop("backends", [])
+def _variants(cls: type[GoldenCase]) -> Mapping[str, Any]:
+    name, variants = cls._golden_options.get("name", cls.__name__), cls._golden_options.get("variants")
     if variants is not None and not (
         isinstance(variants, Mapping) and variants and all(isinstance(v, str) and v for v in variants)
     ):
         raise CaseError(f"{name}: variants must be a dict from a name to the value that self.variant takes.")
+    return variants or {"": None}
+
+
+def _declare(instance: GoldenCase, label: str) -> Declared:
+    """One variant's case, whose hooks are the methods of `instance`."""
+    cls = type(instance)
+    options = dict(cls._golden_options)
+    name, backends = options.pop("name", cls.__name__), options.pop("backends", [])
+    options.pop("variants", None)
     if not isinstance(backends, list | tuple) or not all(
         not isinstance(backend, type) and isinstance(getattr(backend, "name", None), str) and hasattr(backend, "run")
         for backend in backends
@@ -123,15 +165,9 @@ def _declare(cls: type[GoldenCase]) -> list[tuple[str, Declared]]:
         )
     if backends and options.get("train"):
         raise CaseError(f"{name}: back ends run the forward pass in eval mode. List them on a case without train=True.")
-    found = []
-    for label, value in (variants or {"": None}).items():
-        instance = cls()
-        instance.variant = value
-        hooks = {hook: getattr(instance, hook) for hook in HOOKS if hasattr(instance, hook)}
-        case = Case(f"{name}.{label}" if label else name, **hooks, **options)
-        declared = Declared(case, golden_path(case.name, _source_file(cls)), checks_of(case, list(backends)))
-        found.append((re.sub(r"\W", "_", f"{label}_") if label else "", declared))
-    return found
+    hooks = {hook: getattr(instance, hook) for hook in HOOKS if hasattr(cls, hook)}
+    case = Case(f"{name}.{label}" if label else name, **hooks, **options)
+    return Declared(case, golden_path(case.name, _source_file(cls)), checks_of(case, list(backends)))
 
 
 def _add_test(cls: type, name: str, test: Callable[[GoldenCase], None]) -> None:
@@ -140,12 +176,16 @@ def _add_test(cls: type, name: str, test: Callable[[GoldenCase], None]) -> None:
         setattr(cls, name, test)
 
 
-def _test_of(declared: Declared, check: Check) -> Callable[[GoldenCase], None]:
-    def test(self: GoldenCase) -> None:
+def _test_of(label: str, index: int, path: Path) -> Callable[[GoldenCase], None]:
+    def test(self: GoldenCase, *mocks: object) -> None:  # A mock.patch on the class passes its mock to every test.
         __tracebackhide__ = True  # The same for pytest.
         try:
+            # Declared afresh, so that the hooks see what setUp put on this instance.
+            declared = dataclasses.replace(_declare(self, label), path=path)
             require_own_file(type(self), declared)
-            checked = run_check(declared, check)
+            if self._golden_action:
+                return self._golden_action(declared, declared.checks[index])
+            checked = run_check(declared, declared.checks[index])
         except GoldenError as error:
             raise self.failureException(str(error)) from error.__cause__
         if checked.status == SKIPPED:

@@ -3,7 +3,7 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -58,11 +58,11 @@ class Project:
         return [found for found in self.cases if not patterns or any(named(found, pattern) for pattern in patterns)]
 
 
-def discover(start: Path | None = None) -> Project:
-    """Import every test file of the project that holds `start`, by default the working directory."""
+def discover(start: Path | None = None, wanted: Callable[[Path], bool] = lambda file: True) -> Project:
+    """Import every wanted test file of the project that holds `start`, by default the working directory."""
     project = Project(project_root(start or Path.cwd()))
     classes: dict[type[GoldenCase], Path] = {}
-    for file in _test_files(project.root):
+    for file in filter(wanted, _test_files(project.root)):
         label = file.relative_to(project.root)
         try:
             for owner in case_classes(import_file(file, project.root)):
