@@ -1,6 +1,7 @@
 """Checks one lane of a case against its golden, and explains a failure."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -109,9 +110,15 @@ def refuse_draws(case: Case, golden: Golden, via: str) -> None:
 
 
 def judge(
-    case: Case, golden: Golden, lane: Lane, found: Observation, via: str = "", kinds: tuple[str, ...] = keys.RESULTS
+    case: Case,
+    golden: Golden,
+    lane: Lane,
+    found: Observation,
+    via: str = "",
+    kinds: tuple[str, ...] = keys.RESULTS,
+    rerun: Callable[[Lane], Observation] | None = None,
 ) -> Result:
-    """The verdict on one run. A failure costs further eager runs: in fp64, and with hooks."""
+    """The verdict on one run. A failure costs further runs: in fp64 (by `rerun`, or else eagerly), and with hooks."""
     comparison = compare(golden, lane, found.tensors, found.ties, kinds)
     result = replace(_passed(case, golden, lane, via), findings=comparison.findings)
     if comparison.precision != lane.precision and not comparison.setup:
@@ -129,7 +136,7 @@ def judge(
             culprit=blame(layers, []) if any(not layer.finding.ok for layer in layers) else None,
         )
     wide = Lane(lane.device, "fp64")
-    exact = _in_fp64(case, golden, wide, found if lane == wide and not via else None, kinds)
+    exact = _in_fp64(case, golden, wide, found if lane == wide and (rerun or not via) else None, kinds, rerun)
     if isinstance(exact, str):
         result.notes.append(f"there is no fp64 run to say why: {exact}")
         verdict, evidence, traced_lane = "changed", comparison, lane
@@ -161,13 +168,18 @@ def _passed(case: Case, golden: Golden, lane: Lane, via: str) -> Result:
 
 
 def _in_fp64(
-    case: Case, golden: Golden, wide: Lane, found: Observation | None, kinds: tuple[str, ...]
+    case: Case,
+    golden: Golden,
+    wide: Lane,
+    found: Observation | None,
+    kinds: tuple[str, ...],
+    rerun: Callable[[Lane], Observation] | None,
 ) -> Comparison | str:
     """How the fp64 run compares, or why there is none."""
     if "fp64" in golden.impossible or golden.truth != "fp64":
         return golden.impossible.get("fp64", "the golden was recorded in fp32")
     try:
-        found = found or observe(case, wide, golden.tensors, draws=golden.draws)
+        found = found or (rerun(wide) if rerun else observe(case, wide, golden.tensors, draws=golden.draws))
     except CaseError as error:
         return str(error).removeprefix(f"{case.name}: ")
     if found.seen.narrow:

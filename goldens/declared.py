@@ -10,7 +10,7 @@ from unittest import SkipTest
 from goldens.capture.deployed import Backend
 from goldens.case import Case
 from goldens.checking import Result, check_lane, load_golden
-from goldens.errors import GoldenError, ImpossibleLane, Unavailable
+from goldens.errors import CaseError, GoldenError, ImpossibleLane, Unavailable
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.golden import Golden
 from goldens.lanes import Lane, require_device, required
@@ -57,6 +57,18 @@ def checks_of(case: Case, backends: list[Backend]) -> list[Check]:
         Check(lane, f"{part} time", partial(check_timing, case, lane=lane, part=part)) for lane, part in timed(case)
     ]
     return checks
+
+
+def parallel_checks_of(case: Case, parallel: object, owner: type) -> list[Check]:
+    """`owner` is the class that declares the case, which other processes import."""
+    if not isinstance(parallel, list | tuple) or not all(
+        not isinstance(way, type) and hasattr(way, "ranks") and hasattr(way, "check") for way in parallel
+    ):
+        raise CaseError(f"{case.name}: parallel must be a list such as [goldens.distributed.DDP()].")
+    lanes = [Lane(device, precision) for device in case.devices for precision in case.precisions]
+    return [
+        Check(lane, way.name, partial(way.check, case, lane=lane, owner=owner)) for way in parallel for lane in lanes
+    ]
 
 
 def run_check(declared: Declared, check: Check) -> Checked:
