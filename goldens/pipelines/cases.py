@@ -1,0 +1,127 @@
+"""Golden cases for a dataset, a loader or a task."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from types import MethodType
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from goldens.adapter import GoldenCase
+from goldens.capture.randomness import portable_randomness
+from goldens.capture.subject import Subject, with_subject
+from goldens.case import Case
+from goldens.errors import CaseError
+from goldens.lanes import Lane
+from goldens.pipelines.batches import task_batches
+from goldens.pipelines.reading import first_samples
+from goldens.pipelines.reinforcement import ReinforcementLearningTask
+from goldens.pipelines.task import State, total_loss
+from goldens.torch_private import without_modes
+
+Hooks = dict[str, Callable[..., Any]]
+
+
+class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients="none"):
+    """Define `dataset()`. The golden is its first `samples=3` samples, or batches if it is a loader."""
+
+    dataset: Callable[[], Any]
+
+    _golden_base = True
+    _golden_needs = ("dataset",)
+    _sample_count: ClassVar[int] = 3
+
+    def __init_subclass__(cls, samples: int | None = None, **options: Any) -> None:
+        _reject_methods(cls, "dataset()", "model", "inputs", "reference", "loss")
+        if samples is not None:
+            if type(samples) is not int or samples < 1:
+                raise CaseError(f"{cls.__name__}: samples={samples!r} is not valid. It must be an integer above 0.")
+            cls._sample_count = samples
+        super().__init_subclass__(**options)
+
+    def _golden_hooks(self) -> Hooks:
+        # The samples are results and not inputs, so a change is measured. No module makes them, so none is blamed.
+        return {"model": self._no_model, "inputs": self._request, "outputs": self._chosen}
+
+    @cached_property
+    def _samples(self) -> list[Any]:
+        samples = first_samples(self.dataset(), self._sample_count)
+        if not samples:
+            raise CaseError(f"{type(self).__name__}: dataset() is empty, so there is nothing to record or check.")
+        return samples
+
+    def _request(self) -> dict[str, torch.Tensor]:
+        _ = self._samples  # Read here, where random draws are seeded and portable.
+        return {"samples": torch.tensor(self._sample_count)}
+
+    def _no_model(self) -> Callable[..., Any]:
+        if torch.get_default_dtype() is torch.float64:
+            raise CaseError("data is read in its own dtypes")
+        return lambda samples: samples
+
+    def _chosen(self, _: Any, inputs: Any) -> dict[str, Any]:
+        choose = getattr(self, "outputs", lambda sample, inputs: sample)
+        return {f"sample{index}": choose(sample, inputs) for index, sample in enumerate(self._samples)}
+
+
+class TaskCase(GoldenCase, train=True, gradients="parameters"):
+    """Define `task()` and `model()`. The golden is the first training batch, the output, the loss and the gradients."""
+
+    task: Callable[[], Any]
+    model: Callable[[], nn.Module]
+
+    _golden_base = True
+    _golden_needs = ("task", "model")
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        _reject_methods(cls, "task()", "inputs", "loss")
+        super().__init_subclass__(**options)
+
+    def _golden_hooks(self) -> Hooks:
+        hooks = super()._golden_hooks()
+        for name in hooks.keys() & {"model", "reference"}:
+            hooks[name] = partial(self._step, hooks[name])
+        if choose := hooks.get("outputs"):
+            hooks["outputs"] = lambda step, inputs: step | {"model": choose(step["model"], inputs["batch"])}
+        return hooks | {"inputs": lambda: {"batch": self._batch}, "loss": lambda step, _: total_loss(step["terms"])}
+
+    def _step(self, build: Callable[[], nn.Module]) -> Callable[..., Any]:
+        model = build()
+        if not isinstance(model, nn.Module):
+            raise CaseError(f"{type(self).__name__}: a task's model must be a module, not a {type(model).__name__}.")
+        task = self.task()
+
+        def step(model: nn.Module, batch: Any) -> dict[str, Any]:
+            state = State.init_state()
+            output = task.run_model(model, batch, state)
+            return {"model": output, "terms": task.compute_loss(model, batch, state, output)}
+
+        # As a method of the model, and not a module around it, it leaves the weights' names as they are.
+        return MethodType(step, model)
+
+    @cached_property
+    def _batch(self) -> Any:
+        task = self.task()
+        batches = self._acted(task) if isinstance(task, ReinforcementLearningTask) else task_batches(task, None, 1)
+        if not batches:
+            raise CaseError(f"{type(self).__name__}: the training data is empty, or drop_last dropped its only batch.")
+        return batches[0]
+
+    def _acted(self, task: ReinforcementLearningTask) -> list[Any]:
+        """Each lane's own policy would take other actions, so one fp32 policy acts for all of them."""
+
+        def collect(policy: Subject) -> list[Any]:
+            with portable_randomness():
+                return task_batches(task, policy.module, 1)
+
+        options = {name: value for name, value in self._golden_options.items() if name in ("weights", "seed", "train")}
+        policy = Case(type(self).__name__, getattr(self, "reference", self.model), tuple, **options)
+        with without_modes():
+            return with_subject(policy, Lane("cpu", "fp32"), collect)
+
+
+def _reject_methods(cls: type, source: str, *names: str) -> None:
+    for name in names:
+        if hasattr(cls, name):
+            raise CaseError(f"{cls.__name__}: {name}() would do nothing, since {source} takes its place. Remove it.")
