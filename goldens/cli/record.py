@@ -13,7 +13,7 @@ from goldens.cli.catalogue import read_catalogue
 from goldens.cli.discovery import Found
 from goldens.cli.fixtures import with_fixtures
 from goldens.cli.pool import Job, Pool, Runner
-from goldens.cli.summary import counted, print_problems, printable_lines, problem_count, skip_lines
+from goldens.cli.summary import counted, print_problems, printable_lines, problem_count, short_path, skip_lines
 from goldens.cli.worker import Crashed, Emit
 from goldens.declared import Declared
 from goldens.errors import GoldenError, Unavailable
@@ -75,13 +75,17 @@ def _require_device(emit: Emit, device: str) -> None:
 def _record_case(emit: Emit, found: Found, flags: dict[str, Any]) -> Recording:
     def action(declared: Declared) -> Recording:
         try:
-            return record(declared.case, declared.path, **flags)
+            recording = record(declared.case, declared.path, **flags)
         except Unavailable as error:
             # A case for a device that this machine lacks skips, as its tests do. Without a golden they would fail.
             devices = {check.lane.device_type for check in declared.checks}
             if devices & required() or not declared.path.exists():
                 raise GoldenError(f"{declared.case.name} cannot be recorded on this machine: {error}") from None
             raise SkipTest(str(error)) from None
+        if recording.status == "unchanged":
+            return recording
+        wrote = f"{'would write' if flags['dry_run'] else 'wrote'} {short_path(declared.path)}"
+        return replace(recording, details=[*recording.details, wrote])
 
     return with_fixtures(found, action)
 

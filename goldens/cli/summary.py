@@ -3,6 +3,7 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from goldens.cli.catalogue import Catalogue
 from goldens.declared import ERROR, FAILED, PASSED, SKIPPED, Checked
@@ -13,6 +14,12 @@ _NAMES_SHOWN = 4
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+def short_path(path: Path) -> str:
+    """Relative to the working directory, if it is under it."""
+    here = Path.cwd().resolve()
+    return printable(str(path.relative_to(here) if path.is_relative_to(here) else path))
 
 
 def counted(count: int, noun: str) -> str:

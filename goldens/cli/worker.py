@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ from goldens.capture.user_code import describe_exception
 from goldens.errors import GoldenError
 
 T = TypeVar("T")
-Emit = Callable[[Any], None]
+Emit = Callable[[Any], Any]
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 3.0
@@ -30,9 +30,9 @@ class Crashed(GoldenError):
 
 
 class Worker:
-    def __init__(self, path: list[str] | None = None) -> None:
-        """`path` is the process's sys.path from its very start, in place of ours."""
-        self._path = path
+    def __init__(self, path: list[str] | None = None, prepare: Callable[[], None] | None = None) -> None:
+        """`path` is the process's sys.path from its very start, in place of ours. `prepare` runs there first."""
+        self._path, self._prepare = path, prepare
         self._process: Any = None
         self._busy = False
         self.cancelled = False
@@ -40,19 +40,29 @@ class Worker:
 
     def call(self, function: Callable[..., T], *arguments: Any, on_event: Emit = lambda event: None) -> T:
         """Run `function(emit, *arguments)` there. What it emits reaches `on_event`, even if it then crashes."""
+        conversation = self.converse(function, *arguments)
+        try:
+            while True:
+                on_event(next(conversation))
+        except StopIteration as end:
+            return end.value
+
+    def converse(self, function: Callable[..., T], *arguments: Any) -> Generator[Any, Any, T]:
+        """Yield each event of `function(emit, *arguments)`. There, `emit` waits, and returns what is sent back."""
         self.start()
         self._busy = True
-        with suppress(OSError):  # A dead worker shows on receiving.
-            self._connection.send((function, arguments))
+        message = (function, arguments)
         while True:
+            with suppress(OSError):  # A dead worker shows on receiving.
+                self._connection.send(message)
             kind, value = self._receive()
-            if kind == _EVENT:
-                on_event(value)
-                continue
-            self._busy = False
-            if kind == _RAISED:
-                raise value
-            return value
+            if kind != _EVENT:
+                break
+            message = yield value
+        self._busy = False
+        if kind == _RAISED:
+            raise value
+        return value
 
     def start(self) -> None:
         if self._process is not None:
@@ -60,7 +70,7 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
         # Not a daemon: those may not have children, as data loaders and ranks are.
-        process = context.Process(target=_serve, args=(theirs,), daemon=False)
+        process = context.Process(target=_serve, args=(theirs, self._prepare), daemon=False)
         with _starting, theirs:
             ours = sys.path
             sys.path = ours if self._path is None else self._path
@@ -128,7 +138,7 @@ def _die_with_parent(parent: int) -> None:
     _kill_group(os.getpid())
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, prepare: Callable[[], None] | None) -> None:
     if os.name == "posix":
         os.setsid()  # Its own group, so that the cases' children can be ended with it.
         parent = multiprocessing.parent_process()
@@ -136,11 +146,21 @@ def _serve(connection: Connection) -> None:
     os.dup2(2, 1)  # The command's stdout is its report alone, whatever a model prints.
     sys.stdout = sys.stderr
     faulthandler.enable(all_threads=False)
+    if prepare:
+        prepare()
+
+    def emit(event: Any) -> Any:
+        try:
+            connection.send((_EVENT, event))
+            return connection.recv()
+        except (EOFError, OSError):  # The command has left. Only this exception passes through unittest.
+            raise KeyboardInterrupt from None
+
     with suppress(EOFError, OSError, KeyboardInterrupt):
         while True:
             function, arguments = connection.recv()
             try:
-                connection.send((_RETURNED, function(lambda event: connection.send((_EVENT, event)), *arguments)))
+                connection.send((_RETURNED, function(emit, *arguments)))
             except SkipTest as error:
                 connection.send((_RAISED, SkipTest(str(error))))
             except GoldenError as error:
