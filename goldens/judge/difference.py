@@ -1,12 +1,17 @@
 """What changed between two goldens."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
 
 from goldens import keys
 from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Golden
-from goldens.judge.summary import Gap
+from goldens.judge.summary import Gap, Summary, summarise
+
+# Growth below this is the rounding of the norms that tolerances are divided by.
+_SAME = 1 + 1e-9
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,11 @@ class Difference:
     values: list[Finding]
     """The tensors whose new truth fails the old golden."""
     widened: list[Widened]
+    dropped: list[str]
+    """The lanes that can no longer be checked."""
 
     def __bool__(self) -> bool:
-        return bool(self.facts or self.values or self.widened)
+        return bool(self.facts or self.values or self.widened or self.dropped)
 
 
 def difference(old: Golden, new: Golden) -> Difference:
@@ -42,24 +49,52 @@ def difference(old: Golden, new: Golden) -> Difference:
     values, alike = [], []
     loosest = old.bounds.get(new.truth, old.bounds[old.truth]) if old.truth == "fp64" else old.bounds[old.truth]
     for key in (key for key in before if key in after):
-        if before[key].shape != after[key].shape:
-            facts.append(f"{key}: shape {before[key].shape} became {after[key].shape}")
+        was, now = before[key], after[key]
+        if was.shape != now.shape or was.inexact != now.inexact or (not was.inexact and was.dtype != now.dtype):
+            facts.append(f"{key}: {_form(was)} became {_form(now)}")
+        if was.shape != now.shape or was.inexact != now.inexact or was.values is None or now.values is None:
             continue
         alike.append(key)
-        if before[key].buckets != after[key].buckets:
-            facts.append(f"{key} is now stored {'as a sketch' if after[key].buckets else 'whole'}")
-        elif before[key].values is not None or after[key].values is not None:
-            values.append(finding(key, before[key], after[key], loosest[key]))
-    widened = [row for column in new.bounds for row in _widened(old, new, column, alike)]
-    return Difference(facts, [value for value in values if not value.ok], sorted(widened, key=lambda row: -row.factor))
+        if was.buckets != now.buckets:
+            facts.append(f"{key} is now stored {'as a sketch' if now.buckets else 'whole'}")
+        values.append(finding(key, _sketched(was, now.buckets), _sketched(now, was.buckets), loosest[key]))
+    widened = [row for column in new.bounds for row in _widened(old, new, column, alike)] + _slower(old, new)
+    return Difference(
+        facts,
+        [value for value in values if not value.ok],
+        sorted(widened, key=lambda row: -row.factor),
+        [
+            lane
+            for lane in (*old.lanes, *_calibrated(old))
+            if lane not in _calibrated(new) and lane.rpartition(" ")[2] not in new.lanes
+        ],
+    )
+
+
+def _form(summary: Summary) -> str:
+    return "None" if summary.shape is None else f"{summary.dtype} {list(summary.shape)}"
+
+
+def _sketched(summary: Summary, buckets: int) -> Summary:
+    """A tensor that is stored whole, in the form of a counterpart that is not."""
+    if summary.buckets or not buckets or summary.values is None:
+        return summary
+    return replace(summary, values=summarise(torch.from_numpy(summary.values.copy()), buckets).values, buckets=buckets)
+
+
+def _calibrated(golden: Golden) -> list[str]:
+    return [column for column in golden.bounds if " " in column]
+
+
+def _ratios(golden: Golden) -> dict[tuple[str, str], float]:
+    return {(what, kind): ratio[0] for kind, rows in golden.timings.items() for what, ratio in rows.items()}
 
 
 def _headline_facts(old: Golden, new: Golden) -> list[str]:
     pairs = {f"option {name}": (old.options.get(name), value) for name, value in new.options.items()}
     pairs |= {
+        "name": (old.name, new.name),
         "truth": (old.truth, new.truth),
-        "lanes": (old.lanes, new.lanes),
-        "calibrated lanes": ([c for c in old.bounds if " " in c], [c for c in new.bounds if " " in c]),
         "tied weights": (old.ties, new.ties),
         "random draws": (old.draws, new.draws),
         "recorded with torch": (old.torch_version, new.torch_version),
@@ -68,15 +103,30 @@ def _headline_facts(old: Golden, new: Golden) -> list[str]:
     for precision, dtypes in new.output_dtypes.items():
         known = old.output_dtypes.get(precision, {})
         pairs |= {f"{key} in {precision}": (known[key], dtype) for key, dtype in dtypes.items() if key in known}
-    ratios = [
-        {f"time of {what} on {kind}": f"{r[0]:.3g}x" for kind, rows in g.timings.items() for what, r in rows.items()}
-        for g in (old, new)
-    ]
+    for column in (column for column in new.bounds if column in old.bounds):
+        blind = [len(golden.reach(golden.widened(column))[0]) for golden in (old, new)]
+        pairs[f"tensors that {column} cannot judge"] = (blind[0], blind[1])
+    ratios = [{f"time of {what} on {kind}": f"{r:.3g}x" for (what, kind), r in _ratios(g).items()} for g in (old, new)]
     pairs |= {label: (ratios[0].get(label), ratios[1].get(label)) for label in ratios[0] | ratios[1]}
     facts = [f"{label}: {was} became {now}" for label, (was, now) in pairs.items() if was != now]
+    facts += [f"the {lane} lane is new" for lane in new.lanes if lane not in old.lanes]
+    facts += [f"{lane} is now calibrated" for lane in _calibrated(new) if lane not in old.bounds]
+    facts += [f"{lane} is no longer calibrated" for lane in _calibrated(old) if lane not in new.bounds]
+    facts += [f"no {lane} lane: {why}" for lane, why in new.impossible.items() if lane not in old.impossible]
+    facts += [f"new note: {note}" for note in new.notes if note not in old.notes]
     if old.of_kind(keys.TRACE).keys() != new.of_kind(keys.TRACE).keys():
         facts.append("the module calls changed")
     return facts
+
+
+def _slower(old: Golden, new: Golden) -> list[Widened]:
+    """A stored ratio of times is the tolerance of a timing test."""
+    before = _ratios(old)
+    return [
+        Widened(what, f"time on {kind}", before[what, kind], ratio)
+        for (what, kind), ratio in _ratios(new).items()
+        if ratio > before.get((what, kind), math.inf)
+    ]
 
 
 def _widened(old: Golden, new: Golden, column: str, alike: list[str]) -> list[Widened]:
@@ -85,12 +135,12 @@ def _widened(old: Golden, new: Golden, column: str, alike: list[str]) -> list[Wi
         return []
     before, after = old.widened(previous), new.widened(column)
     rows = []
-    for key in (key for key in alike if keys.kind_of(key) in keys.RESULTS):
+    for key in alike:
         norms = [golden.tensors[key].norm for golden in (old, new)]
         signal = all(norm > g.bounds[g.truth][key].distance for norm, g in zip(norms, (old, new), strict=True))
         scales = norms if signal and old.tensors[key].inexact else (1.0, 1.0)
         was, now = (_effective(bounds[key], scale) for bounds, scale in zip((before, after), scales, strict=True))
-        growth = [Widened(column, key, a, b) for a, b in zip(was, now, strict=True) if b > a * (1 + 1e-9)]
+        growth = [Widened(column, key, a, b) for a, b in zip(was, now, strict=True) if b > a * _SAME]
         rows += growth[:1]
     return rows
 

@@ -66,16 +66,17 @@ def _grouped(checks: Sequence[Checked]) -> _Groups:
     """Checks that tell one story: skips for one reason, and the lanes of a case that fail on the same evidence."""
     groups: dict[object, list[Checked]] = defaultdict(list)
     for check in checks:
-        result, story = check.result, (check.status, check.case, check.label, check.message)
-        if check.status == SKIPPED:
-            groups[SKIPPED, check.message].append(check)
-        elif check.status == ERROR:
-            groups[ERROR, check.case, check.message].append(check)
-        elif result is not None and result.verdict in ("math", "structure", "setup"):
-            groups[check.case, result.verdict, result.culprit, *result.changes, *result.findings].append(check)
-        else:
-            groups[story].append(check)
+        groups[check.status, _story(check)].append(check)
     return list(groups.values())
+
+
+def _story(check: Checked) -> object:
+    result = check.result
+    if check.status == SKIPPED:
+        return check.message
+    if result is not None and result.verdict in ("math", "structure", "setup"):
+        return (check.case, result.verdict, result.culprit, *result.changes, *result.findings)
+    return (check.case, check.label if check.status == PASSED else "", check.message)
 
 
 def _grid(checks: Sequence[Checked], anchors: dict[int, str]) -> str:

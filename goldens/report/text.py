@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from goldens import keys
 from goldens.judge.compare import Finding
-from goldens.judge.difference import Difference
+from goldens.judge.difference import Difference, Widened
 from goldens.judge.outcome import Outcome
 
 _ROWS = 8
+_MOST_LINES = 25
+_JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling in Persian and in Indian scripts.
 _HEADLINES = {
     "math": "the math changed",
     "precision": "precision was lost",
@@ -21,7 +23,13 @@ _HEADLINES = {
 
 def printable(text: str) -> str:
     """Users' names must not break a line or drive the terminal."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in _JOINERS else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def record_command(name: str, *flags: str) -> str:
@@ -52,7 +60,7 @@ def describe(outcome: Outcome) -> str:
     lines += outcome.notes
     if outcome.recorded_with != outcome.checked_with:
         lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")
-    lines.append(_next_step(outcome))
+    lines = [*_shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
     headline = f"{head}{_HEADLINES[outcome.verdict]}{place}{_scope(failed)}"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
 
@@ -69,18 +77,22 @@ def findings_table(findings: Sequence[Finding], limit: int | None) -> list[str]:
 
 
 def describe_difference(change: Difference, limit: int | None = None) -> list[str]:
-    lines = _shortened(change.facts, limit)
+    lines = [f"DROPPED the {lane} lane" for lane in change.dropped] + _shortened(change.facts, limit)
     if change.values:
         lines += [
-            f"values changed in {len(change.values)} tensors:",
+            f"values changed in {counted(len(change.values), 'tensor')}:",
             *(f"  {row}" for row in findings_table(change.values, limit)),
         ]
     if change.widened:
-        rows = [
-            f"  WIDENED {w.column} {w.key}: {w.before:.2e} to {w.after:.2e} ({w.factor:.3g}x)" for w in change.widened
-        ]
-        lines += [f"{len(rows)} tolerances widened:", *_shortened(rows, limit)]
+        rows = _shortened([_widening(row) for row in change.widened], limit)
+        lines += [f"{counted(len(change.widened), 'tolerance')} widened:", *(f"  {row}" for row in rows)]
     return list(map(printable, lines))
+
+
+def _widening(row: Widened) -> str:
+    growth = f"{row.factor:.3g}x" if row.factor >= 1.01 else f"+{100 * (row.factor - 1):.2g}%"
+    size = f" ({growth})" if row.factor < math.inf else ""
+    return f"WIDENED {row.column} {row.key}: {row.before:.2e} to {row.after:.2e}{size}"
 
 
 def _shortened(lines: Sequence[str], limit: int | None) -> list[str]:

@@ -1,0 +1,93 @@
+"""`goldens audit`: plant faults to see what a golden can catch."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from unittest import SkipTest
+
+from goldens.auditing import audit
+from goldens.checking import load_golden, precheck
+from goldens.cli import arguments
+from goldens.cli.catalogue import Entry, read_catalogue
+from goldens.cli.discovery import Found
+from goldens.cli.fixtures import with_fixtures
+from goldens.cli.pool import Job, Pool, Runner
+from goldens.cli.summary import print_problems, printable_lines, problem_count, skip_lines
+from goldens.cli.worker import Crashed, Emit
+from goldens.declared import Declared
+from goldens.errors import GoldenError, ImpossibleLane, Unavailable
+from goldens.judge.sensitivity import Audit
+from goldens.lanes import Lane, require_device, required
+from goldens.paths import project_root
+from goldens.report.audit import LEGEND, describe_audit
+from goldens.report.text import counted
+
+Ending = Audit | SkipTest | GoldenError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_cases(parser)
+    parser.add_argument("--device", action="append", type=arguments.device, help="only this device; may be repeated")
+    parser.add_argument("--dtype", action="append", type=arguments.precision, help="only this dtype, such as fp32")
+    arguments.add_scale(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    required()  # A mistyped GOLDENS_REQUIRE is said once, before any work.
+    endings: dict[str, Ending] = {}
+
+    def audit_one(name: str, lanes: list[Lane], runner: Runner) -> None:
+        try:
+            endings[name] = runner.run(_audit_case, name, lanes)
+        except Crashed as crash:
+            endings[name] = GoldenError(f"{name}: its process {crash}")
+        except (GoldenError, SkipTest) as error:
+            endings[name] = error
+
+    with Pool(options.jobs) as pool:
+        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), options.cases)
+        print_problems(catalogue)
+        chosen = {entry.name: lanes for entry in catalogue.entries if (lanes := _lanes(entry, options))}
+        if not chosen:
+            known = dict.fromkeys(str(test.lane) for entry in catalogue.entries for test in entry.tests)
+            raise GoldenError(f"No lane matches --device and --dtype. The chosen cases have {', '.join(known)}.")
+        names = list(filter(options.shard.holds, chosen))
+        pool.run(catalogue.source, [Job(name, partial(audit_one, name, chosen[name])) for name in names])
+    audits = [ending for name in names if isinstance(ending := endings[name], Audit)]
+    skips = [(name, str(ending)) for name in names if isinstance(ending := endings[name], SkipTest)]
+    errors = [printable_lines(str(ending)) for name in names if isinstance(ending := endings[name], GoldenError)]
+    blind = sum(len(found.blind) for found in audits)
+    totals = f"{counted(len(audits), 'case')} audited, {counted(blind, 'blind module')}"
+    totals += f"; {len(errors)} could not be audited" * bool(errors) + problem_count(catalogue)
+    parts = [*map(describe_audit, audits), LEGEND * bool(audits), "\n".join(skip_lines(skips, "audit")), *errors]
+    print("\n\n".join([*filter(None, parts), totals]))
+    return 2 if errors or catalogue.problems or (skips and not audits) else int(blind > 0)
+
+
+def _lanes(entry: Entry, options: argparse.Namespace) -> list[Lane]:
+    return [
+        lane
+        for lane in dict.fromkeys(test.lane for test in entry.tests if test.label == str(test.lane))
+        if (not options.device or {lane.device, lane.device_type} & set(options.device))
+        and (not options.dtype or lane.precision in options.dtype)
+    ]
+
+
+def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:
+    def action(declared: Declared) -> Audit:
+        case, usable, reason = declared.case, [], ""
+        golden = load_golden(case, declared.path)
+        for lane in lanes:
+            try:
+                require_device(lane.device)
+                precheck(case, golden, lane)
+                usable.append(lane)
+            except (Unavailable, ImpossibleLane) as error:
+                if isinstance(error, Unavailable) and lane.device_type in required():
+                    raise GoldenError(f"{case.name}: GOLDENS_REQUIRE names {lane.device_type}, but {error}") from None
+                reason = reason or str(error)
+        if not usable:
+            raise SkipTest(reason)
+        return audit(case, golden, usable)
+
+    return with_fixtures(found, action)

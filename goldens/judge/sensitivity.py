@@ -1,0 +1,19 @@
+"""The result of an audit, as plain data."""
+
+from dataclasses import dataclass
+
+OUTPUT, GRADIENT, ROUNDING, WEIGHTS = "output", "gradient", "rounding", "weights"
+
+Caught = dict[str, float | str | None]
+"""For each kind of fault that was tried, the smallest caught: a relative size, a half precision, or None."""
+
+
+@dataclass(frozen=True)
+class Audit:
+    case: str
+    caught: dict[str, dict[str, Caught]]
+    """By lane, then by module."""
+    blind: dict[str, str]
+    """The modules in which no lane caught any fault, each with the reason."""
+    unknown: list[str]
+    """The modules in which no fault can be planted: they bear no hook and have no weights."""

@@ -1,0 +1,95 @@
+"""The faults that an audit plants in a live model. Each is removed when its run ends."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from goldens.capture.subject import Subject
+from goldens.capture.trees import map_tensors
+from goldens.capture.weights import is_inexact, plain_name
+from goldens.torch_private import without_modes
+
+Fault = Callable[[Tensor], Tensor]
+
+
+def scaled(size: float, tensor: Tensor) -> Tensor:
+    """A size of 1 zeroes the tensor, which shows even through a normalisation."""
+    return tensor * (1 - size) if is_inexact(tensor) else tensor
+
+
+def scaled_gradient(size: float, tensor: Tensor) -> Tensor:
+    """A size of 1 drops the gradient."""
+    if not tensor.requires_grad:
+        return tensor
+    copy = tensor.clone()
+    copy.register_hook(lambda gradient: None if gradient is None else gradient * (1 - size))
+    return copy
+
+
+def rounded(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    with without_modes(), torch.no_grad():  # The fp64 lane's mode would undo the cast.
+        error = (tensor.to(dtype).to(tensor.dtype) - tensor).nan_to_num(0.0, 0.0, 0.0)
+    return tensor + error
+
+
+def garbled(tensor: Tensor) -> Tensor:
+    """Changes what no scale can: zeros, masks and indices."""
+    if not is_inexact(tensor):
+        return (tensor == 0).to(tensor.dtype)  # 0 and 1 are the indices most likely to be in range.
+    # An uneven pattern, since a softmax or a normalisation would remove a constant.
+    pattern = torch.arange(tensor.numel(), device=tensor.device).reshape(tensor.shape) * 37 % 101 / 101 + 0.5
+    return tensor + pattern.to(tensor.dtype)
+
+
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    """By the names that culprits have. A wrapper shares its name with the module inside, which comes later and wins."""
+    return {plain_name(name): module for name, module in model.named_modules()}
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+@contextmanager
+def in_outputs(faults: Mapping[str, Fault], subject: Subject) -> Iterator[Subject]:
+    """The subject with a fault in every tensor that each named module returns."""
+
+    def spoil(fault: Fault, output: Any) -> Any:
+        return map_tensors(lambda _, tensor: fault(tensor) if tensor.numel() else tensor, output)
+
+    def hook(fault: Fault, module: nn.Module, args: Any, output: Any) -> Any:
+        return spoil(fault, output)
+
+    def call(*args: Any, **kwargs: Any) -> Any:  # The top may be a method or a function, which no hook sees.
+        return spoil(faults[""], subject.call(*args, **kwargs))
+
+    with ExitStack() as stack:
+        for name, module in modules_of(subject.module).items():
+            if name and name in faults:
+                stack.enter_context(module.register_forward_hook(partial(hook, faults[name])))
+        yield replace(subject, call=call) if "" in faults else subject
+
+
+@contextmanager
+def in_weights(name: str, fault: Fault, subject: Subject) -> Iterator[Subject]:
+    with ExitStack() as stack:
+        for tensor in weights_of(modules_of(subject.module)[name]):
+            stack.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = fault(tensor.data)
+        yield subject
+
+
+def is_empty_container(module: nn.Module) -> bool:
+    containers = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
+    return isinstance(module, containers) and not len(module)
