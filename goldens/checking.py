@@ -66,7 +66,7 @@ def check_lane(
     case: Case, golden: Golden, lane: Lane, *, compiled: bool = False, backend: Backend | None = None
 ) -> Result:
     via = backend.name if backend else "compiled" if compiled else ""
-    if mismatch := precheck(case, golden, lane, via):
+    if (mismatch := precheck(case, golden, lane, via)) is not None:
         return mismatch
     if compiled and backend:
         raise CaseError(f"{case.name}: a check is either compiled or through a back end, not both.")
