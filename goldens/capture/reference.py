@@ -37,6 +37,9 @@ class ReferenceLink:
                 mapped = dict(case.weight_map(self._parameters | self._buffers))
         for name in sorted(mapped.keys() - parameters.keys() - buffers.keys()):
             raise CaseError(f"{case.name}: weight_map() returned {name!r}, which is not a weight of the model.")
+        for name in (name for name, value in mapped.items() if not isinstance(value, Tensor)):
+            kind = type(mapped[name]).__name__
+            raise CaseError(f"{case.name}: weight_map() returned a {kind} for {name!r}. Return a tensor.")
         guessed = self._parameters
         if case.weight_map:
             guessed = {name: tensor for name, tensor in guessed.items() if name in parameters}

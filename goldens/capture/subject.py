@@ -142,7 +142,8 @@ class _Builder:
                     f"{self.case.name}: the weight {name!r} has no values yet. "
                     f"In {hook}(), call a lazy module once, and build on a real device rather than on 'meta'."
                 )
-        self.stack.enter_context(weights.borrowed(module, overwritten))
+        # Kept weights are held for the whole run anyway, and a cached model needs them again in its next lane.
+        self.stack.enter_context(weights.borrowed(module, overwritten if self.case.weights == "seeded" else set()))
         return module, call
 
     def _precise(self, tensor: Tensor) -> torch.dtype:
@@ -162,10 +163,13 @@ class _Builder:
         parameters = weights.parameters_of(module)
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
         kept = {} if seeded else weights.seeded_tensors(module)
+        # A run that may write to its weights gets a copy, so that what was given stays as it was.
+        writes = self.case.train or any(getattr(child, "max_norm", None) is not None for child in module.modules())
         for name, tensor in (parameters | kept).items():
             shape_only = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             setup[keys.join(keys.WEIGHT, name)] = shape_only if name in seeded else tensor.data
-            tensor.data = self._jittered(tensor.data, name)
+            copy = name in kept or (writes and name not in seeded)
+            tensor.data = self._jittered(tensor.data.clone() if copy else tensor.data, name)
         return setup
 
     def _jittered(self, tensor: Tensor, name: str) -> Tensor:

@@ -65,7 +65,7 @@ def _tensors_inside(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str
 def _as_tensor(value: Any) -> Tensor | None:
     if isinstance(value, Tensor):
         return value
-    if isinstance(value, enum.Enum | torch.dtype):
+    if isinstance(value, enum.Enum | torch.dtype) or (type(value) is int and not -(2**63) <= value < 2**63):
         value = str(value)
     if isinstance(value, str):
         value = value.encode("utf-8", "surrogatepass")
