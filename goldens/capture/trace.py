@@ -16,7 +16,8 @@ from goldens.capture.weights import plain_name
 from goldens.events import Call, Event
 from goldens.torch_private import base_of, version_of, without_modes
 
-# A recurrent cell may be called thousands of times. Later calls are blamed on their caller.
+# A recurrent cell may be called thousands of times. Its later calls count as one, of which each pass sees the
+# first that it meets: backward starts at the very last.
 MAX_CALLS = 32
 
 
@@ -32,6 +33,7 @@ class Tracer:
     def __init__(self, reduce: Callable[[Tensor], Any]) -> None:
         self.events: dict[Event, Any] = {}
         self._reduce = reduce
+        self._recorded: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._stack: list[Call | None] = []
         self._in_backward = False
@@ -60,10 +62,8 @@ class Tracer:
             waiting = self._without_graph[name]
             return waiting.pop() if len(waiting) == self._counts[name] == 1 and torch.is_grad_enabled() else None
         self._counts[name] += 1
-        if self._counts[name] > MAX_CALLS:
-            return None
         caller = next((call.module for call in reversed(self._stack) if call), "")
-        call = Call(name, self._counts[name] - 1, caller)
+        call = Call(name, min(self._counts[name] - 1, MAX_CALLS), caller)
         if not torch.is_grad_enabled():
             self._without_graph[name].append(call)
         return call
@@ -97,7 +97,8 @@ class Tracer:
                     self._await_gradient(Event(call, grad_phase, path), tensor)
 
     def _record(self, event: Event, tensor: Tensor) -> None:
-        if event not in self.events:
+        if event.key not in self._recorded:
+            self._recorded.add(event.key)
             with without_modes(), torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
                 self.events[event] = self._reduce(tensor.detach())
 
