@@ -96,7 +96,7 @@ def calibrated(case: Case, golden: Golden, device: str) -> Golden:
         known = bounds.get(str(lane)) or bounds.get(lane.precision) or measured
         bounds[str(lane)] = {key: wider(known[key], measured[key]) for key in measured}
         _refuse_blind(case, replace(golden, bounds=bounds), lane)
-    return replace(golden, bounds=bounds)
+    return golden if bounds == golden.bounds else replace(golden, bounds=bounds)
 
 
 def _reason(case: Case, error: CaseError) -> str:
@@ -160,7 +160,7 @@ def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict
 
 def _notes(truth: _Truth) -> list[str]:
     seen = truth.run.seen
-    notes = [f"{key} is a {kind}, which cannot be opened, so it is not checked" for key, kind in seen.opaque.items()]
+    notes = [f"{key} ({kind}) cannot be opened, so it is not checked" for key, kind in seen.opaque.items()]
     if truth.no_fp64:
         notes.append(f"the truth is the fp32 run, since there is no fp64 one: {truth.no_fp64}")
     if seen.uncovered:
