@@ -1,0 +1,183 @@
+"""Feeds damaged goldens to the reader. Each must be refused with a GoldenError, or be safe to use.
+
+python scripts/fuzz_golden.py --seconds 60 --seed 0
+"""
+
+import argparse
+import copy
+import itertools
+import json
+import math
+import random
+import sys
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from goldens.case import Case
+from goldens.checking import precheck
+from goldens.errors import GoldenError
+from goldens.judge.blame import blame, judged_layers
+from goldens.judge.compare import compare
+from goldens.judge.difference import difference
+from goldens.judge.golden import Golden
+from goldens.lanes import Lane
+from goldens.measuring import calibrated, measure
+from goldens.observing import observe
+from goldens.report.listing import describe_golden
+from goldens.report.text import describe_difference, findings_table
+from goldens.store import seal
+from goldens.store.reader import decode
+from goldens.store.writer import encode
+
+ODD_VALUES: list[Any] = [
+    *(None, True, False, [], {}, [[]], [0], [0, 2**55], [1] * 40, {"": None}),
+    *(0, 1, -1, 16, 256, 512, 2**31, 2**63 - 1, 2**64, 10**400),
+    *(0.0, -0.0, 0.5, 1.0, 5e-324, 1e308, math.inf, -math.inf, math.nan),
+    *("", " ", "*", "\0", "\ud800", "f4", "f8", "i8", "u1", "O", "float64", "complex64", "int64", "bool"),
+    *("fp32", "fp64", "cpu fp16", "cuda fp64", " fp32", "output", "grad x", "weight", "trace", "*a" * 40),
+]
+EXTREME_FLOATS = [
+    bytes.fromhex(bits)[::-1] for bits in ("00" * 8, "00" * 7 + "01", "7ff0" + "00" * 6, "7fef" + "ff" * 6)
+]
+
+
+class Specimen(nn.Module):
+    """Gives its golden every kind of entry."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.norm = nn.Linear(20, 20), nn.Linear(20, 20), nn.BatchNorm1d(20)
+        self.second.weight = self.first.weight
+        self.unused = nn.Parameter(torch.ones(1))
+
+    def forward(self, x: Tensor) -> dict[str, Any]:
+        y = self.second(self.norm(self.first(x)))
+        masked = y.masked_fill(x > 1, -math.inf)
+        spectrum = torch.fft.rfft(y[0].float())
+        return {"y": masked, "sum": y.sum(), "empty": y[:0], "best": y.argmax(1), "none": None, "fft": spectrum}
+
+
+def raw(data: bytes, rng: random.Random) -> bytes:
+    """Damage as a disk, a download or an editor does it."""
+    at, size = rng.randrange(len(data) if rng.random() < 0.7 else seal.SIZE), rng.choice([1, 1, 2, 8, 100])
+    head, tail = data[:at], data[at:]
+    return head + rng.choice([rng.randbytes(size) + tail[size:], rng.randbytes(size) + tail, tail[size:], b""])
+
+
+def resealed(data: bytes, rng: random.Random) -> bytes:
+    """Damage under a valid checksum, as a faulty writer would leave."""
+    offset, length = seal.unseal(data)
+    body = bytearray(data)
+    for _ in range(rng.choice([1, 1, 3, 100])):
+        if rng.random() < 0.2:
+            body[offset + rng.randrange(length)] = rng.choice(b'0123456789-e.,:[]{}"\\ \xff')
+        else:
+            at = rng.randrange(seal.SIZE, offset - 8) // 8 * 8
+            body[at : at + 8] = rng.choice([*EXTREME_FLOATS, rng.randbytes(8)])
+    if rng.random() < 0.05:
+        offset, length = (rng.choice([n, n + 1, 0, len(data), 2**64 - 1]) for n in (offset, length))
+    return seal.seal(bytes(body), offset, length)
+
+
+def _slots(node: Any) -> Iterator[tuple[Any, Any]]:
+    for key in list(node) if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ():
+        yield node, key
+        yield from _slots(node[key])
+
+
+def restructured(data: bytes, rng: random.Random) -> bytes:
+    """An index that is still JSON, with values replaced, renamed, dropped or repeated."""
+    offset, length = seal.unseal(data)
+    index = json.loads(data[offset : offset + length])
+    for _ in range(rng.choice([1, 1, 1, 2, 4])):
+        field = rng.choice([*index, *["tensors"] * len(index)])
+        slots = [(index, field), *_slots(index[field])] if field in index else list(_slots(index))
+        parent, key = rng.choice(slots)
+        values = [*ODD_VALUES, *(node[name] for node, name in rng.choices(slots, k=len(ODD_VALUES)))]
+        alike = [value for value in values if type(value) is type(parent[key])]
+        value, action = copy.deepcopy(rng.choice(alike if alike and rng.random() < 0.8 else values)), rng.random()
+        if action < 0.7:
+            parent[key] = value
+        elif action < 0.85:
+            del parent[key]
+        elif isinstance(parent, dict):
+            parent[rng.choice([name for name in ODD_VALUES if isinstance(name, str)])] = parent.pop(key)
+        else:
+            parent.insert(key, value)
+    text = json.dumps(index).encode("ascii")
+    return seal.seal(data + text, len(data), len(text))
+
+
+def consumer(case: Case, original: Golden) -> Callable[[Golden], None]:
+    """Everything that the library does with a golden it has read, short of running the model again."""
+    lanes = [Lane("cpu", precision) for precision in original.lanes]
+    runs = {lane: observe(case, lane, original.tensors, draws=False, trace=True) for lane in lanes}
+
+    def use(golden: Golden) -> None:
+        for lane, run in runs.items():
+            with suppress(GoldenError):
+                precheck(case, golden, lane)
+                comparison = compare(golden, lane, run.tensors, run.ties)
+                findings_table(comparison.findings or compare(original, lane, run.tensors, run.ties).findings, 3)
+                golden.reach(golden.bounds_for(lane))
+                blame(judged_layers(golden, golden.bounds_for(lane), run.events, shapes=False), comparison.findings)
+        describe_golden(golden)
+        describe_difference(difference(original, golden))
+        describe_difference(difference(golden, original))
+
+    return use
+
+
+def fuzz(seed: int, rounds: Iterator[int]) -> tuple[Counter[str], dict[str, int]]:
+    """How each kind of mutation fared, and each distinct fault with the first round that showed it."""
+    dtypes = (torch.float64, torch.float32, torch.bfloat16)
+    case = Case("Specimen", Specimen, lambda: torch.randn(4, 20), True, dtypes=dtypes, budget=0, widen={"grad *": 2})
+    golden = calibrated(case, measure(case), "cpu")
+    golden = replace(golden, timings={"some CPU": {"cpu fp32 forward": [1.0, 0.9, 1.1]}}, notes=["a note"])
+    data, use = encode(golden), consumer(case, golden)
+    tally: Counter[str] = Counter()
+    faults: dict[str, int] = {}
+    for number in rounds:
+        rng = random.Random(f"{seed} {number}")
+        mutate = rng.choice([raw, resealed, restructured, restructured, restructured])
+        mutant = mutate(data, rng)
+        try:
+            use(decode(mutant))
+            tally[f"{mutate.__name__} accepted"] += 1
+            if mutate is raw and mutant != data:
+                faults.setdefault("a file with a wrong checksum was accepted", number)
+        except GoldenError:
+            tally[f"{mutate.__name__} refused"] += 1
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            faults.setdefault(f"{type(error).__name__} at {frame.filename}:{frame.lineno}: {frame.line}", number)
+    return tally, faults
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--seconds", type=float, default=60, help="how long to go on (default: 60)")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--first-round", type=int, default=0, help="start here, to repeat a reported round")
+    options = parser.parse_args()
+    start = time.monotonic()
+    rounds = itertools.takewhile(
+        lambda _: time.monotonic() - start < options.seconds, itertools.count(options.first_round)
+    )
+    tally, faults = fuzz(options.seed, rounds)
+    print(", ".join(f"{count:,} {what}" for what, count in sorted(tally.items())))
+    for fault, number in faults.items():
+        print(f"FAULT in round {number} of seed {options.seed}: {fault}")
+    return 1 if faults or not tally else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
