@@ -1,0 +1,128 @@
+"""One rank's part of a parallel run, reduced to summaries of whole tensors."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from goldens import keys
+from goldens.capture import weights
+from goldens.capture.precision import true_fp64
+from goldens.capture.run import Seen, backward, backward_roots, collect, forward
+from goldens.capture.subject import Subject, eager_stance
+from goldens.capture.user_code import user_code
+from goldens.distributed.gathering import Gatherer, Shape
+from goldens.distributed.splitting import BatchDim, split_batch
+from goldens.distributed.world import World
+from goldens.errors import CaseError
+from goldens.judge.summary import Summary
+from goldens.observing import Observation, summarise_like
+
+Tensors = dict[str, Tensor | None]
+
+_sharded: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+class Engine(Protocol):
+    name: str
+    shards: ClassVar[bool]
+    batch_dim: BatchDim | None
+
+    def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module: ...
+
+
+class _Step(nn.Module):
+    """What an engine wraps. It returns just the tensors that backward starts from, as engines look for those."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        return run()
+
+
+def observe_rank(subject: Subject, truth: Mapping[str, Summary], engine: Engine, world: World) -> Observation:
+    """Names come from the model inside the wrappers, so they carry no prefix."""
+    share = None
+    if engine.batch_dim is not None:
+        subject, share = split_batch(subject, engine.batch_dim, world.rank, world.size)
+    gatherer = Gatherer(world, world.mesh(subject.lane.device_type), subject.lane.device, share)
+    step = _wrapped(subject, engine, gatherer.mesh)
+    outputs: Tensors = {}
+
+    def run() -> dict[str, Tensor]:
+        outputs.update(forward(subject)[0])
+        return backward_roots(subject, outputs)
+
+    with ExitStack() as stack:
+        widening = None
+        if subject.lane.precision == "fp64":
+            stack.enter_context(eager_stance())
+            widening = stack.enter_context(true_fp64())
+        with (
+            user_code(subject.case, f"the {engine.name} run"),
+            torch.set_grad_enabled(subject.case.gradients != "none"),
+        ):
+            roots = step(run)
+        shapes, seed = gatherer.shapes(roots), None if subject.case.loss else subject.case.seed
+        upstream = [
+            gatherer.upstream(name, root, _shape(truth, keys.join(keys.OUTPUT, name)), shapes[name], seed)
+            for name, root in roots.items()
+        ]
+        backward(subject, roots, upstream)
+    del upstream
+    seen = Seen(narrow=widening.narrow[0] if widening and widening.narrow else None)
+    ties = subject.ties if subject.link else weights.ties_of(subject.module)
+    return Observation(_summaries(subject, outputs, truth, gatherer), ties, seen)
+
+
+def _wrapped(subject: Subject, engine: Engine, mesh: Any) -> nn.Module:
+    case, model = subject.case, subject.module
+    if model in _sharded:
+        raise CaseError(f"{case.name}: model() returned a module that an earlier run sharded. Build it afresh.")
+    if engine.shards:
+        _sharded.add(model)
+    with user_code(case, f"setting up {engine.name}"):
+        try:
+            return engine.wrap(_Step(model), model, mesh)
+        except CaseError as error:
+            raise CaseError(f"{case.name}: {error}") from None
+
+
+def _shape(truth: Mapping[str, Summary], key: str) -> Shape:
+    return truth[key].shape if key in truth else None
+
+
+def _summaries(
+    subject: Subject, outputs: Tensors, truth: Mapping[str, Summary], gatherer: Gatherer
+) -> dict[str, Summary]:
+    tensors = collect(replace(subject, link=None, setup={}), outputs)
+    summaries = {key: summarise_like(key, tensor, truth) for key, tensor in subject.setup.items()}
+    linked: dict[str, Any] = {keys.GRAD: {}, keys.BUFFER: {}} if subject.link else {}
+
+    def whole(key: str, parts: list[Shape]) -> Tensor | None:
+        if keys.kind_of(key) == keys.INPUT_GRAD:
+            return gatherer.input_gradient(subject.leaves[keys.name_of(key)], parts)
+        gather = gatherer.output if keys.kind_of(key) == keys.OUTPUT else gatherer.joined
+        return gather(tensors.get(key), _shape(truth, key), parts)
+
+    summarised = partial(summarise_like, truth=truth)
+    for key, parts in gatherer.shapes(tensors).items():
+        if keys.kind_of(key) in linked:  # A reference's weight may be made of several, so these are needed together.
+            linked[keys.kind_of(key)][keys.name_of(key)] = whole(key, parts)
+        else:  # The gathered tensor has no name here, so it is freed before the next is made.
+            summaries[key] = summarised(key, whole(key, parts))
+    if subject.link:
+        for kind, wanted, rename in (
+            (keys.GRAD, subject.case.gradients != "none", subject.link.gradients),
+            (keys.BUFFER, subject.case.train, subject.link.buffers),
+        ):
+            for name, tensor in rename(linked[kind]).items() if wanted else ():
+                summaries[keys.join(kind, name)] = summarised(keys.join(kind, name), tensor)
+    return summaries
