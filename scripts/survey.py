@@ -143,10 +143,12 @@ def try_faults(name: str, path: Path, row: Row, seed: int) -> None:
     case = case_of(name)
     chosen = random.Random(f"{seed} {name}").sample(live_modules(case), 2)
     for module, in_backward in zip(chosen, (False, True), strict=True):
-        result = goldens.check(case_of(name, with_fault(case.model, module, in_backward)), path)
+        faulty = case_of(name, with_fault(case.model, module, in_backward))
+        results = (goldens.check(faulty, path, dtype=DTYPES[lane]) for lane in load(path).lanes)
+        result = next((result for result in results if not result.ok), None)
         fault = f"{'backward' if in_backward else 'forward'} fault in `{module}`"
         row.faults += 1
-        if result.ok:
+        if result is None:
             row.missed.append(f"missed a {fault}")
         elif result.culprit != module:
             row.misplaced.append(f"blamed `{result.culprit}` for a {fault}")
@@ -190,9 +192,8 @@ def print_table(rows: dict[str, Row]) -> bool:
             f"{caught - len(row.misplaced)}/{row.faults}",
             *(row.blind.get(h, "no lane") for h in ("fp16", "bf16")),
         ]
-        print(
-            f"| {' | '.join(cells)} | {'; '.join(filter(None, [row.error, *row.alarms, *row.missed, *row.misplaced]))} |"
-        )
+        cells.append("; ".join(filter(None, [row.error, *row.alarms, *row.missed, *row.misplaced])))
+        print(f"| {' | '.join(cells)} |")
     recorded = sum(not row.error for row in rows.values())
     alarms, missed, misplaced = (
         sum(len(getattr(r, f)) for r in rows.values()) for f in ("alarms", "missed", "misplaced")
@@ -200,7 +201,8 @@ def print_table(rows: dict[str, Row]) -> bool:
     harmless, faults = sum(row.harmless for row in rows.values()), sum(row.faults for row in rows.values())
     blamed = faults - missed - misplaced
     print(
-        f"\nRecorded {recorded}/{len(rows)}, false alarms {alarms}/{harmless}, caught {faults - missed}/{faults}, right module {blamed}/{faults}."
+        f"\nRecorded {recorded}/{len(rows)}, false alarms {alarms}/{harmless}, "
+        f"caught {faults - missed}/{faults}, right module {blamed}/{faults}."
     )
     return recorded == len(rows) and not alarms and not missed and blamed >= 0.95 * faults
 

@@ -99,7 +99,7 @@ def borrowed(model: nn.Module, overwritten: set[int]) -> Iterator[None]:
     Tensors whose address is in `overwritten` were just initialised, so holding them would only cost memory.
     """
     tables = [table for module in model.modules() for table in (own_parameters(module), own_buffers(module))]
-    contents = [dict(table) for table in tables]
+    contents = [dict(table.items()) for table in tables]
     tensors = {id(t): t for content in contents for t in content.values() if t is not None}.values()
     states = [
         (t, None if type(t) is nn.Parameter and t.data_ptr() in overwritten else t.data, t.grad)
@@ -115,8 +115,9 @@ def borrowed(model: nn.Module, overwritten: set[int]) -> Iterator[None]:
         yield
     finally:
         for table, content in zip(tables, contents, strict=True):
-            table.clear()
-            table.update(content)
+            for name, tensor in content.items():
+                if name in table and table[name] is not tensor:
+                    table[name] = tensor
         for tensor, data, grad in states:
             if data is not None:
                 tensor.data, tensor.grad = data, grad

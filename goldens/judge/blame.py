@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 from goldens import keys
 from goldens.events import Event
@@ -29,8 +30,21 @@ def judged_layers(golden: Golden, bounds: Bounds, events: Mapping[Event, Summary
         if shapes:
             layers.append(Layer(event, Finding(event.key, 0.0 if truth.shape == found.shape else math.inf, 0.0)))
         elif truth.shape == found.shape and truth.inexact == found.inexact:
-            layers.append(Layer(event, finding(event.key, truth, found, bounds[event.key])))
+            own = finding(event.key, truth, found, bounds[event.key])
+            layers.append(Layer(event, own if own.ok else _as_another_call(golden, bounds, event, found) or own))
     return layers
+
+
+def _as_another_call(golden: Golden, bounds: Bounds, event: Event, found: Summary) -> Finding | None:
+    """A module's calls may come in another order, as when a model loops over a set."""
+    for index in count():
+        key = replace(event, call=replace(event.call, index=index)).key
+        if key not in golden.tensors:
+            break
+        other = finding(event.key, golden.tensors[key], found, bounds[key])
+        if other.ok and other.allowed < math.inf:
+            return other
+    return None
 
 
 def first_to_differ(layers: Sequence[Layer]) -> tuple[str, Event] | None:
