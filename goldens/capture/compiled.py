@@ -1,5 +1,8 @@
 """Runs a subject through torch.compile."""
 
+import os
+import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -8,13 +11,16 @@ import torch
 
 from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
-from goldens.errors import CaseError
+from goldens.errors import CaseError, Unavailable
 from goldens.torch_private import inductor_backend
 
 
 def compiled(subject: Subject) -> Subject:
     """The same subject, compiled in the case's mode. A call in which no compiled graph ran raises."""
     case, graphs_run = subject.case, 0
+    compiler = os.environ.get("CXX") or {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    if subject.lane.device_type == "cpu" and not shutil.which(compiler):
+        raise Unavailable(f"torch.compile needs a C++ compiler on the CPU: install {compiler}, or name one in CXX")
 
     def backend(graph: Any, example_inputs: Any) -> Callable[..., Any]:
         program = inductor(graph, example_inputs)
