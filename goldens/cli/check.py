@@ -66,7 +66,7 @@ def _json_file(text: str) -> str:
 
 
 def _require_report_file(file: str, catalogue: Catalogue) -> None:
-    if any(entry.name == file for entry in catalogue.entries):
+    if any(entry.name == file or entry.name.startswith(f"{file}.") for entry in catalogue.entries):
         raise GoldenError(f"{file!r} is a case, so no report is written there. Name cases before --html and --json.")
     if Path(file).is_dir():
         raise GoldenError(f"{file} is a folder. Give the report a file's name.")

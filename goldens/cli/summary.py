@@ -104,6 +104,6 @@ def _faults(checks: Sequence[Checked]) -> list[str]:
 def _cause(checked: Checked) -> object:
     result = checked.result
     if result is None:
-        return checked.message.replace(f"[{checked.label}]", "")
+        return checked.message.replace(checked.label, "")
     # Lost precision is a fault of one lane, with a size and a remedy of its own.
     return (result.verdict, result.culprit, checked.label if result.verdict == "precision" else "")

@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 from unittest import SkipTest
 
+import torch
+
 from goldens.capture.user_code import describe_exception
 from goldens.errors import GoldenError
 
@@ -55,11 +57,13 @@ class Worker:
         while True:
             with suppress(OSError):  # A dead worker shows on receiving.
                 self._connection.send(message)
-            kind, value = self._receive()
+            kind, value, usable = self._receive()
             if kind != _EVENT:
                 break
             message = yield value
         self._busy = False
+        if not usable:
+            self.close()
         if kind == _RAISED:
             raise value
         return value
@@ -104,7 +108,7 @@ class Worker:
             self._process = None
         return process.exitcode
 
-    def _receive(self) -> tuple[int, Any]:
+    def _receive(self) -> tuple[int, Any, bool]:
         with suppress(EOFError, OSError):
             while not self.cancelled:
                 # A forked child of the case keeps the pipe open, so silence may mean death.
@@ -151,7 +155,7 @@ def _serve(connection: Connection, prepare: Callable[[], None] | None) -> None:
 
     def emit(event: Any) -> Any:
         try:
-            connection.send((_EVENT, event))
+            connection.send((_EVENT, event, True))
             return connection.recv()
         except (EOFError, OSError):  # The command has left. Only this exception passes through unittest.
             raise KeyboardInterrupt from None
@@ -159,11 +163,27 @@ def _serve(connection: Connection, prepare: Callable[[], None] | None) -> None:
     with suppress(EOFError, OSError, KeyboardInterrupt):
         while True:
             function, arguments = connection.recv()
-            try:
-                connection.send((_RETURNED, function(emit, *arguments)))
-            except SkipTest as error:
-                connection.send((_RAISED, SkipTest(str(error))))
-            except GoldenError as error:
-                connection.send((_RAISED, GoldenError(str(error))))
-            except Exception as error:
-                connection.send((_RAISED, GoldenError(describe_exception(error))))
+            ending = _ending(function, emit, *arguments)
+            connection.send((*ending, _is_usable()))
+
+
+def _ending(function: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:
+    """Exceptions travel as text, since a user's own may not unpickle."""
+    try:
+        return _RETURNED, function(*arguments)
+    except SkipTest as error:
+        return _RAISED, SkipTest(str(error))
+    except GoldenError as error:
+        return _RAISED, GoldenError(str(error))
+    except Exception as error:
+        return _RAISED, GoldenError(describe_exception(error))
+
+
+def _is_usable() -> bool:
+    """After an illegal access or a device-side assertion, every later CUDA call in the process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True

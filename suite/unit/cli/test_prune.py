@@ -1,0 +1,52 @@
+import os
+
+from suite.unit.cli.support import ProjectTest, case_source
+
+
+class Pruning(ProjectTest):
+    def setUp(self):
+        super().setUp()
+        self.write(case_source(), "@unittest.skip('off')\n" + case_source("Skipped"))
+        self.store = self.golden().parent
+        self.store.mkdir(parents=True)
+        self.stale, self.fresh = self.store / ".goldens-old.tmp", self.store / ".goldens-new.tmp"
+        self.kept = {self.golden(), self.golden("Skipped"), self.fresh, self.store / "README.md"}
+        self.all = self.kept | {self.golden("Gone"), self.stale}
+        for file in self.all:
+            file.touch()
+        os.utime(self.stale, (0, 0))
+
+    def test_it_lists_and_deletes_only_when_told(self):
+        listed = self.goldens("prune").out.splitlines()[:-1]
+        self.assertEqual({self.folder / line for line in listed}, self.all - self.kept)
+        self.assertEqual(set(self.store.iterdir()), self.all)
+        self.goldens("prune", "--delete")
+        self.assertEqual(set(self.store.iterdir()), self.kept)
+        self.assertIn("Every golden belongs", self.goldens("prune").out)
+
+    def test_nothing_is_deleted_while_a_case_may_be_unknown(self):
+        for source in ("import absent_module", "raise unittest.SkipTest('no GPU')", "sys.exit(0)"):
+            self.write(source, file="test_other.py")
+            self.assertIn("test_other.py", self.goldens("prune", "--delete", status=2).err)
+            self.assertEqual(set(self.store.iterdir()), self.all)
+
+    def test_nothing_is_deleted_when_no_case_is_found(self):
+        self.write("")
+        self.assertIn("No GoldenCase", self.goldens("prune", "--delete", status=2).err)
+        self.assertEqual(set(self.store.iterdir()), self.all)
+
+    def test_the_target_of_an_owned_link_is_kept(self):
+        self.golden().unlink()
+        self.golden().symlink_to(self.golden("Gone"))
+        self.goldens("prune", "--delete")
+        self.assertTrue(self.golden().exists())
+
+    def test_a_nested_projects_goldens_are_left_alone(self):
+        self.write("", file="inner/setup.py", header="")
+        self.write(case_source("Inner"), file="inner/inner_cases.py")
+        self.write("sys.path.append('inner')\nfrom inner_cases import Inner", file="test_other.py")
+        theirs = self.golden("Theirs", under="inner")
+        theirs.parent.mkdir(parents=True)
+        theirs.touch()
+        self.goldens("prune", "--delete")
+        self.assertTrue(theirs.exists())
