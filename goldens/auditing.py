@@ -27,25 +27,30 @@ _Plant = Callable[[Subject], AbstractContextManager[Subject]]
 def audit(case: Case, golden: Golden, lanes: Sequence[Lane]) -> Audit:
     """Raises GoldenError unless the case passes in every lane: a failing test would seem to catch every fault."""
     auditors = [_Auditor(case, golden, lane) for lane in lanes]
-    caught = {str(auditor.lane): {name: auditor.caught(name) for name in auditor.weighted} for auditor in auditors}
-    names = list(dict.fromkeys(name for auditor in auditors for name in auditor.weighted))
+    caught = {str(auditor.lane): {name: auditor.caught(name) for name in auditor.modules} for auditor in auditors}
+    modules = {name: traits for auditor in auditors for name, traits in auditor.modules.items()}
     seen = {name for rows in caught.values() for name, row in rows.items() if any(row.values())}
-    blind, unknown = {}, []
-    for name in names:
+    blind: dict[str, str] = {}
+    unknown: dict[str, str] = {}
+    for name, traits in reversed(modules.items()):  # Children first, since a fault in one is a fault in its parent.
         if name in seen or any(_is_inside(other, name) for other in seen):
             continue
-        if any(name in auditor.weighted and auditor.sees_garbage(name) for auditor in auditors):
+        if any(auditor.sees_garbage(name) for auditor in auditors):
             seen.add(name)
-        elif any(name in auditor.unhookable and not auditor.weighted[name] for auditor in auditors):
-            unknown.append(name)
         elif any(name in auditor.called for auditor in auditors):
             blind[name] = "it is called, but nothing that is checked depends on what it returns"
-        else:
+        elif not traits.weighted and any(name in auditor.unhookable for auditor in auditors):
+            unknown[name] = "it bears no hook and has no weights"
+        elif traits.inert:
+            unknown[name] = "it is never called, and holds no arithmetic to test"
+        elif not any(_is_inside(other, name) for other in unknown) or any(_is_inside(o, name) for o in blind):
             blind[name] = "it is never called, or only on empty tensors"
-    holders = {name for name in blind if any(_is_inside(other, name) for other in (*seen, *unknown))}
-    # An empty container holds no code that a fault could be in.
-    empty = {name for auditor in auditors for name in auditor.empty}
-    return Audit(case.name, caught, {n: why for n, why in blind.items() if n not in holders | empty}, unknown)
+    blind, unknown = (dict(reversed(found.items())) for found in (blind, unknown))
+    for name in (name for name in modules if name not in blind):
+        for index in range(modules[name].experts):
+            if not any(auditor.sees_expert(name, index) for auditor in auditors):
+                blind[f"{name}[{index}]"] = "nothing that is checked depends on this expert's weights"
+    return Audit(case.name, caught, blind, unknown)
 
 
 def _is_inside(name: str, outer: str) -> bool:
@@ -76,18 +81,16 @@ class _Auditor:
 
     def __init__(self, case: Case, golden: Golden, lane: Lane) -> None:
         self.case, self.golden, self.lane = case, golden, lane
-        self.weighted: dict[str, bool] = {}
-        """Every module, with whether it has weights of its own."""
+        self.modules: dict[str, planting.Traits] = {}
         self.called: set[str] = set()
         self.differentiable: set[str] = set()
-        self.unhookable: set[str] = set()
-        self.empty: set[str] = set()
         self.noise = self._excess(self._list_modules)
         if self.noise > 1 or precheck(case, golden, lane) is not None:
             result = check_lane(case, golden, lane)
             why = "it gives other results when torch.compile is off" if result.ok else f"it fails as it is.\n{result}"
             raise GoldenError(f"{case.name} cannot be audited in {lane}: {why}")
-        hookable = [name for name in self.weighted if name not in self.unhookable]
+        self.unhookable = {name for name, traits in self.modules.items() if name and traits.scripted}
+        hookable = [name for name in self.modules if name not in self.unhookable]
         if not self._bears_hooks(hookable):
             self.unhookable |= {name for name in hookable if not self._bears_hooks([name])}
             self.called -= self.unhookable
@@ -95,7 +98,7 @@ class _Auditor:
 
     def caught(self, name: str) -> Caught:
         if name not in self.called:
-            if not self.weighted[name]:
+            if not self.modules[name].weighted:
                 return {}
             return {WEIGHTS: self._smallest(WEIGHTS, lambda size: self._weights(name, partial(planting.scaled, size)))}
         row: Caught = {OUTPUT: self._smallest(OUTPUT, lambda size: self._output(name, partial(planting.scaled, size)))}
@@ -111,7 +114,10 @@ class _Auditor:
     def sees_garbage(self, name: str) -> bool:
         if name in self.called:
             return self._output(name, planting.garbled) > 1
-        return self.weighted[name] and self._weights(name, planting.garbled) > 1
+        return name in self.modules and self.modules[name].weighted and self._weights(name, planting.garbled) > 1
+
+    def sees_expert(self, name: str, index: int) -> bool:
+        return name in self.modules and self._weights(name, partial(planting.garbled_expert, index)) > 1
 
     def _smallest(self, kind: str, excess_at: Callable[[float], float]) -> float | None:
         size = smallest_caught(excess_at, self.guesses[kind], self.noise)
@@ -120,10 +126,7 @@ class _Auditor:
         return size
 
     def _list_modules(self, subject: Subject) -> AbstractContextManager[Subject]:
-        modules = planting.modules_of(subject.module)
-        self.weighted = {name: bool(planting.weights_of(module)) for name, module in modules.items()}
-        self.unhookable = {name for name, module in modules.items() if name and not planting.takes_hooks(module)}
-        self.empty = {name for name, module in modules.items() if planting.is_empty_container(module)}
+        self.modules = planting.traits_of(subject.module)
         return nullcontext(subject)
 
     def _bears_hooks(self, names: Sequence[str]) -> bool:

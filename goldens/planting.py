@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,19 @@ from goldens.capture.weights import is_inexact, plain_name
 from goldens.torch_private import without_modes
 
 Fault = Callable[[Tensor], Tensor]
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What decides which faults a module can take."""
+
+    weighted: bool
+    scripted: bool
+    inert: bool
+    """Leaving it uncalled is usual: a placeholder, or a dropout whose rate goes to a fused kernel."""
+    experts: int
+    """How many experts its own weights stack along their first dimension."""
 
 
 def scaled(size: float, tensor: Tensor) -> Tensor:
@@ -48,16 +61,35 @@ def garbled(tensor: Tensor) -> Tensor:
     return tensor + pattern.to(tensor.dtype)
 
 
-def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+def garbled_expert(index: int, tensor: Tensor) -> Tensor:
+    if tensor.dim() != 3 or index >= len(tensor):
+        return tensor
+    copy = tensor.clone()
+    copy[index] = garbled(tensor[index])
+    return copy
+
+
+def traits_of(model: nn.Module) -> dict[str, Traits]:
+    def traits(name: str, module: nn.Module) -> Traits:
+        weights = _weights_of(module)
+        is_experts = "expert" in f"{name.rpartition('.')[2]} {type(module).__name__}".lower()
+        stacked = is_experts and not hasattr(module, "kernel_size")
+        return Traits(
+            weighted=bool(weights),
+            scripted=isinstance(module, torch.jit.ScriptModule),
+            inert=type(module) in (nn.Dropout, nn.Identity) or (isinstance(module, _CONTAINERS) and not len(module)),
+            experts=min((len(weight) for weight in weights if stacked and weight.dim() == 3), default=0),
+        )
+
+    return {name: traits(name, module) for name, module in _modules_of(model).items()}
+
+
+def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
     """By the names that culprits have. A wrapper shares its name with the module inside, which comes later and wins."""
     return {plain_name(name): module for name, module in model.named_modules()}
 
 
-def takes_hooks(module: nn.Module) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule)
-
-
-def weights_of(module: nn.Module) -> list[Tensor]:
+def _weights_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
@@ -75,7 +107,7 @@ def in_outputs(faults: Mapping[str, Fault], subject: Subject) -> Iterator[Subjec
         return spoil(faults[""], subject.call(*args, **kwargs))
 
     with ExitStack() as stack:
-        for name, module in modules_of(subject.module).items():
+        for name, module in _modules_of(subject.module).items():
             if name and name in faults:
                 stack.enter_context(module.register_forward_hook(partial(hook, faults[name])))
         yield replace(subject, call=call) if "" in faults else subject
@@ -84,12 +116,7 @@ def in_outputs(faults: Mapping[str, Fault], subject: Subject) -> Iterator[Subjec
 @contextmanager
 def in_weights(name: str, fault: Fault, subject: Subject) -> Iterator[Subject]:
     with ExitStack() as stack:
-        for tensor in weights_of(modules_of(subject.module)[name]):
+        for tensor in _weights_of(_modules_of(subject.module)[name]):
             stack.callback(setattr, tensor, "data", tensor.data)
             tensor.data = fault(tensor.data)
         yield subject
-
-
-def is_empty_container(module: nn.Module) -> bool:
-    containers = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
-    return isinstance(module, containers) and not len(module)

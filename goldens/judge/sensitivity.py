@@ -15,5 +15,5 @@ class Audit:
     """By lane, then by module."""
     blind: dict[str, str]
     """The modules in which no lane caught any fault, each with the reason."""
-    unknown: list[str]
-    """The modules in which no fault can be planted: they bear no hook and have no weights."""
+    unknown: dict[str, str]
+    """The modules in which no fault can be planted, each with the reason."""

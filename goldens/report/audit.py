@@ -24,7 +24,7 @@ def describe_audit(audit: Audit) -> str:
     lines = [
         *("".join(f"{cell:21}" for cell in row[:-1]) + row[-1] for row in rows),
         *(f"BLIND {module_label(name)}: {why}" for name, why in audit.blind.items()),
-        *(f"not audited: {module_label(name)} bears no hook and has no weights" for name in audit.unknown),
+        *(f"not audited {module_label(name)}: {why}" for name, why in audit.unknown.items()),
     ]
     headline = f"{audit.case}: {counted(len(names), 'module')}, {len(audit.blind) or 'none'} blind"
     return "\n".join(printable(line).rstrip(" ") for line in (headline, *(f"  {line}" for line in lines)))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.outcome import Outcome
+from goldens.lanes import PRECISIONS
 from goldens.report.data import counts
 from goldens.report.plot import escape, large_plot, small_plot, times
 
@@ -13,13 +14,15 @@ _STYLE = """
 --good:#17692f;--good-bg:#e2f5e7;--bad:#b81c28;--bad-bg:#fde4e4;--odd:#7a5200;--odd-bg:#fdf0c8;--bar:#6b9ac9}
 @media(prefers-color-scheme:dark){:root{--ink:#e4e9ef;--dim:#9aa4af;--line:#39414b;--page:#10141a;--box:#1a2028;
 --good:#7ddb93;--good-bg:#14301d;--bad:#ff8f8a;--bad-bg:#43191c;--odd:#edc55b;--odd-bg:#3a2e0e;--bar:#4f80b3}}
-body{font:15px/1.45 system-ui,sans-serif;color:var(--ink);background:var(--page);max-width:68rem;margin:2rem auto;
+body{font:15px/1.45 system-ui,sans-serif;color:var(--ink);background:var(--page);max-width:78rem;margin:2rem auto;
 padding:0 1rem}
 h1{font-size:1.5rem}h2{font-size:1.2rem;margin:2.2rem 0 .3rem}h3{font-size:1rem;margin:1.2rem 0 .4rem}
 h3,tbody th,li{overflow-wrap:anywhere}p,figcaption,h3 span{color:var(--dim);font-weight:400}
-.scroll{overflow-x:auto}table{border-spacing:2px;font-size:.875rem}th{font-weight:600;padding:.2rem .5rem}
-tbody th{text-align:left;min-width:9rem}td{padding:0;text-align:center;border-radius:4px;min-width:4.5rem}
-td a{display:block;padding:.2rem .5rem;color:inherit;text-decoration:none}td a:hover{text-decoration:underline}
+.grid{overflow-x:auto}table{border-spacing:2px;font-size:.8rem}th{font-weight:600;padding:.2rem .3rem}
+thead th{vertical-align:bottom}tbody th{text-align:left;min-width:11rem}td{padding:0;text-align:center}
+td a{display:block;padding:.2rem .4rem;min-width:1.8rem;border-radius:4px;text-decoration:none}
+td a:hover{text-decoration:underline}.others{text-align:left;min-width:13rem}
+.others a{display:inline-block;margin:1px 0;padding:0 .3rem;font-size:.72rem}
 .passed{color:var(--good);background:var(--good-bg)}.failed{color:var(--bad);background:var(--bad-bg);font-weight:600}
 .error{color:var(--odd);background:var(--odd-bg);font-weight:600}.skipped{color:var(--dim);background:var(--box)}
 pre{background:var(--box);padding:.7rem;border-radius:4px;overflow-x:auto;font-size:.8rem;margin:.4rem 0}
@@ -27,7 +30,7 @@ pre.prose{white-space:pre-wrap;overflow-wrap:anywhere}
 .lanes{display:grid;grid-template-columns:repeat(auto-fill,minmax(14rem,1fr));gap:.6rem}
 figure{margin:0;padding:.5rem;border:1px solid var(--line);border-radius:4px;font-size:.8rem;overflow-wrap:anywhere}
 :target{outline:2px solid var(--bar);outline-offset:3px;scroll-margin:3rem}
-svg{display:block;width:100%;max-width:60rem}figure svg{max-width:16rem}svg text{font-size:12px;fill:var(--dim)}
+svg{display:block;width:100%;max-width:66rem}figure svg{max-width:16rem}svg text{font-size:12px;fill:var(--dim)}
 .within{stroke:var(--bar)}.over{stroke:var(--bad)}.rule{stroke:var(--line);stroke-width:1}
 .limit{stroke:var(--ink);stroke-width:1;stroke-dasharray:4 3}
 .culprit{stroke:var(--ink);stroke-width:1.5;fill:var(--page)}.culprit text{stroke:none;fill:var(--ink);font-weight:700}
@@ -80,19 +83,34 @@ def _story(check: Checked) -> object:
 
 
 def _grid(checks: Sequence[Checked], anchors: dict[int, str]) -> str:
-    lanes = list(dict.fromkeys(check.label for check in checks))
-    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    """A column for each lane. Compiled, deployed and timed runs share the last: few cases have the same ones."""
+    labels = dict.fromkeys(check.label for check in checks)
+    lanes = sorted((label for label in labels if label.count(" ") == 1), key=_lane_order)
+    has_others = len(lanes) < len(labels)
+    cases: dict[str, list[Checked]] = defaultdict(list)
     for check in checks:
+        cases[check.case].append(check)
+
+    def link(check: Checked, prefix: str = "") -> str:
         word = {PASSED: "ok", SKIPPED: "skip"}.get(check.status, check.status)
         if check.status == FAILED and check.result is not None:
             word = check.result.verdict
-        rows[check.case][check.label] = f'<td class="{check.status}"><a href="#{anchors[id(check)]}">{word}</a></td>'
-    head = "".join(f"<th>{'<br>'.join(map(escape, lane.split(' ', 2)))}</th>" for lane in lanes)
-    body = "\n".join(
-        f"<tr><th>{escape(case)}</th>{''.join(cells.get(lane, '<td></td>') for lane in lanes)}</tr>"
-        for case, cells in rows.items()
-    )
-    return f'<div class="scroll"><table><thead><tr><td></td>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+        return f'<a class="{check.status}" href="#{anchors[id(check)]}">{escape(prefix)}{word}</a>'
+
+    rows = []
+    for case, own in cases.items():
+        cells = ["".join(link(check) for check in own if check.label == lane) for lane in lanes]
+        others = " ".join(link(check, f"{check.label}: ") for check in own if check.label not in lanes)
+        last = f'<td class="others">{others}</td>' * has_others
+        rows.append(f"<tr><th>{escape(case)}</th>{''.join(f'<td>{cell}</td>' for cell in cells)}{last}</tr>\n")
+    titles = [escape(lane).replace("autocast_", "autocast ").replace(" ", "<br>") for lane in lanes]
+    head = "".join(f"<th>{title}</th>" for title in titles + ["other runs"] * has_others)
+    return f'<div class="grid"><table><thead><tr><td></td>{head}</tr></thead>{"".join(rows)}</table></div>'
+
+
+def _lane_order(label: str) -> tuple[str, int]:
+    device, _, precision = label.partition(" ")
+    return device, PRECISIONS.index(precision) if precision in PRECISIONS else len(PRECISIONS)
 
 
 def _failures(groups: _Groups, anchors: dict[int, str]) -> list[str]:
