@@ -41,6 +41,8 @@ def audit(case: Case, golden: Golden, lanes: Sequence[Lane]) -> Audit:
             blind[name] = "it is called, but nothing that is checked depends on what it returns"
         elif not traits.weighted and any(name in auditor.unhookable for auditor in auditors):
             unknown[name] = "it bears no hook and has no weights"
+        elif not traits.weighted and any(name in auditor.tensorless for auditor in auditors):
+            unknown[name] = "it returns no tensor and has no weights"
         elif traits.inert:
             unknown[name] = "it is never called, and holds no arithmetic to test"
         elif not any(_is_inside(other, name) for other in unknown) or any(_is_inside(o, name) for o in blind):
@@ -84,6 +86,7 @@ class _Auditor:
         self.modules: dict[str, planting.Traits] = {}
         self.called: set[str] = set()
         self.differentiable: set[str] = set()
+        self.tensorless: set[str] = set()
         self.noise = self._excess(self._list_modules)
         if self.noise > 1 or precheck(case, golden, lane) is not None:
             result = check_lane(case, golden, lane)
@@ -138,10 +141,11 @@ class _Auditor:
                 self.differentiable.add(name)
             return planting.scaled_gradient(0.0, planting.scaled(0.0, tensor))
 
-        return self._excess(partial(planting.in_outputs, {name: partial(note, name) for name in names})) <= 1
+        faults = {name: partial(note, name) for name in names}
+        return self._excess(partial(planting.in_outputs, faults, self.tensorless)) <= 1
 
     def _output(self, name: str, fault: planting.Fault) -> float:
-        return self._excess(partial(planting.in_outputs, {name: fault}))
+        return self._excess(partial(planting.in_outputs, {name: fault}, self.tensorless))
 
     def _weights(self, name: str, fault: planting.Fault) -> float:
         # A spoilt buffer would give itself away, whether or not the model uses it.

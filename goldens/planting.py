@@ -94,22 +94,31 @@ def _weights_of(module: nn.Module) -> list[Tensor]:
 
 
 @contextmanager
-def in_outputs(faults: Mapping[str, Fault], subject: Subject) -> Iterator[Subject]:
-    """The subject with a fault in every tensor that each named module returns."""
+def in_outputs(faults: Mapping[str, Fault], tensorless: set[str], subject: Subject) -> Iterator[Subject]:
+    """The subject with a fault in every tensor that each named module returns. Those with none join `tensorless`."""
 
-    def spoil(fault: Fault, output: Any) -> Any:
-        return map_tensors(lambda _, tensor: fault(tensor) if tensor.numel() else tensor, output)
+    def spoil(name: str, output: Any) -> Any:
+        found = []
 
-    def hook(fault: Fault, module: nn.Module, args: Any, output: Any) -> Any:
-        return spoil(fault, output)
+        def convert(path: str, tensor: Tensor) -> Tensor:
+            found.append(path)
+            return faults[name](tensor) if tensor.numel() else tensor
+
+        spoilt = map_tensors(convert, output)
+        if not found:
+            tensorless.add(name)
+        return spoilt
+
+    def hook(name: str, module: nn.Module, args: Any, output: Any) -> Any:
+        return spoil(name, output)
 
     def call(*args: Any, **kwargs: Any) -> Any:  # The top may be a method or a function, which no hook sees.
-        return spoil(faults[""], subject.call(*args, **kwargs))
+        return spoil("", subject.call(*args, **kwargs))
 
     with ExitStack() as stack:
         for name, module in _modules_of(subject.module).items():
             if name and name in faults:
-                stack.enter_context(module.register_forward_hook(partial(hook, faults[name])))
+                stack.enter_context(module.register_forward_hook(partial(hook, name)))
         yield replace(subject, call=call) if "" in faults else subject
 
 

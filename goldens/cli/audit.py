@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
     totals += f"; {len(errors)} could not be audited" * bool(errors) + problem_count(catalogue)
     parts = [*map(describe_audit, audits), LEGEND * bool(audits), "\n".join(skip_lines(skips, "audit")), *errors]
     print("\n\n".join([*filter(None, parts), totals]))
-    return 2 if errors or catalogue.problems or (skips and not audits) else int(blind > 0)
+    return 2 if errors or catalogue.problems else int(blind > 0)
 
 
 def _lanes(entry: Entry, options: argparse.Namespace) -> list[Lane]:
@@ -77,6 +77,8 @@ def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:
     def action(declared: Declared) -> Audit:
         case, usable, reason = declared.case, [], ""
         golden = load_golden(case, declared.path)
+        if "model" not in found.owner._golden_needs:
+            raise SkipTest("its golden is data, with no model to plant a fault in")
         for lane in lanes:
             try:
                 require_device(lane.device)

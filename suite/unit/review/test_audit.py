@@ -149,6 +149,10 @@ class Subjects(unittest.TestCase):
         self.assertLess(found.caught["cpu fp32"][""]["gradient"], 1e-5)
         self.assertEqual(set(found.caught["cpu bf16"][""]), {"output", "gradient"})
 
+    def test_a_function_that_returns_no_tensor_is_not_called_blind(self):
+        found = audited(lambda: lambda x: x.tanh().tolist(), gradients="none")
+        self.assertEqual((found.blind, list(found.unknown)), ({}, [""]))
+
     def test_with_a_reference_the_faults_go_into_the_model(self):
         def model():
             return Lambda(lambda m, x: m.fused(x), fused=nn.Linear(8, 8), spare=nn.Tanh())
@@ -179,7 +183,11 @@ class Subjects(unittest.TestCase):
 
 
 CASES = """
-import torch, goldens
+import torch, goldens, goldens.pipelines
+
+class Data(goldens.pipelines.DatasetCase):
+    def dataset(self):
+        return [torch.ones(2)] * 3
 
 class Net(goldens.GoldenCase, dtypes=[torch.float32, torch.bfloat16], variants={"dead": 0, "healthy": 1}):
     def model(self):
@@ -202,7 +210,7 @@ def cases_in(file):
         spec.loader.exec_module(module)
     finally:
         del sys.modules[spec.name]
-    return declared_by(module.Net)
+    return declared_by(module.Net) + declared_by(module.Data)
 
 
 class Command(ProjectTest):
@@ -216,3 +224,5 @@ class Command(ProjectTest):
         self.assertIn("BLIND 0.spare", out)
         self.assertIn("Net.healthy: 2 modules, none blind", out)
         self.assertNotIn("cpu bf16", out)
+        self.assertIn("skipped 1 audit of Data", out)
+        self.assertIn("2 cases audited, 1 blind module", out)
