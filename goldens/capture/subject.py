@@ -1,8 +1,10 @@
 """Builds a case's model and inputs for one lane."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -89,14 +91,33 @@ def _prepared(case: Case, lane: Lane, reference: bool, jitter: Jitter | None, ca
 
 
 class _Function(nn.Module):
-    """A plain function as a model with no weights."""
+    """A plain function as a model. Its only weights are those of the modules that it closes over."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], modules: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.function = function
+        if modules:
+            self.closure = nn.Module()
+        for name, module in modules.items():
+            self.closure.add_module(f"{name}_" if hasattr(self.closure, name) else name, module)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
+
+
+def _modules_behind(call: Any) -> dict[str, nn.Module]:
+    """The modules of a bound method, a partial or a closure. Unseen, their gradients would go unchecked."""
+    if isinstance(call, partial):
+        arguments = {str(index): value for index, value in enumerate(call.args)} | call.keywords
+        return _modules_behind(call.func) | {name: m for name, m in arguments.items() if isinstance(m, nn.Module)}
+    if inspect.isfunction(call):
+        cells = {}
+        for name, cell in zip(call.__code__.co_freevars, call.__closure__ or (), strict=True):
+            with suppress(ValueError):  # A variable that was never assigned.
+                cells[name] = cell.cell_contents
+        return {name: value for name, value in cells.items() if isinstance(value, nn.Module)}
+    owner = call if isinstance(call, nn.Module) else getattr(call, "__self__", None)
+    return {"self": owner} if isinstance(owner, nn.Module) else {}
 
 
 class _Builder:
@@ -133,9 +154,11 @@ class _Builder:
             raise CaseError(
                 f"{self.case.name}: {hook}() returned {type(call).__name__}. Return a module or a function."
             )
-        module = call if isinstance(call, nn.Module) else getattr(call, "__self__", None)
-        if not isinstance(module, nn.Module):
-            module = call = _Function(call)
+        behind = _modules_behind(call)
+        if len(behind) == 1:
+            (module,) = behind.values()
+        else:
+            module = call = _Function(call, behind)
         for name, tensor in weights.parameters_of(module).items():
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise CaseError(

@@ -1,6 +1,7 @@
 import math
 import unittest
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -191,6 +192,22 @@ class RunOptionsTest(CoreTest):
 
         golden = self.record(small_case(lambda: Coder(nn.Linear(8, 4), nn.Linear(4, 8)).encode))
         self.assertEqual([golden.tensors[f"grad {index}.weight"].shape for index in (0, 1)], [(4, 8), None])
+
+    def test_a_closure_or_a_partial_brings_its_modules_weights(self):
+        def closure():
+            net = small_net()
+            return lambda x: net(x)
+
+        def two():
+            first, train = nn.Linear(8, 8), nn.Linear(8, 8)
+            return lambda x: train(first(x))
+
+        self.record(small_case())
+        for build in (closure, lambda: partial(small_net()), lambda: partial(lambda net, x: net(x), small_net())):
+            self.passes(small_case(build))
+        self.assertLess(
+            {"grad closure.first.bias", "grad closure.train_.bias"}, set(self.record(small_case(two)).tensors)
+        )
 
     def test_inputs_keep_their_strides_and_identity(self):
         seen = set()
