@@ -31,7 +31,7 @@ class Observation:
 def summarise_like(key: str, tensor: Tensor | None, truth: Mapping[str, Summary]) -> Summary:
     """A tensor in the form that the truth is stored in."""
     known = truth.get(key)
-    comparable = known is not None and tensor is not None and known.shape == tuple(tensor.shape)
+    comparable = known is not None and tensor is not None and known.size == tensor.numel()
     return summarise(tensor, known.buckets if known and comparable else TINY_BUCKETS, masks=_may_be_mask(key))
 
 

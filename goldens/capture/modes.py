@@ -16,7 +16,8 @@ class KernelMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         # Under inference_mode, composite operations such as dropout and .float() arrive whole.
-        if is_composite(func):
+        # A jagged tensor answers questions such as its size through composites that would only ask again.
+        if is_composite(func) and not (types and any(tensor.is_nested for tensor in tensors_in(args))):
             with self:
                 return call_composite(func, args, kwargs)
         return self.handle(func, args, kwargs)
@@ -30,7 +31,7 @@ class KernelMode(TorchDispatchMode):
             return func(*args, **kwargs)
         tensors = tensors_in((args, kwargs))
         plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout is torch.strided for t in tensors)
-        if not tensors or not plain:
+        if not tensors or not plain or any(t.is_quantized for t in tensors):
             return func(*args, **kwargs)
         with self:
             return call_kernel(func, next((t.device for t in tensors if not t.is_cpu), tensors[0].device), args, kwargs)

@@ -66,6 +66,8 @@ def summarise(tensor: Tensor | None, buckets: int, *, masks: bool = False, norm:
     """With `masks`, the dtype's lowest value counts as minus infinity, since it differs from lane to lane."""
     if tensor is None:
         return Summary(None)
+    if tensor.is_nested:  # The gradient of a nested input, which has no one shape.
+        tensor = torch.cat([part.reshape(-1) for part in tensor.detach().unbind()])
     shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
     if tensor.is_meta:
         return Summary(shape, dtype)

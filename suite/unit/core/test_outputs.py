@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from goldens import Case, keys
-from suite.unit.core.support import CoreTest, applied
+from suite.unit.core.support import CoreTest, applied, portable
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -84,6 +84,27 @@ class OutputsTest(CoreTest):
 
         self.record(case(True))
         self.passes(case(False))
+
+    def test_a_jagged_input(self):
+        def case(function):
+            def inputs():
+                return torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(2, 8)], layout=torch.jagged)
+
+            return Case("Jagged", lambda: function, inputs)
+
+        self.record(case(torch.sin))
+        self.passes(case(torch.sin))
+        self.verdict("math", case(torch.cos))
+
+    def test_a_quantized_operator_runs_its_own_kernel(self):
+        def doubled(x):
+            quantized = torch.quantize_per_tensor(x.float(), 0.1, 128, torch.quint8)
+            return torch.ops.quantized.add(quantized, quantized, 0.1, 128)
+
+        case = Case("Quantized", lambda: doubled, lambda: torch.randn(99), gradients="none")
+        self.assertEqual(self.record(case).tensors["output"].dtype, "quint8")
+        with portable():
+            self.assertEqual(doubled(torch.ones(1)).int_repr().item(), 148)
 
     def test_a_missing_gradient_is_not_a_zero_one(self):
         def case(function):
