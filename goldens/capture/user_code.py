@@ -1,5 +1,6 @@
 """Turns an exception in the user's code into one short message."""
 
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -18,7 +19,8 @@ def describe_exception(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))] or frames
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    message = str(error).strip().partition("\n")[0][:300]
+    # A golden may store this text, and an address would make equal recordings differ.
+    message = re.sub(r" at 0x[0-9a-fA-F]+", "", str(error).strip().partition("\n")[0])[:300]
     return f"{type(error).__name__}: {message}{place}"
 
 

@@ -3,7 +3,6 @@ import importlib.util
 import unittest
 
 import torch
-from torch import nn
 from torch.nn import functional as F
 
 from goldens import Case, GoldenError
@@ -138,6 +137,7 @@ class TruthTest(CoreTest):
 
         case = applied(lambda x: flex_attention(*[x.repeat(1, 2)[None, None]] * 3), gradients="none")
         self.record(case)
+        self.assertNotIn(b" at 0x", self.path.read_bytes())
         self.passes(case, [torch.float32])
         plain = applied(lambda x: F.scaled_dot_product_attention(*[x.repeat(1, 2)[None, None]] * 3), gradients="none")
         self.passes(plain, [torch.float32])
