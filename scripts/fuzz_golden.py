@@ -148,11 +148,12 @@ def fuzz(seed: int, rounds: Iterator[int]) -> tuple[Counter[str], dict[str, int]
     for number in rounds:
         rng = random.Random(f"{seed} {number}")
         mutate = rng.choice([raw, resealed, restructured, restructured, restructured])
-        mutant = mutate(data, rng)
+        if (mutant := mutate(data, rng)) == data:
+            continue
         try:
             use(decode(mutant))
             tally[f"{mutate.__name__} accepted"] += 1
-            if mutate is raw and mutant != data:
+            if mutate is raw:
                 faults.setdefault("a file with a wrong checksum was accepted", number)
         except GoldenError:
             tally[f"{mutate.__name__} refused"] += 1
