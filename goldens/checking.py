@@ -1,5 +1,6 @@
 """Checks one lane of a case against its golden, and explains a failure."""
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,8 +15,8 @@ from goldens.capture.deployed import Backend, execute_deployed
 from goldens.capture.run import execute
 from goldens.case import Case
 from goldens.errors import CaseError, ImpossibleLane, MissingGolden
-from goldens.judge.blame import Layer, blame, judged_layers
-from goldens.judge.compare import Comparison, compare
+from goldens.judge.blame import Layer, blame, first_to_differ, judged_layers
+from goldens.judge.compare import Comparison, Finding, compare
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome
 from goldens.lanes import Lane
@@ -70,6 +71,8 @@ def check_lane(
         return mismatch
     if compiled and backend:
         raise CaseError(f"{case.name}: a check is either compiled or through a back end, not both.")
+    if compiled and lane.precision == "fp64":
+        raise CaseError(f"{case.name}: the fp64 lane widens each operation as it runs, so it is eager. Compile fp32.")
     if via:
         refuse_draws(case, golden, via)
     if backend:
@@ -128,13 +131,8 @@ def judge(
     if comparison.setup:
         return replace(result, verdict="setup", changes=comparison.setup)
     if comparison.structure:
-        layers = _layers(case, golden, lane, comparison, shapes=True)
-        return replace(
-            result,
-            verdict="structure",
-            changes=comparison.structure,
-            culprit=blame(layers, []) if any(not layer.finding.ok for layer in layers) else None,
-        )
+        culprit = None if via else _structural_culprit(case, golden, lane, found, comparison)
+        return replace(result, verdict="structure", changes=comparison.structure, culprit=culprit)
     wide = Lane(lane.device, "fp64")
     exact = _in_fp64(case, golden, wide, found if lane == wide and (rerun or not via) else None, kinds, rerun)
     if isinstance(exact, str):
@@ -185,6 +183,17 @@ def _in_fp64(
     if found.seen.narrow:
         return f"it runs {found.seen.narrow}"
     return compare(golden, wide, found.tensors, found.ties, kinds)
+
+
+def _structural_culprit(case: Case, golden: Golden, lane: Lane, found: Observation, evidence: Comparison) -> str | None:
+    """The first module to give another shape, else other values, else the owner of gradients that came or went."""
+    if first := first_to_differ(_layers(case, golden, lane, evidence, shapes=True)):
+        return first[0]
+    if found.ties != golden.ties:  # No one module owns a tie.
+        return None
+    gradients = {} if case.reference else golden.of_kind(keys.GRAD)
+    moved = [key for key, truth in gradients.items() if found.tensors.get(key, truth).shape != truth.shape]
+    return blame(_layers(case, golden, lane, evidence), [Finding(key, math.inf, 0.0) for key in moved])
 
 
 def _layers(case: Case, golden: Golden, lane: Lane, evidence: Comparison, shapes: bool = False) -> list[Layer]:

@@ -156,6 +156,8 @@ def execute(
                 tracer.end_forward()
             roots = backward_roots(subject, outputs)
             backward(subject, roots, upstream_gradients(subject, roots))
+            if tracer:
+                tracer.end_backward()
         except CaseError as error:
             if widening and widening.narrow:
                 raise CaseError(f"{error}, after {widening.narrow[0]}") from error.__cause__

@@ -39,6 +39,8 @@ class Tracer:
         self._in_backward = False
         self._without_graph: dict[str, list[Call]] = defaultdict(list)
         self._listeners: dict[tuple[Any, int], list[_Listener]] = {}
+        self._enclosing: dict[Call, list[Call]] = {}
+        self._owed: dict[Event, tuple[Tensor, int]] = {}
 
     @contextmanager
     def attached(self, model: nn.Module) -> Iterator[None]:
@@ -56,6 +58,23 @@ class Tracer:
     def end_forward(self) -> None:
         self._in_backward = True
 
+    def end_backward(self) -> None:
+        """A module that took a gradient and gave none for an input, as after a stray detach, gave zeros.
+
+        That event belongs after the last one inside the call, and an inner call's comes before an outer one's.
+        """
+        places = {event: (place, 0) for place, event in enumerate(self.events)}
+        last: dict[Call, int] = {}
+        for event, (place, _) in places.items():
+            if event.backward:
+                last |= dict.fromkeys([event.call, *self._enclosing[event.call]], place)
+        reached = {event.call for event in places if event.phase == keys.GRAD_ENTERED}
+        for rank, (event, (tensor, version)) in enumerate(reversed(self._owed.items()), start=1):
+            if event.call in reached and event.key not in self._recorded and version_of(tensor) == version:
+                self._record(event, torch.zeros_like(tensor))
+                places[event] = (last[event.call], rank)
+        self.events = {event: self.events[event] for event in sorted(self.events, key=places.__getitem__)}
+
     def _begin_call(self, name: str) -> Call | None:
         if self._in_backward:
             # Reentrant checkpointing builds a call's graph only now. Other replays add nothing.
@@ -64,6 +83,7 @@ class Tracer:
         self._counts[name] += 1
         caller = next((call.module for call in reversed(self._stack) if call), "")
         call = Call(name, min(self._counts[name] - 1, MAX_CALLS), caller)
+        self._enclosing[call] = [outer for outer in self._stack if outer]
         if not torch.is_grad_enabled():
             self._without_graph[name].append(call)
         return call
@@ -105,11 +125,12 @@ class Tracer:
     def _await_gradient(self, event: Event, tensor: Tensor) -> None:
         self._listen(tensor, _Listener(event, lambda: True))
         # Writing to a view drops its node from the graph. Its base's node stays, and gets the same gradient.
-        base, version = base_of(tensor), version_of(tensor)
+        base, version, values = base_of(tensor), version_of(tensor), tensor.detach()
+        if event.produced:
+            self._owed[event] = (values, version)
         same_order = base.stride() == tensor.stride() or (base.is_contiguous() and tensor.is_contiguous())
         if base is not tensor and _in_graph(base) and base.numel() == tensor.numel() and same_order:
-            counter = tensor.detach()
-            self._listen(base, _Listener(event, lambda: version_of(counter) != version))
+            self._listen(base, _Listener(event, lambda: version_of(values) != version))
 
     def _listen(self, tensor: Tensor, listener: _Listener) -> None:
         node = (tensor.grad_fn, tensor.output_nr)
