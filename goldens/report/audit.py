@@ -16,7 +16,7 @@ def describe_audit(audit: Audit) -> str:
         [*audit.caught, ""],
         [*(_cells("out", "grad", "half") for _ in lanes), "module"],
         *(
-            [*(_row(lane.get(name, {})) for lane in lanes), name or module_label(name)]
+            [*(_row(lane.get(name, {})) for lane in lanes), module_label(name)]
             for name in names
             if any(lane.get(name) for lane in lanes)
         ),
