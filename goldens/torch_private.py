@@ -1,5 +1,6 @@
 """Every use of torch's private names, in one place, so that a new release has one file to break."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -94,3 +95,9 @@ def inductor_backend(mode: str) -> Callable[..., Callable[..., Any]]:
 
 def without_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes()
+
+
+def forget_redistributions() -> None:
+    """DTensor caches how it moved a sharded embedding's indices, with a mask that belongs to one dtype of weights."""
+    plans = getattr(sys.modules.get("torch.distributed.tensor._redistribute"), "_gen_transform_infos", None)
+    getattr(plans, "cache_clear", lambda: None)()

@@ -22,6 +22,7 @@ from goldens.distributed.world import World
 from goldens.errors import CaseError
 from goldens.judge.summary import Summary
 from goldens.observing import Observation, summarise_like
+from goldens.torch_private import base_of, forget_redistributions
 
 Tensors = dict[str, Tensor | None]
 
@@ -58,7 +59,9 @@ def observe_rank(subject: Subject, truth: Mapping[str, Summary], engine: Engine,
 
     def run() -> dict[str, Tensor]:
         outputs.update(forward(subject)[0])
-        return backward_roots(subject, outputs)
+        roots = backward_roots(subject, outputs)
+        # FSDP2 warns of a view among the outputs.
+        return {name: root if base_of(root) is root else root.clone() for name, root in roots.items()}
 
     with ExitStack() as stack:
         widening = None
@@ -88,6 +91,7 @@ def _wrapped(subject: Subject, engine: Engine, mesh: Any) -> nn.Module:
         raise CaseError(f"{case.name}: model() returned a module that an earlier run sharded. Build it afresh.")
     if engine.shards:
         _sharded.add(model)
+        forget_redistributions()
     with user_code(case, f"setting up {engine.name}"):
         try:
             return engine.wrap(_Step(model), model, mesh)
