@@ -50,7 +50,7 @@ def _bernoulli(target: Tensor, key: int, given: Kwargs) -> None:
 
 
 def _integers(target: Tensor, key: int, given: Kwargs) -> None:
-    low = given.get("low", given.get("from", 0))
+    low: Any = given.get("low", given.get("from", 0))
     high: Any = given.get("high", given.get("to"))
     if high is None and target.is_floating_point():
         high = min(round(2 / torch.finfo(target.dtype).eps), 2**24) + 1

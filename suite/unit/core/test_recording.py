@@ -31,7 +31,7 @@ class RefusalTest(CoreTest):
                 self.refuses(message, applied(function), None)
                 self.record(applied(function, allow=[allow]), None)
                 self.passes(applied(function, allow=[allow]), (torch.float32, torch.float16))
-                self.verdict("math", applied(lambda x, f=function: f(x + 1) if f(x)[0].any() else x, allow=[allow]))
+                self.verdict("math", applied(lambda x, function=function: function(x.log()), allow=[allow]))
                 self.path.unlink()
 
     def test_no_outputs(self):
