@@ -17,7 +17,7 @@ setup(
         "onnx": ["onnx", "onnxruntime", "onnxscript"],
         "webgpu": ["safetensors"],
         "test": ["gymnasium>=1.1", "onnx", "onnxruntime", "onnxscript", "safetensors", "transformers"],
-        "lint": ["ruff", "mypy", "types-PyYAML", "types-tqdm"],
+        "lint": ["ruff==0.17.*", "mypy", "types-PyYAML", "types-tqdm"],
     },
     entry_points={"console_scripts": ["goldens = goldens.__main__:main"]},
 )

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from goldens.case import HOOKS, Case, suggestion
-from goldens.declared import FAILED, SKIPPED, Check, Declared, checks_of, run_check
+from goldens.declared import Check, Declared, checks_of, parallel_checks_of, run_check
 from goldens.errors import CaseError, GoldenError
+from goldens.judge.checked import FAILED, SKIPPED
 from goldens.paths import golden_path
 
 __unittest = True  # Keeps this file's frames out of unittest's tracebacks.
 
-_CLASS_OPTIONS = ("variants", "backends")
+_CLASS_OPTIONS = ("variants", "backends", "parallel")
 _OPTIONS = (*(field.name for field in dataclasses.fields(Case) if field.name not in HOOKS), *_CLASS_OPTIONS)
 _classes: "weakref.WeakSet[type[GoldenCase]]" = weakref.WeakSet()
 
@@ -42,6 +43,7 @@ class GoldenCase(unittest.TestCase):
     _golden_options: ClassVar[dict[str, Any]] = {}
     _golden_cases: ClassVar[list[Declared]] = []
     _golden_tests: ClassVar[dict[str, "_Test"]] = {}
+    _golden_needs: ClassVar[tuple[str, ...]] = ("model", "inputs")
     _golden_action: "Action | None" = None
     """What a command runs in place of the assertion, inside the same fixtures."""
 
@@ -49,6 +51,10 @@ class GoldenCase(unittest.TestCase):
         super().__init__(methodName)
         if test := self._golden_tests.get(methodName):  # Set this early so that setUp sees it.
             self.variant = test.variant
+
+    def _golden_hooks(self) -> dict[str, Callable[..., Any]]:
+        """A base class that asks its users for other methods makes the case's hooks from them."""
+        return {hook: getattr(self, hook) for hook in HOOKS if hasattr(type(self), hook)}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__()
@@ -62,6 +68,8 @@ class GoldenCase(unittest.TestCase):
             if "test_is_complete" in vars(base):  # It has a subclass, so it is a base and not a slip.
                 delattr(base, "test_is_complete")
         cls._golden_options, cls._golden_cases, cls._golden_tests = inherited | options, [], {}
+        if "_golden_base" in vars(cls):  # One of the library's own, which test modules import.
+            return
         if problem := incompleteness(cls):
             _add_test(cls, "test_is_complete", lambda self: self.fail(problem))
             return
@@ -75,7 +83,8 @@ class GoldenCase(unittest.TestCase):
                 name = f"test_{prefix}{check.method_suffix}"
                 if name in cls._golden_tests:
                     raise CaseError(
-                        f"{cls.__name__}: two of its variants, devices or back ends give one test name. Rename one."
+                        f"{cls.__name__}: two of its variants, devices, back ends or parallel runs "
+                        "give one test name. Rename one."
                     )
                 cls._golden_tests[name] = _Test(declared, variant, name not in vars(cls) or vars(cls)[name] is None)
                 _add_test(cls, name, _test_of(label, index, declared.path))
@@ -83,7 +92,7 @@ class GoldenCase(unittest.TestCase):
 
 
 def incompleteness(cls: type[GoldenCase]) -> str | None:
-    missing = [f"{hook}()" for hook in ("model", "inputs") if getattr(cls, hook, None) is None]
+    missing = [f"{hook}()" for hook in cls._golden_needs if getattr(cls, hook, None) is None]
     return f"{cls.__name__} tests nothing: define {' and '.join(missing)}." if missing else None
 
 
@@ -165,9 +174,11 @@ def _declare(instance: GoldenCase, label: str) -> Declared:
         )
     if backends and options.get("train"):
         raise CaseError(f"{name}: back ends run the forward pass in eval mode. List them on a case without train=True.")
-    hooks = {hook: getattr(instance, hook) for hook in HOOKS if hasattr(cls, hook)}
+    parallel = options.pop("parallel", [])
+    hooks: dict[str, Any] = instance._golden_hooks()
     case = Case(f"{name}.{label}" if label else name, **hooks, **options)
-    return Declared(case, golden_path(case.name, _source_file(cls)), checks_of(case, list(backends)))
+    checks = checks_of(case, list(backends)) + parallel_checks_of(case, parallel, cls)
+    return Declared(case, golden_path(case.name, _source_file(cls)), checks)
 
 
 def _add_test(cls: type, name: str, test: Callable[[GoldenCase], None]) -> None:

@@ -11,12 +11,10 @@ from goldens.capture.deployed import Backend
 from goldens.case import Case
 from goldens.checking import Result, check_lane, load_golden
 from goldens.errors import CaseError, GoldenError, ImpossibleLane, Unavailable
-from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.judge.checked import FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.golden import Golden
 from goldens.lanes import Lane, require_device, required
 from goldens.timing.cases import TimingResult, check_timing, timed
-
-__all__ = ["ERROR", "FAILED", "PASSED", "SKIPPED", "Check", "Checked", "Declared", "checks_of", "run_check"]
 
 
 @dataclass(frozen=True)

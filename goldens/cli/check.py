@@ -13,8 +13,8 @@ from goldens.cli.fixtures import run_checks
 from goldens.cli.pool import Job, Pool, Runner
 from goldens.cli.summary import check_lines, check_totals, print_problems, problem_count
 from goldens.cli.worker import Crashed, Emit
-from goldens.declared import ERROR, FAILED, Checked
 from goldens.errors import GoldenError
+from goldens.judge.checked import ERROR, FAILED, Checked
 from goldens.lanes import required
 from goldens.paths import project_root
 

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from goldens.adapter import tests_of, with_action
 from goldens.capture.user_code import describe_exception
 from goldens.cli.discovery import Found
-from goldens.declared import ERROR, FAILED, PASSED, SKIPPED, Check, Checked, Declared, run_check
+from goldens.declared import Check, Declared, run_check
 from goldens.errors import CaseError, GoldenError
+from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 
 T = TypeVar("T")
 _UNEXPECTED = "a test that is marked expectedFailure passed"

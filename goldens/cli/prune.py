@@ -9,9 +9,10 @@ from pathlib import Path
 
 from goldens.cli.catalogue import Catalogue, read_catalogue
 from goldens.cli.pool import Pool
-from goldens.cli.summary import counted, print_problems, short_path
+from goldens.cli.summary import print_problems, short_path
 from goldens.errors import GoldenError
 from goldens.paths import goldens_folder, is_root, project_root
+from goldens.report.text import counted
 
 # A younger temporary file may belong to a recorder that is still writing.
 _STALE_SECONDS = 600

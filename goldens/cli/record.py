@@ -13,13 +13,14 @@ from goldens.cli.catalogue import read_catalogue
 from goldens.cli.discovery import Found
 from goldens.cli.fixtures import with_fixtures
 from goldens.cli.pool import Job, Pool, Runner
-from goldens.cli.summary import counted, print_problems, printable_lines, problem_count, short_path, skip_lines
+from goldens.cli.summary import print_problems, printable_lines, problem_count, short_path, skip_lines
 from goldens.cli.worker import Crashed, Emit
 from goldens.declared import Declared
 from goldens.errors import GoldenError, Unavailable
 from goldens.lanes import require_device, required
 from goldens.paths import project_root
 from goldens.recording import Recording, record
+from goldens.report.text import counted
 
 _FLAGS = ("dry_run", "force", "accept_precision", "calibrate", "timings")
 _WOULD = {"new": "would be new", "changed": "would change"}

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from goldens.cli.catalogue import Catalogue
-from goldens.declared import ERROR, FAILED, PASSED, SKIPPED, Checked
-from goldens.report.text import printable
+from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.report.text import counted, printable
 
 _NAMES_SHOWN = 4
 
@@ -20,10 +20,6 @@ def short_path(path: Path) -> str:
     """Relative to the working directory, if it is under it."""
     here = Path.cwd().resolve()
     return printable(str(path.relative_to(here) if path.is_relative_to(here) else path))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def print_problems(catalogue: Catalogue) -> None:

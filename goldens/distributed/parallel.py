@@ -54,7 +54,7 @@ class Parallel(abc.ABC):
     def check(self, case: Case, golden: Golden, *, lane: Lane, owner: type) -> Result:
         """Run on the ranks that this process is one of, or else on ranks of its own, which import `owner`."""
         self.require(lane)
-        if mismatch := precheck(case, golden, lane, self.name):
+        if (mismatch := precheck(case, golden, lane, self.name)) is not None:
             return mismatch
         refuse_draws(case, golden, self.name)
         if world.exists():

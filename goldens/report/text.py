@@ -37,7 +37,7 @@ def record_command(name: str, *flags: str) -> str:
 
 
 def module_label(name: str) -> str:
-    return name or "the top module"
+    return f"module {name}" if name[:1].isdigit() else name or "the top module"
 
 
 def describe(outcome: Outcome) -> str:

@@ -167,7 +167,7 @@ class Subjects(unittest.TestCase):
 
     def test_a_failing_case_is_refused(self):
         for case, cause in (
-            (small_case(lambda: small_net(eps=0.1)), "the math changed in 1"),
+            (small_case(lambda: small_net(eps=0.1)), "the math changed in module 1"),
             (small_case(widen={"output": 2}), "option widen"),
         ):
             with self.assertRaisesRegex(GoldenError, f"(?s)cannot be audited in cpu fp32.*{cause}"):
@@ -221,7 +221,7 @@ class Command(ProjectTest):
         status, out, _ = command("audit", "--dtype", "fp32")
         self.assertEqual(status, 1)
         self.assertIn("Net.dead: 3 modules, 1 blind", out)
-        self.assertIn("BLIND 0.spare", out)
+        self.assertIn("BLIND module 0.spare", out)
         self.assertIn("Net.healthy: 2 modules, none blind", out)
         self.assertNotIn("cpu bf16", out)
         self.assertIn("skipped 1 audit of Data", out)

@@ -85,7 +85,7 @@ class Html(unittest.TestCase):
         self.assertEqual(set(page.values("href")), {f"#{anchor}" for anchor in page.values("id")})
         self.assertNotRegex(page.source, r"src=|url\(|@import|https?:")
         self.assertEqual(page.texts.count("math"), 2)
-        self.assertEqual(page.texts.count("culprit: 1"), 1)  # Both lanes rest on the same fp64 run.
+        self.assertEqual(page.texts.count("culprit: module 1"), 1)  # Both lanes rest on the same fp64 run.
         self.assertEqual([tag for tag, _ in page.elements].count("svg"), 3)
         self.assertIn("goldens: 3 passed, 2 failed, 1 could not run, 1 skipped", page.texts)
 
@@ -96,7 +96,7 @@ class Html(unittest.TestCase):
             return net
 
         page = Page([checked(small_case(model), small_golden())])
-        self.assertIn("culprit: 3", page.texts)
+        self.assertIn("culprit: module 3", page.texts)
         self.assertEqual(page.values("class").count("over"), 1)
 
     def test_one_bad_layer_in_thousands_is_drawn(self):
