@@ -37,6 +37,7 @@ def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world
             result.notes.extend(disagreements[:1])
             if _passes_alone(case, golden, lane):
                 result.notes.append(f"one process still matches: the fault shows only on {world.size} ranks")
+                result = replace(result, only_in_parallel=True)
         return world.exchange(result)[0]
 
 

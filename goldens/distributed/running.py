@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -20,7 +19,7 @@ from goldens.distributed.gathering import Gatherer, Shape
 from goldens.distributed.splitting import BatchDim, split_batch
 from goldens.distributed.world import World
 from goldens.errors import CaseError
-from goldens.judge.summary import Summary
+from goldens.judge.summary import Summary, added
 from goldens.observing import Observation, summarise_like
 from goldens.torch_private import base_of, forget_redistributions
 
@@ -108,7 +107,7 @@ def _summaries(
 ) -> dict[str, Summary]:
     tensors = collect(replace(subject, link=None, setup={}), outputs)
     summaries = {key: summarise_like(key, tensor, truth) for key, tensor in subject.setup.items()}
-    linked: dict[str, Any] = {keys.GRAD: {}, keys.BUFFER: {}} if subject.link else {}
+    link, buffers = subject.link, {}
 
     def whole(key: str, parts: list[Shape]) -> Tensor | None:
         if keys.kind_of(key) == keys.INPUT_GRAD:
@@ -116,17 +115,20 @@ def _summaries(
         gather = gatherer.output if keys.kind_of(key) == keys.OUTPUT else gatherer.joined
         return gather(tensors.get(key), _shape(truth, key), parts)
 
-    summarised = partial(summarise_like, truth=truth)
+    def add(kind: str, named: Mapping[str, Tensor | None]) -> None:
+        for name, tensor in named.items():
+            key = keys.join(kind, name)
+            summaries[key] = added(summaries.get(key), summarise_like(key, tensor, truth))
+
+    # A gathered tensor has no name here, so it is freed before the next is made.
     for key, parts in gatherer.shapes(tensors).items():
-        if keys.kind_of(key) in linked:  # A reference's weight may be made of several, so these are needed together.
-            linked[keys.kind_of(key)][keys.name_of(key)] = whole(key, parts)
-        else:  # The gathered tensor has no name here, so it is freed before the next is made.
-            summaries[key] = summarised(key, whole(key, parts))
-    if subject.link:
-        for kind, wanted, rename in (
-            (keys.GRAD, subject.case.gradients != "none", subject.link.gradients),
-            (keys.BUFFER, subject.case.train, subject.link.buffers),
-        ):
-            for name, tensor in rename(linked[kind]).items() if wanted else ():
-                summaries[keys.join(kind, name)] = summarised(keys.join(kind, name), tensor)
+        kind, name = keys.kind_of(key), keys.name_of(key)
+        if link and kind == keys.GRAD:  # Several of the model's weights may come from one of the reference's.
+            add(kind, link.gradients({name: whole(key, parts)}))
+        elif link and kind == keys.BUFFER:  # Every rank has these whole already.
+            buffers[name] = tensors[key]
+        else:
+            add(kind, {name: whole(key, parts)})
+    if link and subject.case.train:
+        add(keys.BUFFER, link.buffers({name: buffer for name, buffer in buffers.items() if buffer is not None}))
     return summaries

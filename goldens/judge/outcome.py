@@ -25,6 +25,8 @@ class Outcome:
     judged: int = 0
     notes: list[str] = field(default_factory=list)
     has_reference: bool = False
+    only_in_parallel: bool = False
+    """One process still matches, so recording again would change nothing."""
 
     @property
     def ok(self) -> bool:

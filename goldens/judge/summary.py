@@ -1,7 +1,7 @@
 """What is kept of one tensor, and the distance between two such summaries."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +92,15 @@ def summarise(tensor: Tensor | None, buckets: int, *, masks: bool = False, norm:
         values = sketch(real, buckets, _finite).cpu().numpy()
     length = _norm(real, any(non_finite)) if norm else 0.0
     return Summary(shape, dtype, values, buckets, length, non_finite)
+
+
+def added(first: Summary | None, second: Summary) -> Summary:
+    """The summary of a sum of floating tensors, since sketches are linear. The norm is not kept up."""
+    if first is None or first.values is None:
+        return second
+    if second.values is None:
+        return first
+    return replace(first, values=first.values + second.values, non_finite=max(first.non_finite, second.non_finite))
 
 
 def gap(truth: Summary, other: Summary) -> Gap:

@@ -125,6 +125,8 @@ def _next_step(outcome: Outcome) -> str:
         return (
             f"If this error is acceptable, name the tensor in the case's widen=, then: {record_command(outcome.case)}"
         )
+    if outcome.only_in_parallel:
+        return "Check the sharding and the collective operations. Recording again would not help."
     if outcome.verdict == "precision":
         own_noise = device != "cpu" or outcome.has_reference
         flags = ["--calibrate", device] if own_noise else ["--accept-precision"]

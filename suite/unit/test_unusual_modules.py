@@ -1,3 +1,4 @@
+import unittest
 import warnings
 
 import torch
@@ -24,6 +25,7 @@ class UnusualModules(FolderTest):
         self.assertEqual(goldens.check(small_case(lambda: Reordered([2, 1], gain=1.01)), self.path).culprit, "last")
         self.assertEqual(goldens.record(small_case(lambda: Reordered([2, 1])), self.path, WIDE).status, "unchanged")
 
+    @unittest.skipUnless(hasattr(torch.jit, "script"), "this torch has no TorchScript")
     def test_a_scripted_child_is_seeded_and_checked(self):
         def build(activation):
             with warnings.catch_warnings():

@@ -195,6 +195,11 @@ class OneAtATime(Base, parallel=[FSDP2(), TensorParallel(PLAN)]):
         return torch.randn(2, 8)
 
 
+class OneAtATimeWithReference(OneAtATime):
+    def reference(self):
+        return net()
+
+
 LAYERS = {"dropout": nn.Dropout, "batch_norm": lambda: nn.BatchNorm1d(8), "one_sample": nn.Tanh}
 
 

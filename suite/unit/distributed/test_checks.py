@@ -39,12 +39,16 @@ class Healthy(unittest.TestCase):
     def test_one_gathered_tensor_lives_at_a_time(self):
         self.assert_passes(subjects.OneAtATime, "tensor_parallel", "fsdp2")
 
+    def test_one_gathered_tensor_lives_at_a_time_with_a_reference(self):
+        self.assert_passes(subjects.OneAtATimeWithReference, "tensor_parallel")
+
 
 class Planted(unittest.TestCase):
     def wrong(self, via, verdict):
         result = checked(subjects.Net, via)
         self.assertEqual(result.verdict, verdict, result)
         self.assertIn("one process still matches", str(result))
+        self.assertIn("Recording again would not help" if verdict == "math" else "widen=", str(result))
         return {finding.key: finding.error for finding in result.findings if not finding.ok}
 
     def test_a_missing_all_reduce_of_gradients(self):

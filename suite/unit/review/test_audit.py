@@ -88,6 +88,7 @@ class BlindModules(unittest.TestCase):
 
         self.assertEqual(audited(model).blind, {})
 
+    @unittest.skipUnless(hasattr(torch.jit, "script"), "this torch has no TorchScript")
     def test_modules_that_bear_no_hook_are_not_called_blind(self):
         def model():
             with warnings.catch_warnings():
