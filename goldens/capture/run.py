@@ -14,7 +14,8 @@ from goldens.capture import weights
 from goldens.capture.environment import plain_dropout_kernels
 from goldens.capture.precision import ChoiceWatch, FastHalfProducts, true_fp64
 from goldens.capture.randomness import portable_randomness
-from goldens.capture.subject import Subject, eager_stance, with_strides
+from goldens.capture.strides import with_strides
+from goldens.capture.subject import Subject, eager_stance
 from goldens.capture.trace import Tracer
 from goldens.capture.trees import flatten, map_tensors
 from goldens.capture.user_code import user_code
@@ -33,6 +34,8 @@ class Seen:
     """The first operation that kept an fp64 run from being one."""
     uncovered: set[str] = field(default_factory=set)
     opaque: dict[str, str] = field(default_factory=dict)
+    users: dict[str, list[str]] = field(default_factory=dict)
+    """The model's weights that each of the reference's goes into."""
 
 
 @dataclass
@@ -168,5 +171,6 @@ def execute(
         narrow=widening.narrow[0] if widening and widening.narrow else None,
         uncovered=subject.uncovered | (randomness.uncovered if randomness else set()),
         opaque=subject.opaque | {keys.join(keys.OUTPUT, name): kind for name, kind in opaque.items()},
+        users=subject.link.users() if subject.link else {},
     )
     return Capture(collect(subject, outputs), subject.ties, seen)

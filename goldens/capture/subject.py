@@ -1,10 +1,8 @@
 """Builds a case's model and inputs for one lane."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,9 +11,11 @@ from torch import Tensor, nn
 from goldens import keys
 from goldens.capture import weights
 from goldens.capture.environment import isolated, reseed
+from goldens.capture.functions import as_module
 from goldens.capture.precision import true_fp64
 from goldens.capture.randomness import portable_randomness
 from goldens.capture.reference import ReferenceLink
+from goldens.capture.strides import with_strides
 from goldens.capture.trees import flatten, map_tensors
 from goldens.capture.user_code import user_code
 from goldens.capture.weights import Jitter, is_inexact
@@ -90,34 +90,13 @@ def _prepared(case: Case, lane: Lane, reference: bool, jitter: Jitter | None, ca
         yield Subject(case, lane, module, call, inputs, leaves, setup, ties, link, builder.uncovered, builder.opaque)
 
 
-class _Function(nn.Module):
-    """A plain function as a model. Its only weights are those of the modules that it closes over."""
-
-    def __init__(self, function: Callable[..., Any], modules: Mapping[str, nn.Module]) -> None:
-        super().__init__()
-        self.function = function
-        if modules:
-            self.closure = nn.Module()
-        for name, module in modules.items():
-            self.closure.add_module(f"{name}_" if hasattr(self.closure, name) else name, module)
-
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(*args, **kwargs)
-
-
-def _modules_behind(call: Any) -> dict[str, nn.Module]:
-    """The modules of a bound method, a partial or a closure. Unseen, their gradients would go unchecked."""
-    if isinstance(call, partial):
-        arguments = {str(index): value for index, value in enumerate(call.args)} | call.keywords
-        return _modules_behind(call.func) | {name: m for name, m in arguments.items() if isinstance(m, nn.Module)}
-    if inspect.isfunction(call):
-        cells = {}
-        for name, cell in zip(call.__code__.co_freevars, call.__closure__ or (), strict=True):
-            with suppress(ValueError):  # A variable that was never assigned.
-                cells[name] = cell.cell_contents
-        return {name: value for name, value in cells.items() if isinstance(value, nn.Module)}
-    owner = call if isinstance(call, nn.Module) else getattr(call, "__self__", None)
-    return {"self": owner} if isinstance(owner, nn.Module) else {}
+def _is_one_argument(inputs: Any) -> bool:
+    """A tensor, or an object that holds some, such as a graph. A list might be meant either way."""
+    if isinstance(inputs, Tensor | nn.utils.rnn.PackedSequence):
+        return True
+    if isinstance(inputs, Sequence | Mapping):
+        return False
+    return any(path for path, tensor in flatten(inputs)[0].items() if tensor is not None)
 
 
 class _Builder:
@@ -137,12 +116,12 @@ class _Builder:
 
     def inputs(self) -> tuple[Any, dict[str, Tensor | None]]:
         inputs, _ = self._build("inputs", "inputs", wide=False)
-        if isinstance(inputs, Tensor):
+        if _is_one_argument(inputs):
             inputs = (inputs,)
         if not isinstance(inputs, tuple | Mapping):
             raise CaseError(
                 f"{self.case.name}: inputs() returned a {type(inputs).__name__}. "
-                "Return a tensor, a tuple of arguments or a dict of keyword arguments."
+                "Return a tensor, a tuple of arguments or a dict of keyword arguments. One argument is `(value,)`."
             )
         found, opaque = flatten(inputs)
         self.opaque = {keys.join(keys.INPUT, name): kind for name, kind in opaque.items()}
@@ -154,11 +133,10 @@ class _Builder:
             raise CaseError(
                 f"{self.case.name}: {hook}() returned {type(call).__name__}. Return a module or a function."
             )
-        behind = _modules_behind(call)
-        if len(behind) == 1:
-            (module,) = behind.values()
-        else:
-            module = call = _Function(call, behind)
+        if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
+            remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
+            raise CaseError(f"{self.case.name}: {hook}() returned the class {call.__name__}. Return {remedy}.")
+        module, call = as_module(call)
         for name, tensor in weights.parameters_of(module).items():
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise CaseError(
@@ -233,19 +211,3 @@ class _Builder:
             return placed[id(tensor)]
 
         return map_tensors(convert, inputs), leaves
-
-
-def with_strides(values: Tensor, like: Tensor) -> Tensor:
-    """A copy with `like`'s layout, gaps included: a kernel's test may pass a strided slice on purpose."""
-    if like.layout is not torch.strided or like.is_nested or like.is_contiguous() or _overlaps(like):
-        return values.clone()
-    return torch.empty_strided(like.shape, like.stride(), dtype=values.dtype, device=values.device).copy_(values)
-
-
-def _overlaps(tensor: Tensor) -> bool:
-    reach = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < reach:
-            return True
-        reach += stride * (size - 1)
-    return False

@@ -1,0 +1,49 @@
+"""Finds the weights of a model that is a function, a bound method or a partial."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+
+def as_module(call: Callable[..., Any]) -> tuple[nn.Module, Callable[..., Any]]:
+    """The module that holds a callable's weights, and what to call to run it."""
+    behind = _modules_behind(call)
+    if len(behind) == 1:
+        (module,) = behind.values()
+        return module, call
+    wrapper = _Function(call, behind)
+    return wrapper, wrapper
+
+
+class _Function(nn.Module):
+    """A plain function as a model. Its only weights are those of the modules that it closes over."""
+
+    def __init__(self, function: Callable[..., Any], modules: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.function = function
+        if modules:
+            self.closure = nn.Module()
+        for name, module in modules.items():
+            self.closure.add_module(f"{name}_" if hasattr(self.closure, name) else name, module)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def _modules_behind(call: Any) -> dict[str, nn.Module]:
+    """The modules of a bound method, a partial or a closure. Unseen, their gradients would go unchecked."""
+    if isinstance(call, partial):
+        arguments = {str(index): value for index, value in enumerate(call.args)} | call.keywords
+        return _modules_behind(call.func) | {name: m for name, m in arguments.items() if isinstance(m, nn.Module)}
+    if inspect.isfunction(call):
+        cells = {}
+        for name, cell in zip(call.__code__.co_freevars, call.__closure__ or (), strict=True):
+            with suppress(ValueError):  # A variable that was never assigned.
+                cells[name] = cell.cell_contents
+        return {name: value for name, value in cells.items() if isinstance(value, nn.Module)}
+    owner = call if isinstance(call, nn.Module) else getattr(call, "__self__", None)
+    return {"self": owner} if isinstance(owner, nn.Module) else {}
