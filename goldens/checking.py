@@ -15,7 +15,7 @@ from goldens.capture.deployed import Backend, execute_deployed
 from goldens.capture.run import execute
 from goldens.case import Case
 from goldens.errors import CaseError, ImpossibleLane, MissingGolden
-from goldens.judge.blame import Layer, blame, first_to_differ, judged_layers
+from goldens.judge.blame import Layer, blame, blame_by_reference, first_to_differ, judged_layers
 from goldens.judge.compare import Comparison, Finding, compare
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome
@@ -147,8 +147,8 @@ def judge(
     findings = evidence.findings or comparison.findings
     if verdict == "math" and lane != wide and evidence.findings:
         result.notes.append("the errors are those of the fp64 run")
-    named = [] if case.reference else findings  # With a reference, gradients carry its names and not the model's.
-    return replace(result, verdict=verdict, findings=findings, layers=layers, culprit=blame(layers, named))
+    culprit = blame_by_reference(layers, findings, found.seen.users) if case.reference else blame(layers, findings)
+    return replace(result, verdict=verdict, findings=findings, layers=layers, culprit=culprit)
 
 
 def _passed(case: Case, golden: Golden, lane: Lane, via: str) -> Result:
@@ -179,7 +179,7 @@ def _in_fp64(
     try:
         found = found or (rerun(wide) if rerun else observe(case, wide, golden.tensors, draws=golden.draws))
     except CaseError as error:
-        return str(error).removeprefix(f"{case.name}: ")
+        return error.reason(case.name)
     if found.seen.narrow:
         return f"it runs {found.seen.narrow}"
     return compare(golden, wide, found.tensors, found.ties, kinds)

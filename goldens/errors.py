@@ -8,6 +8,10 @@ class GoldenError(Exception):
 class CaseError(GoldenError):
     """The case is declared wrongly, or its own code raised."""
 
+    def reason(self, case: str) -> str:
+        """The message without the case's name in front."""
+        return str(self).removeprefix(f"{case}: ")
+
 
 class MissingGolden(GoldenError):
     """The golden, or one lane of it, was never recorded."""

@@ -1,17 +1,15 @@
-"""Makes a new golden: finds the truth, calibrates each lane, and refuses what would protect nothing."""
+"""Makes a new golden: finds the truth and calibrates each lane."""
 
 import math
 import statistics
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NoReturn
 
 import torch
 
 from goldens import keys
 from goldens.calibration import Calibrator
-from goldens.capture.run import LOSS
-from goldens.case import Case, suggestion
+from goldens.case import Case
 from goldens.errors import CaseError, Refused
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
@@ -19,6 +17,7 @@ from goldens.judge.summary import Gap, Summary, gap
 from goldens.judge.tolerances import wider
 from goldens.lanes import Lane
 from goldens.observing import Observation, observe
+from goldens.refusals import refuse_blind, refuse_lane, refuse_overflow, refuse_useless_truth
 
 # How far two runs of one model may be apart, relative to the norm. Atomic sums on a GPU stay well below.
 _SAME_RUN = {"fp64": 1e-9, "fp32": 1e-4}
@@ -41,7 +40,7 @@ def home_device(case: Case) -> str:
 def measure(case: Case) -> Golden:
     reference = case.reference is not None
     truth = _find_truth(case, "cpu" if reference else home_device(case), reference)
-    _refuse_useless_truth(case, truth.run.tensors)
+    refuse_useless_truth(case, truth.run.tensors)
     golden = Golden(
         name=case.name,
         torch_version=str(torch.__version__),
@@ -69,7 +68,7 @@ def measure(case: Case) -> Golden:
 
 def calibrated(case: Case, golden: Golden, device: str) -> Golden:
     """The golden with the subject's own noise on a device added to that device's tolerances."""
-    first = Lane(device, "fp32" if "fp64" in golden.impossible else "fp64")
+    first = Lane(device, golden.widest)
     survey = observe(case, first, golden.tensors, draws=golden.draws, survey=True)
     # Rounding is all that may be absorbed, so the fp64 run must still compute the recorded function.
     lenient = replace(
@@ -82,25 +81,22 @@ def calibrated(case: Case, golden: Golden, device: str) -> Golden:
         )
     calibrator = Calibrator(case, golden.tensors, golden.draws, _chooses(survey))
     bounds = dict(golden.bounds)
-    for lane in (
+    lanes = [
         Lane(device, precision) for precision in case.precisions if precision != "fp64" or first.precision == "fp64"
-    ):
+    ]
+    for lane in lanes:
         try:
             own = calibrator.own_run(lane)
         except CaseError:
             if lane.precision in golden.impossible:
                 continue
             raise
-        _refuse_overflow(case, golden, lane, own)
+        refuse_overflow(case, golden, lane, own)
         measured = calibrator.bounds(lane, own, golden.bounds[golden.truth])
         known = bounds.get(str(lane)) or bounds.get(lane.precision) or measured
         bounds[str(lane)] = {key: wider(known[key], measured[key]) for key in measured}
-        _refuse_blind(case, replace(golden, bounds=bounds), lane)
+        refuse_blind(case, replace(golden, bounds=bounds), lane)
     return golden if bounds == golden.bounds else replace(golden, bounds=bounds)
-
-
-def _reason(case: Case, error: CaseError) -> str:
-    return str(error).removeprefix(f"{case.name}: ")
 
 
 def _chooses(run: Observation) -> bool:
@@ -121,7 +117,7 @@ def _find_truth(case: Case, device: str, reference: bool) -> _Truth:
         run = _survey(case, lane, reference)
         no_fp64 = f"it runs {run.seen.narrow}" if run.seen.narrow else None
     except CaseError as error:
-        no_fp64 = _reason(case, error)
+        no_fp64 = error.reason(case.name)
     if no_fp64:
         lane = Lane(device, "fp32")
         try:
@@ -150,10 +146,11 @@ def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict
             traced = observe(case, lane, truth.tensors, draws=truth.seen.drew, trace=True)
             if not differing(traced):
                 return {event.key: summary for event, summary in traced.events.items()}
-    for key in differing(observe(case, lane, truth.tensors, draws=truth.seen.drew, reference=reference)):
+    if unstable := differing(observe(case, lane, truth.tensors, draws=truth.seen.drew, reference=reference)):
         raise Refused(
-            f"{case.name}: two runs give different values for {key}. Something is unseeded (np.random.default_rng(), "
-            "the clock, torch.empty) or keeps state between runs. Seed it, or build it afresh in model() or inputs()."
+            f"{case.name}: two runs give different values for {unstable[0]}. "
+            "Something is unseeded (np.random.default_rng(), the clock, torch.empty) or keeps state between runs. "
+            "Seed it, or build it afresh in model() or inputs()."
         )
     return {}
 
@@ -178,9 +175,9 @@ def _add_lane(case: Case, golden: Golden, truth: _Truth, lane: Lane) -> None:
     except CaseError as error:
         if case.dtypes is not None or not lane.half:
             raise
-        golden.impossible[lane.precision] = _reason(case, error)
+        golden.impossible[lane.precision] = error.reason(case.name)
         return
-    _refuse_overflow(case, golden, lane, own)
+    refuse_overflow(case, golden, lane, own)
     golden.bounds[lane.precision] = truth.calibrator.bounds(lane, own, golden.bounds.get(golden.truth))
     outputs = golden.of_kind(keys.OUTPUT)
     golden.output_dtypes[lane.precision] = {
@@ -189,9 +186,9 @@ def _add_lane(case: Case, golden: Golden, truth: _Truth, lane: Lane) -> None:
     if lane.precision not in case.precisions:
         return
     comparison = compare(golden, lane, own.tensors, own.ties)
-    for change in comparison.setup + comparison.structure:
-        _refuse_lane(case, lane, f"gives other tensors than {golden.truth} does ({change})")
-    _refuse_blind(case, golden, lane)
+    if changes := comparison.setup + comparison.structure:
+        refuse_lane(case, lane, f"gives other tensors than {golden.truth} does ({changes[0]})")
+    refuse_blind(case, golden, lane)
     golden.lanes.append(lane.precision)
     errors = [f.error for f in comparison.findings if golden.tensors[f.key].inexact and not f.remark]
     if lane.precision == "fp32" and errors and statistics.median(errors) > _FAR_FROM_TRUTH:
@@ -218,43 +215,10 @@ def _with_subject_traces(case: Case, golden: Golden) -> Golden:
         except CaseError as error:
             if case.dtypes is not None or not lane.half:
                 raise
-            impossible[precision] = _reason(case, error)
+            impossible[precision] = error.reason(case.name)
         bounds[precision] = known | {key: measured.get(key, Gap(math.inf, math.inf)) for key in traces}
     lanes = [precision for precision in golden.lanes if precision not in impossible]
     draws = golden.draws or subject.run.seen.drew
     return replace(
         golden, tensors=golden.tensors | traces, bounds=bounds, impossible=impossible, lanes=lanes, draws=draws
     )
-
-
-def _refuse_useless_truth(case: Case, tensors: dict[str, Summary]) -> None:
-    results = {key: summary for key, summary in tensors.items() if keys.kind_of(key) in keys.RESULTS}
-    outputs = [s for key, s in results.items() if keys.kind_of(key) == keys.OUTPUT and s.size]
-    if not outputs:
-        raise Refused(f"{case.name}: the model returned no values. Return tensors, or choose them with outputs().")
-    for key in (key for key, summary in results.items() if summary.non_finite.nan and "nan" not in case.allow):
-        raise Refused(f"{case.name}: {key} holds NaN. Fix the model or its inputs, or declare allow=['nan'].")
-    # A loss can be far from zero when all that the model gave it is zero.
-    own = [s for s in outputs if not (case.loss and s is results[keys.join(keys.OUTPUT, LOSS)])] or outputs
-    if "zeros" not in case.allow and not any(summary.norm or any(summary.non_finite) for summary in own):
-        raise Refused(f"{case.name}: every output is zero. Change the inputs or the seed, or declare allow=['zeros'].")
-    for pattern in (p for p in case.widen if not any(keys.matches(p, key) for key in results)):
-        raise CaseError(f"{case.name}: widen names {pattern!r}, which matches no tensor.{suggestion(pattern, results)}")
-
-
-def _refuse_lane(case: Case, lane: Lane, problem: str, remedy: str = "") -> NoReturn:
-    leave_out = "Set autocast=False" if lane.autocast else f"Leave {lane.dtype} out of the case's dtypes"
-    raise Refused(f"{case.name}: the {lane.precision} lane {problem}. {leave_out}{remedy}.")
-
-
-def _refuse_overflow(case: Case, golden: Golden, lane: Lane, own: Observation) -> None:
-    for key, truth in golden.of_kind(*keys.RESULTS).items():
-        found = own.tensors.get(key, truth)
-        if found.shape == truth.shape and found.non_finite != truth.non_finite and "overflow" not in case.allow:
-            _refuse_lane(case, lane, f"overflows or gives NaN in {key}", ", or declare allow=['overflow']")
-
-
-def _refuse_blind(case: Case, golden: Golden, lane: Lane) -> None:
-    blind, judged = golden.reach(golden.bounds_for(lane))
-    if judged and len(blind) == judged:
-        _refuse_lane(case, lane, "is so noisy that zeros would pass for every tensor", ", or use a smaller model")

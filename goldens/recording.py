@@ -105,7 +105,7 @@ def _calls_differ(case: Case, golden: Golden) -> bool:
     stored = golden.of_kind(keys.TRACE)
     if not stored:
         return False
-    lane = Lane(home_device(case), "fp32" if "fp64" in golden.impossible else "fp64")
+    lane = Lane(home_device(case), golden.widest)
     if lane.precision not in golden.bounds:
         return False
     run = observe(case, lane, golden.tensors, draws=golden.draws, trace=True)
@@ -133,12 +133,14 @@ def _refreshed(case: Case, old: Golden, force: bool, accept_precision: bool, det
         "the lanes differ": asked != set(old.lanes),
     }
     reason = next((reason for reason, holds in reasons.items() if holds), None)
-    if reason is None and not _calls_differ(case, old):
+    # The traces of a model that fails its reference would replace those that can name the culprit.
+    if reason is None and (not _calls_differ(case, old) or _reference_failures(case, old)):
         return old
     new = measure(case)
-    for precision in (p for p in old.lanes if p in new.impossible and p in case.precisions and not accept_precision):
+    lost = [precision for precision in old.lanes if precision in new.impossible and precision in case.precisions]
+    if lost and not accept_precision:
         raise Refused(
-            f"{case.name}: its {precision} lane would be lost: {new.impossible[precision]}. If that is intended: {flag}"
+            f"{case.name}: its {lost[0]} lane would be lost: {new.impossible[lost[0]]}. If that is intended: {flag}"
         )
     details.append(f"recorded again because {reason or 'the module calls differ'}")
     extras = {column: bounds for column, bounds in old.bounds.items() if column not in new.bounds and " " in column}
@@ -180,6 +182,12 @@ def _remarks(golden: Golden) -> list[str]:
             if lane != "fp64" or golden.truth == "fp64"
         ),
     ]
+    gradients = golden.of_kind(*keys.GRADIENTS).values()
+    if gradients and all(summary.shape is None for summary in gradients):
+        remarks.append(
+            "no gradient was computed, so only the forward pass is checked. "
+            "Look for detach() or no_grad(), or declare gradients='none'"
+        )
     for precision in golden.lanes:
         blind, judged = golden.reach(golden.widened(precision))
         if blind:

@@ -33,6 +33,11 @@ class Golden:
     """Ratio, low and high, by kind of hardware and then by what was timed ("cpu fp32 forward")."""
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def widest(self) -> str:
+        """The widest precision that the subject runs in. With a reference, the truth may be wider."""
+        return "fp32" if "fp64" in self.impossible else "fp64"
+
     def can_check(self, lane: Lane) -> bool:
         return lane.precision in self.lanes or str(lane) in self.bounds
 
