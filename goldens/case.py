@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from goldens.errors import CaseError
-from goldens.lanes import AUTOCAST, DTYPES, PRECISIONS, device_name, precision_of
+from goldens.lanes import AUTOCAST, DTYPES, PRECISIONS, Lane, device_name, precision_of
 
 ALLOWANCES = ("nan", "overflow", "zeros")
 HOOKS = ("model", "inputs", "reference", "weight_map", "outputs", "loss", "cast")
@@ -53,6 +53,10 @@ class Case:
     def precisions(self) -> tuple[str, ...]:
         plain = set(DTYPES) if self.dtypes is None else set(map(precision_of, self.dtypes))
         return tuple(name for name in PRECISIONS if name in plain or (self.autocast and name in AUTOCAST))
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return [Lane(device, precision) for device in self.devices for precision in self.precisions]
 
     @property
     def stored_options(self) -> dict[str, Any]:
@@ -114,8 +118,7 @@ class Case:
             device_name(device)
 
     def _check_timing(self) -> None:
-        kinds = [device.partition(":")[0] for device in self.devices]
-        lanes = [f"{kind} {precision}" for kind in kinds for precision in self.precisions]
+        lanes = [str(lane) for lane in self.lanes]
         if not isinstance(self.timing, Mapping) or not all(
             lane in lanes and (limit is None or (_is_finite(limit) and limit > 0))
             for lane, limit in self.timing.items()

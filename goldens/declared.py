@@ -43,7 +43,7 @@ class Declared:
 
 
 def checks_of(case: Case, backends: list[Backend]) -> list[Check]:
-    lanes = [Lane(device, precision) for device in case.devices for precision in case.precisions]
+    lanes = case.lanes
     checks = [Check(lane, "", partial(check_lane, case, lane=lane)) for lane in lanes]
     if case.compile:
         # fp64 needs the widening mode, and no mode may be active in a compiled run.
@@ -63,9 +63,10 @@ def parallel_checks_of(case: Case, parallel: object, owner: type) -> list[Check]
         not isinstance(way, type) and hasattr(way, "ranks") and hasattr(way, "check") for way in parallel
     ):
         raise CaseError(f"{case.name}: parallel must be a list such as [goldens.distributed.DDP()].")
-    lanes = [Lane(device, precision) for device in case.devices for precision in case.precisions]
     return [
-        Check(lane, way.name, partial(way.check, case, lane=lane, owner=owner)) for way in parallel for lane in lanes
+        Check(lane, way.name, partial(way.check, case, lane=lane, owner=owner))
+        for way in parallel
+        for lane in case.lanes
     ]
 
 

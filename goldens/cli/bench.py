@@ -29,7 +29,7 @@ from goldens.errors import GoldenError
 from goldens.lanes import Lane, require_device
 from goldens.paths import project_root
 from goldens.report.text import printable
-from goldens.timing.cases import FORWARD, STEP, workload
+from goldens.timing.cases import passes_of, workload
 from goldens.timing.gate import allowed_ratio, gate
 from goldens.timing.ratio import elapsed, ratio_of_timers
 
@@ -154,8 +154,7 @@ def _serve_samples(emit: Emit, tree: Tree, source: Source, name: str, lane: Lane
         case = subject.case
         inputs = {key: t for key, t in subject.setup.items() if keys.kind_of(key) == keys.INPUT and t is not None}
         runnable = compiled(subject) if case.compile else subject
-        parts = (FORWARD,) if case.gradients == "none" else (FORWARD, STEP)
-        workloads = {part: workload(runnable, part) for part in parts}
+        workloads = {part: workload(runnable, part) for part in passes_of(case)}
         for first_run in workloads.values():
             first_run()  # A model may import as it runs.
         tree.require_own_modules()

@@ -28,11 +28,14 @@ class TimingResult:
         return self.message
 
 
+def passes_of(case: Case) -> tuple[str, ...]:
+    return (FORWARD,) if case.gradients == "none" else (FORWARD, STEP)
+
+
 def timed(case: Case) -> list[tuple[Lane, str]]:
     """Every lane and pass that the case times."""
-    passes = (FORWARD,) if case.gradients == "none" else (FORWARD, STEP)
-    devices = {device.partition(":")[0]: device for device in case.devices}
-    return [(Lane(devices[name.split()[0]], name.split()[1]), part) for name in case.timing for part in passes]
+    lanes = {str(lane): lane for lane in case.lanes}
+    return [(lanes[name], part) for name in case.timing for part in passes_of(case)]
 
 
 def workload(subject: Subject, part: str) -> Callable[[], object]:
