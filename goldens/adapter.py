@@ -96,6 +96,11 @@ def incompleteness(cls: type[GoldenCase]) -> str | None:
     return f"{cls.__name__} tests nothing: define {' and '.join(missing)}." if missing else None
 
 
+def has_model(cls: type[GoldenCase]) -> bool:
+    """False for a case whose golden is data."""
+    return "model" in cls._golden_needs
+
+
 def declared_by(cls: type[GoldenCase]) -> list[Declared]:
     return cls._golden_cases
 
@@ -144,9 +149,10 @@ def _reject_typos(cls: type, options: Mapping[str, Any]) -> None:
                 f"Write `class {cls.__name__}(..., {name}=...)`."
             )
         if callable(value) and name not in HOOKS and not name.startswith("_"):
-            for hook in difflib.get_close_matches(name, [h for h in HOOKS if not hasattr(cls, h)], n=1, cutoff=0.87):
+            undefined = [hook for hook in HOOKS if not hasattr(cls, hook)]
+            if close := difflib.get_close_matches(name, undefined, n=1, cutoff=0.87):
                 raise CaseError(
-                    f"{cls.__name__}: did you mean {hook}() rather than {name}()? If not, name it _{name}()."
+                    f"{cls.__name__}: did you mean {close[0]}() rather than {name}()? If not, name it _{name}()."
                 )
 
 

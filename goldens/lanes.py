@@ -77,6 +77,8 @@ def require_device(name: str) -> None:
 def required() -> frozenset[str]:
     """The devices and back ends whose absence GOLDENS_REQUIRE turns from a skip into a failure."""
     names = frozenset(os.environ.get("GOLDENS_REQUIRE", "").lower().replace(",", " ").split())
-    for name in names & {"1", "true", "yes", "on", "gpu", "all"}:
-        raise GoldenError(f"GOLDENS_REQUIRE={name} names no device or back end. Use, for example, cuda or cuda,onnx.")
+    if vague := names & {"1", "true", "yes", "on", "gpu", "all"}:
+        raise GoldenError(
+            f"GOLDENS_REQUIRE={min(vague)} names no device or back end. Use, for example, cuda or cuda,onnx."
+        )
     return names

@@ -27,6 +27,19 @@ def _paired(subject: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> d
     return pairs
 
 
+def _origins(tensor: Tensor) -> set[int]:
+    """The ids of a tensor and of the leaves that it was computed from."""
+    found, seen, waiting = {id(tensor)}, set(), [tensor.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                found.add(id(node.variable))
+    return found
+
+
 class ReferenceLink:
     def __init__(self, case: Case, reference: nn.Module, subject: nn.Module) -> None:
         self._parameters, self._buffers = parameters_of(reference), buffers_of(reference)
@@ -35,11 +48,12 @@ class ReferenceLink:
         if case.weight_map:
             with user_code(case, "weight_map()"):
                 mapped = dict(case.weight_map(self._parameters | self._buffers))
-        for name in sorted(mapped.keys() - parameters.keys() - buffers.keys()):
-            raise CaseError(f"{case.name}: weight_map() returned {name!r}, which is not a weight of the model.")
-        for name in (name for name, value in mapped.items() if not isinstance(value, Tensor)):
-            kind = type(mapped[name]).__name__
-            raise CaseError(f"{case.name}: weight_map() returned a {kind} for {name!r}. Return a tensor.")
+        if unknown := mapped.keys() - parameters.keys() - buffers.keys():
+            raise CaseError(f"{case.name}: weight_map() returned {min(unknown)!r}, which is not a weight of the model.")
+        for name, value in mapped.items():
+            if not isinstance(value, Tensor):
+                kind = type(value).__name__
+                raise CaseError(f"{case.name}: weight_map() returned a {kind} for {name!r}. Return a tensor.")
         guessed = self._parameters
         if case.weight_map:
             guessed = {name: tensor for name, tensor in guessed.items() if name in parameters}
@@ -53,6 +67,15 @@ class ReferenceLink:
                     f"{case.name}: the reference has no weight of shape {list(tensor.shape)} for the model's {name!r}. "
                     "Define weight_map() to make the model's weights from the reference's."
                 )
+
+    def users(self) -> dict[str, list[str]]:
+        """For each of the reference's weights and buffers, the subject's that are made from it."""
+        names = {id(tensor): name for name, tensor in (self._parameters | self._buffers).items()}
+        users = defaultdict(list)
+        for name, source in self._sources.items():
+            for origin in _origins(source) & names.keys():
+                users[names[origin]].append(name)
+        return dict(users)
 
     def gradients(self, of_subject: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
         """Carry gradients back through the mapping, which may have joined or transposed weights."""

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from unittest import SkipTest
 
+from goldens.adapter import has_model
 from goldens.auditing import audit
 from goldens.checking import load_golden, precheck
 from goldens.cli import arguments
@@ -77,7 +78,7 @@ def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:
     def action(declared: Declared) -> Audit:
         case, usable, reason = declared.case, [], ""
         golden = load_golden(case, declared.path)
-        if "model" not in found.owner._golden_needs:
+        if not has_model(found.owner):
             raise SkipTest("its golden is data, with no model to plant a fault in")
         for lane in lanes:
             try:

@@ -42,8 +42,8 @@ def _named(target: str) -> list[tuple[Golden, Path]]:
         return [(load(Path(target)), Path(target))]
     with Pool() as pool:
         entries = read_catalogue(pool.first, root, [target]).entries
-    for entry in (entry for entry in entries if not entry.path.exists()):
-        raise MissingGolden(printable(f"{entry.name} has no golden yet. Record it: {record_command(entry.name)}"))
+    if missing := [entry.name for entry in entries if not entry.path.exists()]:
+        raise MissingGolden(printable(f"{missing[0]} has no golden yet. Record it: {record_command(missing[0])}"))
     return [(load(entry.path), entry.path) for entry in entries]
 
 

@@ -22,8 +22,8 @@ def split_batch(subject: Subject, batch_dim: BatchDim, rank: int, ranks: int) ->
     map_tensors(tensors.setdefault, subject.inputs)
     name = subject.case.name
     named = batch_dim if isinstance(batch_dim, Mapping) else dict.fromkeys(tensors, batch_dim)
-    for unknown in sorted(map(repr, named.keys() - tensors.keys())):
-        raise CaseError(f"{name}: batch_dim names {unknown}, but the inputs are {', '.join(map(repr, tensors))}.")
+    if unknown := sorted(map(repr, named.keys() - tensors.keys())):
+        raise CaseError(f"{name}: batch_dim names {unknown[0]}, but the inputs are {', '.join(map(repr, tensors))}.")
     dims = {key: dim for key in tensors if (dim := named.get(key, 0)) is not None and dim < tensors[key].dim()}
     size = next((tensors[key].shape[dim] for key, dim in dims.items()), 0)
     if size < ranks:
