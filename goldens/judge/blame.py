@@ -91,3 +91,24 @@ def blame(layers: Sequence[Layer], findings: Sequence[Finding]) -> str | None:
     names = [keys.name_of(key) for key in failed]
     owners = [owner([name], called) for name in names]
     return owners[0] if len(set(owners)) == 1 else owner(names, called)
+
+
+def blame_by_reference(
+    layers: Sequence[Layer], findings: Sequence[Finding], users: Mapping[str, Sequence[str]]
+) -> str | None:
+    """`blame` for findings that carry the reference's names. `users` gives the model's names for each."""
+    if first := first_to_differ(layers):
+        return first[0]
+    failed = [finding for finding in findings if not finding.ok]
+    if any(keys.name_of(finding.key) not in users for finding in failed):
+        return None
+    renamed = [
+        replace(finding, key=keys.join(keys.kind_of(finding.key), name))
+        for finding in failed
+        for name in users[keys.name_of(finding.key)]
+    ]
+    culprit = blame(layers, renamed)
+    # The traces are the model's own, and may hold a fault. A module is known to have received the right gradient
+    # only if it handed one on, to tensors that match the reference's.
+    handed_on = {layer.event.call.module for layer in layers if layer.event.phase == keys.GRAD_RETURNED}
+    return culprit if culprit in handed_on else None
