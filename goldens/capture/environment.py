@@ -65,6 +65,15 @@ def plain_dropout_kernels(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def differentiable_rnns(model: nn.Module) -> Iterator[None]:
+    """cuDNN's RNNs have no backward pass in eval mode."""
+    with ExitStack() as stack:
+        if any(isinstance(module, nn.RNNBase) and not module.training for module in model.modules()):
+            _override(stack, torch.backends.cudnn, "enabled", False)
+        yield
+
+
 def _override(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from goldens import keys
 from goldens.capture import weights
-from goldens.capture.environment import isolated, reseed
+from goldens.capture.environment import differentiable_rnns, isolated, reseed
 from goldens.capture.functions import as_module
 from goldens.capture.precision import true_fp64
 from goldens.capture.randomness import portable_randomness
@@ -85,6 +85,8 @@ def _prepared(case: Case, lane: Lane, reference: bool, jitter: Jitter | None, ca
         with user_code(case, f"moving the model to {lane.device}"):
             module.to(lane.device)
             module.train(case.train)
+        if case.gradients != "none":
+            stack.enter_context(differentiable_rnns(module))
         inputs, leaves = builder.place(inputs)
         reseed(case.seed, "run", lane.device)
         yield Subject(case, lane, module, call, inputs, leaves, setup, ties, link, builder.uncovered, builder.opaque)

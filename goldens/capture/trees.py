@@ -103,6 +103,8 @@ def map_tensors(convert: Callable[[str, Tensor], Any], value: Any, path: str = "
             return value
         items = list(_attributes(value).items())
     children = {key: map_tensors(convert, child, _child_path(path, key)) for key, child in items}
+    if isinstance(value, nn.utils.rnn.PackedSequence):  # torch refuses these on any device but the CPU.
+        children["batch_sizes"] = value.batch_sizes
     if all(children[key] is child for key, child in items):
         return value
     if isinstance(value, Sequence):

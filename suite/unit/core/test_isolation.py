@@ -164,6 +164,25 @@ class DeviceTest(CoreTest):
             for key in ("output", "grad 0.weight", "input_grad 0", "buffer 1.running_var"):
                 self.assertEqual((tensors[key].device.type, tensors[key].dtype), ("meta", lane.dtype), key)
 
+    def test_a_recurrent_layer_in_eval_mode_is_kept_from_cudnn(self):
+        for model, options, enabled in (
+            (lambda: nn.LSTM(8, 4), {}, False),
+            (lambda: nn.Sequential(nn.Linear(8, 8), nn.GRU(8, 4)), {"gradients": "parameters"}, False),
+            (lambda: nn.LSTM(8, 4), {"train": True}, True),
+            (lambda: nn.LSTM(8, 4), {"gradients": "none"}, True),
+            (small_net, {}, True),
+        ):
+            with self.subTest(options=options, enabled=enabled):
+                case = small_case(model, **options)
+                self.assertIs(with_subject(case, Lane("cpu", "fp32"), lambda _: torch.backends.cudnn.enabled), enabled)
+                self.assertTrue(torch.backends.cudnn.enabled)
+
+    def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(self):
+        case = small_case(nn.Identity, lambda: (nn.utils.rnn.pack_sequence([torch.randn(3, 8), torch.randn(2, 8)]),))
+        (packed,) = with_subject(case, Lane("meta", "fp32"), lambda subject: subject.inputs)
+        self.assertTrue(packed.data.is_meta)
+        self.assertEqual(packed.batch_sizes.tolist(), [2, 2, 1])
+
     def test_an_absent_device_is_unavailable(self):
         self.record(small_case())
         with (
