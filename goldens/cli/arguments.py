@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from goldens.errors import GoldenError
-from goldens.lanes import DTYPES, PRECISIONS, device_name
+from goldens.lanes import DTYPES, PRECISIONS, Lane, device_name
 
 _TORCH_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
 
@@ -24,6 +24,17 @@ class Shard:
 
 def add_cases(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help="a case's or class's name; * is a wildcard")
+
+
+def add_lanes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", action="append", type=device, help="only this device; may be repeated")
+    parser.add_argument("--dtype", action="append", type=precision, help="only this dtype, such as fp32")
+
+
+def selects(options: argparse.Namespace, lane: Lane) -> bool:
+    """Whether the arguments of `add_lanes` let a lane through."""
+    on_device = not options.device or lane.device in options.device or lane.device_type in options.device
+    return on_device and (not options.dtype or lane.precision in options.dtype)
 
 
 def add_scale(parser: argparse.ArgumentParser) -> None:

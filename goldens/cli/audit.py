@@ -14,7 +14,7 @@ from goldens.cli.discovery import Found
 from goldens.cli.fixtures import with_fixtures
 from goldens.cli.pool import Job, Pool, Runner
 from goldens.cli.summary import print_problems, printable_lines, problem_count, skip_lines
-from goldens.cli.worker import Crashed, Emit
+from goldens.cli.worker import Emit
 from goldens.declared import Declared
 from goldens.errors import GoldenError, ImpossibleLane, Unavailable
 from goldens.judge.sensitivity import Audit
@@ -28,8 +28,7 @@ Ending = Audit | SkipTest | GoldenError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_cases(parser)
-    parser.add_argument("--device", action="append", type=arguments.device, help="only this device; may be repeated")
-    parser.add_argument("--dtype", action="append", type=arguments.precision, help="only this dtype, such as fp32")
+    arguments.add_lanes(parser)
     arguments.add_scale(parser)
 
 
@@ -38,12 +37,7 @@ def run(options: argparse.Namespace) -> int:
     endings: dict[str, Ending] = {}
 
     def audit_one(name: str, lanes: list[Lane], runner: Runner) -> None:
-        try:
-            endings[name] = runner.run(_audit_case, name, lanes)
-        except Crashed as crash:
-            endings[name] = GoldenError(f"{name}: its process {crash}")
-        except (GoldenError, SkipTest) as error:
-            endings[name] = error
+        endings[name] = runner.attempt(_audit_case, name, lanes)
 
     with Pool(options.jobs) as pool:
         catalogue = read_catalogue(pool.first, project_root(Path.cwd()), options.cases)
@@ -66,12 +60,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _lanes(entry: Entry, options: argparse.Namespace) -> list[Lane]:
-    return [
-        lane
-        for lane in dict.fromkeys(test.lane for test in entry.tests if test.label == str(test.lane))
-        if (not options.device or {lane.device, lane.device_type} & set(options.device))
-        and (not options.dtype or lane.precision in options.dtype)
-    ]
+    eager = dict.fromkeys(test.lane for test in entry.tests if test.label == str(test.lane))
+    return [lane for lane in eager if arguments.selects(options, lane)]
 
 
 def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:

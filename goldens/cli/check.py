@@ -23,8 +23,7 @@ _STDOUT = "-"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_cases(parser)
-    parser.add_argument("--device", action="append", type=arguments.device, help="only this device; may be repeated")
-    parser.add_argument("--dtype", action="append", type=arguments.precision, help="only this dtype, such as fp32")
+    arguments.add_lanes(parser)
     parser.add_argument("--html", metavar="FILE", help="write the results as one page")
     parser.add_argument(
         "--json",
@@ -74,8 +73,7 @@ def _require_report_file(file: str, catalogue: Catalogue) -> None:
 
 def _chosen(entries: Sequence[Entry], options: argparse.Namespace) -> list[tuple[str, list[Test]]]:
     def wanted(test: Test) -> bool:
-        on_device = not options.device or {test.lane.device, test.lane.device_type} & set(options.device)
-        return bool(on_device) and (not options.dtype or test.lane.precision in options.dtype)
+        return arguments.selects(options, test.lane)
 
     chosen = [(entry.name, tests) for entry in entries if (tests := list(filter(wanted, entry.tests)))]
     if not chosen:

@@ -6,13 +6,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+from unittest import SkipTest
 
 import torch
 from tqdm import tqdm
 
 from goldens.cli.catalogue import Source, find_case
-from goldens.cli.worker import Emit, Worker
+from goldens.cli.worker import Crashed, Emit, Worker
+from goldens.errors import GoldenError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,15 @@ class Runner:
     def run(self, function: Callable[..., Any], name: str, *arguments: Any, on_event: Emit = lambda event: None) -> Any:
         """Call `function(emit, found, *arguments)` in the worker, for the case of that name."""
         return self.worker.call(_on_case, self.source, name, self.sharers, function, arguments, on_event=on_event)
+
+    def attempt(self, function: Callable[..., T], name: str, *arguments: Any) -> T | SkipTest | GoldenError:
+        """As `run`, but a skip, an error or a crash is returned, so that the other cases go on."""
+        try:
+            return self.run(function, name, *arguments)
+        except Crashed as crash:
+            return GoldenError(f"{name}: its process {crash}")
+        except (GoldenError, SkipTest) as error:
+            return error
 
 
 @dataclass(frozen=True)

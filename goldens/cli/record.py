@@ -14,7 +14,7 @@ from goldens.cli.discovery import Found
 from goldens.cli.fixtures import with_fixtures
 from goldens.cli.pool import Job, Pool, Runner
 from goldens.cli.summary import print_problems, printable_lines, problem_count, short_path, skip_lines
-from goldens.cli.worker import Crashed, Emit
+from goldens.cli.worker import Emit
 from goldens.declared import Declared
 from goldens.errors import GoldenError, Unavailable
 from goldens.lanes import require_device, required
@@ -44,12 +44,7 @@ def run(options: argparse.Namespace) -> int:
     endings: dict[str, Ending] = {}
 
     def record_one(name: str, runner: Runner) -> None:
-        try:
-            endings[name] = runner.run(_record_case, name, flags)
-        except Crashed as crash:
-            endings[name] = GoldenError(f"{name}: its process {crash}")
-        except (GoldenError, SkipTest) as error:
-            endings[name] = error
+        endings[name] = runner.attempt(_record_case, name, flags)
 
     with Pool(options.jobs) as pool:
         if options.calibrate:
