@@ -45,4 +45,5 @@ def refuse_overflow(case: Case, golden: Golden, lane: Lane, own: Observation) ->
 def refuse_blind(case: Case, golden: Golden, lane: Lane) -> None:
     blind, judged = golden.reach(golden.bounds_for(lane))
     if judged and len(blind) == judged:
-        refuse_lane(case, lane, "is so noisy that zeros would pass for every tensor", ", or use a smaller model")
+        remedy = ", use a smaller model, or keep large values such as float timesteps in fp32 with cast()"
+        refuse_lane(case, lane, "is so noisy that zeros would pass for every tensor", remedy)
