@@ -82,7 +82,7 @@ class Case:
             if isinstance(value, torch.nn.Module) or not (callable(value) or (optional and value is None)):
                 raise CaseError(
                     f"{self.name}: {hook} must be a function, not a {type(value).__name__}. "
-                    f"Each run calls it afresh: write {hook}=lambda: ..."
+                    f"Each run calls it afresh: write a method in a GoldenCase, or {hook}=lambda: ... in a Case."
                 )
         if self.weight_map and not self.reference:
             raise CaseError(f"{self.name}: weight_map maps the reference's weights, so the case needs a reference.")

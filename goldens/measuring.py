@@ -158,6 +158,11 @@ def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict
 def _notes(truth: _Truth) -> list[str]:
     seen = truth.run.seen
     notes = [f"{key} ({kind}) cannot be opened, so it is not checked" for key, kind in seen.opaque.items()]
+    if seen.strays:
+        notes.append(
+            f"the model does not hold {seen.strays} of the parameters in use, so they are not seeded, cast or checked. "
+            "Build them in model() as part of one module, with nn.ModuleList for a list"
+        )
     if truth.no_fp64:
         notes.append(f"the truth is the fp32 run, since there is no fp64 one: {truth.no_fp64}")
     if seen.uncovered:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from goldens.capture.user_code import user_code
-from goldens.capture.weights import buffers_of, parameters_of
+from goldens.capture.weights import buffers_of, origins_of, parameters_of
 from goldens.case import Case
 from goldens.errors import CaseError
 
@@ -25,19 +25,6 @@ def _paired(subject: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> d
         if name not in pairs and spare[tensor.shape]:
             pairs[name] = spare[tensor.shape].pop(0)
     return pairs
-
-
-def _origins(tensor: Tensor) -> set[int]:
-    """The ids of a tensor and of the leaves that it was computed from."""
-    found, seen, waiting = {id(tensor)}, set(), [tensor.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                found.add(id(node.variable))
-    return found
 
 
 class ReferenceLink:
@@ -73,8 +60,9 @@ class ReferenceLink:
         names = {id(tensor): name for name, tensor in (self._parameters | self._buffers).items()}
         users = defaultdict(list)
         for name, source in self._sources.items():
-            for origin in _origins(source) & names.keys():
-                users[names[origin]].append(name)
+            for origin in map(id, origins_of([source])):
+                if origin in names:
+                    users[names[origin]].append(name)
         return dict(users)
 
     def gradients(self, of_subject: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:

@@ -34,6 +34,8 @@ class Seen:
     """The first operation that kept an fp64 run from being one."""
     uncovered: set[str] = field(default_factory=set)
     opaque: dict[str, str] = field(default_factory=dict)
+    strays: int = 0
+    """How many parameters a survey found in use outside the model."""
     users: dict[str, list[str]] = field(default_factory=dict)
     """The model's weights that each of the reference's goes into."""
 
@@ -158,6 +160,7 @@ def execute(
             if tracer:
                 tracer.end_forward()
             roots = backward_roots(subject, outputs)
+            strays = weights.count_strays(subject.module, roots.values()) if survey else 0
             backward(subject, roots, upstream_gradients(subject, roots))
             if tracer:
                 tracer.end_backward()
@@ -171,6 +174,7 @@ def execute(
         narrow=widening.narrow[0] if widening and widening.narrow else None,
         uncovered=subject.uncovered | (randomness.uncovered if randomness else set()),
         opaque=subject.opaque | {keys.join(keys.OUTPUT, name): kind for name, kind in opaque.items()},
+        strays=strays,
         users=subject.link.users() if subject.link else {},
     )
     return Capture(collect(subject, outputs), subject.ties, seen)

@@ -17,7 +17,10 @@ _LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for nam
 def describe_exception(error: BaseException) -> str:
     """The type, the first line of the message, and the innermost place in the user's own files."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))] or frames
+    frames = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
+    # A dataclass's generated code is in "<string>".
+    own = [frame for frame in own if frame.filename != "<string>"] or own or frames
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     # A golden may store this text, and an address would make equal recordings differ.
     message = re.sub(r" at 0x[0-9a-fA-F]+", "", str(error).strip().partition("\n")[0])[:300]

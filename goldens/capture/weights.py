@@ -1,7 +1,7 @@
 """A model's parameters and buffers: their names, their seeded values, and jitter."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -123,3 +123,23 @@ def borrowed(model: nn.Module, overwritten: set[int]) -> Iterator[None]:
                 tensor.data, tensor.grad = data, grad
         for module, training in modes:
             module.training = training
+
+
+def origins_of(tensors: Collection[Tensor]) -> list[Tensor]:
+    """The leaves that these tensors are, or were computed from."""
+    found = [tensor for tensor in tensors if tensor.grad_fn is None]
+    seen, waiting = set(), [tensor.grad_fn for tensor in tensors]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if not node.next_functions and hasattr(node, "variable"):
+                found.append(node.variable)
+    return found
+
+
+def count_strays(module: nn.Module, outputs: Collection[Tensor]) -> int:
+    """How many parameters the outputs depend on that the module does not hold."""
+    held = set(map(id, module.parameters()))
+    return sum(isinstance(leaf, nn.Parameter) and id(leaf) not in held for leaf in origins_of(outputs))

@@ -54,6 +54,18 @@ class FirstAttempts(FolderTest):
         goldens.record(case, self.path)
         self.assertTrue(goldens.check(case, self.path, dtype=torch.bfloat16).ok)
 
+    def test_recording_says_when_weights_are_outside_the_model(self):
+        def model():
+            holder = SimpleNamespace(net=nn.Linear(8, 4))
+            return lambda x: holder.net(x)
+
+        self.assertIn("does not hold 2 of the parameters", str(goldens.record(small_case(model), self.path, WIDE)))
+        self.assertNotIn("does not hold", str(goldens.record(small_case(), self.folder / "held.h5", WIDE)))
+
+    def test_an_error_is_not_placed_in_the_code_that_calls_the_case(self):
+        with self.assertRaisesRegex(goldens.GoldenError, r"inputs\(\) raised TypeError.*'self'$"):
+            goldens.record(small_case(inputs=lambda self: None), self.path)
+
     def test_recording_says_when_no_gradient_flows(self):
         for options, said in (
             ({"loss": lambda output, _: output.detach().sum()}, True),
