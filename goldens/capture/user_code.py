@@ -16,8 +16,8 @@ _LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for nam
 
 def describe_exception(error: BaseException) -> str:
     """The type, the first line of the message, and the innermost place in the user's own files."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frames = [frame for frame in frames if Path(frame.filename).parent != Path(__file__).parent]
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if Path(frame.filename).parent != Path(__file__).parent]
     own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
     # A dataclass's generated code is in "<string>".
     own = [frame for frame in own if frame.filename != "<string>"] or own or frames
