@@ -17,7 +17,7 @@ from goldens.judge.summary import Gap, Summary, gap
 from goldens.judge.tolerances import wider
 from goldens.lanes import Lane
 from goldens.observing import Observation, observe
-from goldens.refusals import refuse_blind, refuse_lane, refuse_overflow, refuse_useless_truth
+from goldens.refusals import refuse_blind, refuse_lane, refuse_more_than_noise, refuse_overflow, refuse_useless_truth
 
 # How far two runs of one model may be apart, relative to the norm. Atomic sums on a GPU stay well below.
 _SAME_RUN = {"fp64": 1e-9, "fp32": 1e-4}
@@ -66,7 +66,7 @@ def measure(case: Case) -> Golden:
     return golden
 
 
-def calibrated(case: Case, golden: Golden, device: str) -> Golden:
+def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool = False) -> Golden:
     """The golden with the subject's own noise on a device added to that device's tolerances."""
     first = Lane(device, golden.widest)
     survey = observe(case, first, golden.tensors, draws=golden.draws, survey=True)
@@ -92,6 +92,8 @@ def calibrated(case: Case, golden: Golden, device: str) -> Golden:
                 continue
             raise
         refuse_overflow(case, golden, lane, own)
+        if not accept_precision:
+            refuse_more_than_noise(case, lenient if lane.precision == "fp64" else golden, lane, own)
         measured = calibrator.bounds(lane, own, golden.bounds[golden.truth])
         known = bounds.get(str(lane)) or bounds.get(lane.precision) or measured
         bounds[str(lane)] = {key: wider(known[key], measured[key]) for key in measured}

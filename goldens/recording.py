@@ -58,7 +58,7 @@ def record(
     details: list[str] = []
     golden = _refreshed(case, old, force, accept_precision, details) if old else measure(case)
     if calibrate:
-        golden = calibrated(case, golden, device_name(calibrate))
+        golden = calibrated(case, golden, device_name(calibrate), accept_precision)
     if timings:
         golden = with_timings(case, golden, details)
     failures = _reference_failures(case, golden)

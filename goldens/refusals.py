@@ -6,10 +6,12 @@ from goldens import keys
 from goldens.capture.run import LOSS
 from goldens.case import Case, suggestion
 from goldens.errors import CaseError, Refused
+from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
 from goldens.judge.summary import Summary
 from goldens.lanes import Lane
 from goldens.observing import Observation
+from goldens.report.text import record_command
 
 
 def refuse_useless_truth(case: Case, tensors: dict[str, Summary]) -> None:
@@ -40,6 +42,19 @@ def refuse_overflow(case: Case, golden: Golden, lane: Lane, own: Observation) ->
         found = own.tensors.get(key, truth)
         if found.shape == truth.shape and found.non_finite != truth.non_finite and "overflow" not in case.allow:
             refuse_lane(case, lane, f"overflows or gives NaN in {key}", ", or declare allow=['overflow']")
+
+
+def refuse_more_than_noise(case: Case, golden: Golden, lane: Lane, own: Observation) -> None:
+    """A bug in a kernel that only this lane runs leaves fp64 intact, and would be measured as noise."""
+    if lane.precision not in golden.bounds:
+        return
+    suspects = [found for found in compare(golden, lane, own.tensors, own.ties).findings if found.beyond_rounding]
+    if worst := max(suspects, key=lambda found: found.excess, default=None):
+        command = record_command(case.name, "--calibrate", lane.device, "--accept-precision")
+        raise Refused(
+            f"{case.name}: in {lane}, {worst.key} is off by {worst.error:.1e} where {worst.allowed:.1e} is allowed. "
+            f"That looks like a bug, not like rounding. See `goldens check`; if it is intended: {command}"
+        )
 
 
 def refuse_blind(case: Case, golden: Golden, lane: Lane) -> None:

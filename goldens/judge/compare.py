@@ -9,6 +9,10 @@ from goldens.judge.golden import Bounds, Golden
 from goldens.judge.summary import Gap, Summary, gap
 from goldens.lanes import Lane
 
+_WRONG_SCALE = "wrong scale"
+_ROUNDING_EXCESS = 4
+"""How far over its tolerance another kernel's rounding may plausibly put a tensor."""
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -29,6 +33,11 @@ class Finding:
         if self.allowed == math.inf or not self.error:
             return 0.0
         return self.error / self.allowed if self.allowed else math.inf
+
+    @property
+    def beyond_rounding(self) -> bool:
+        """Whether it fails in a way that points to a bug, which calibration should not absorb unasked."""
+        return self.excess > _ROUNDING_EXCESS or self.remark == _WRONG_SCALE
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ def finding(key: str, truth: Summary, found: Summary, bound: Gap) -> Finding:
     if truth.non_finite != found.non_finite:
         return Finding(key, math.inf, bound.distance / scale, _non_finite_change(truth, found))
     if error.distance <= bound.distance and error.along > bound.along:
-        return Finding(key, error.along / scale, bound.along / scale, "wrong scale")
+        return Finding(key, error.along / scale, bound.along / scale, _WRONG_SCALE)
     return Finding(key, error.distance / scale, bound.distance / scale, "" if scale == truth.norm else "absolute")
 
 

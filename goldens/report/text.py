@@ -128,9 +128,12 @@ def _next_step(outcome: Outcome) -> str:
     if outcome.only_in_parallel:
         return "Check the sharding and the collective operations. Recording again would not help."
     if outcome.verdict == "precision":
-        own_noise = device != "cpu" or outcome.has_reference
-        flags = ["--calibrate", device] if own_noise else ["--accept-precision"]
-        return f"If this is intended: {record_command(outcome.case, *flags)}"
+        if device == "cpu" and not outcome.has_reference:
+            return f"If this is intended: {record_command(outcome.case, '--accept-precision')}"
+        if any(finding.beyond_rounding for finding in outcome.findings):
+            command = record_command(outcome.case, "--calibrate", device, "--accept-precision")
+            return f"That looks like a bug, not like rounding. If it is intended: {command}"
+        return f"If this is the kernel's own rounding: {record_command(outcome.case, '--calibrate', device)}"
     if outcome.has_reference and outcome.verdict != "setup":
         return f"If this is intended, change the reference too, then: {record_command(outcome.case)}"
     return f"If this is intended: {record_command(outcome.case)}"

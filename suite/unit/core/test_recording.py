@@ -10,7 +10,7 @@ import goldens
 from goldens import Case
 from goldens.errors import DamagedGolden, GoldenError, ImpossibleLane, Refused
 from goldens.store.files import load, save
-from suite.unit.core.support import CoreTest, applied, lossy
+from suite.unit.core.support import CoreTest, applied, lossy, scaled_gradient
 from suite.unit.helpers import WIDE, small_case
 
 TIMINGS = {"another machine": {"cpu fp32 forward": [1.0, 0.9, 1.1]}}
@@ -135,14 +135,34 @@ class CalibrationTest(CoreTest):
         return replace(applied(function), reference=applied(torch.sin).model)
 
     def test_it_adds_a_devices_noise_without_touching_the_truth(self):
-        noisy = self.case(lambda x: lossy(x).sin())
+        def noisy_sine(x):
+            return x.sin() + 25 * torch.finfo(x.dtype).eps * (x.detach() * 1e3).sin()
+
+        noisy = self.case(noisy_sine)
         old = self.record(noisy)
-        self.assertIn("--calibrate cpu", str(self.verdict("precision", noisy)))
+        self.assertRegex(str(self.verdict("precision", noisy)), "--calibrate cpu Applied$")
         new = self.record(noisy, calibrate="cpu")
         self.assertIn("WIDENED cpu fp32", str(self.recording))
         self.assertEqual(new.bounds["fp32"], old.bounds["fp32"])
         self.assertEqual(new.tensors["output"].values.tolist(), old.tensors["output"].values.tolist())
         self.passes(noisy)
+
+    def test_a_bug_in_one_lane_is_absorbed_only_when_asked_twice(self):
+        bugs = {
+            torch.float32: lambda x: lossy(x).sin(),
+            torch.float16: lambda x: scaled_gradient(x, 1.1 if x.dtype is torch.float16 else 1).sin(),
+        }
+        for dtype, function in bugs.items():
+            with self.subTest(dtype):
+                buggy, dtypes = self.case(function), (torch.float64, dtype)
+                self.record(buggy, dtypes, force=True)
+                before = self.path.read_bytes()
+                self.assertIn("looks like a bug", str(self.verdict("precision", buggy, dtype)))
+                with self.assertRaisesRegex(Refused, "looks like a bug.*--calibrate cpu --accept-precision Applied"):
+                    self.record(buggy, dtypes, calibrate="cpu")
+                self.assertEqual(self.path.read_bytes(), before)
+                self.record(buggy, dtypes, calibrate="cpu", accept_precision=True)
+                self.passes(buggy, dtypes)
 
     def test_it_absorbs_no_change_of_the_math(self):
         self.record(self.case(torch.sin))
