@@ -86,10 +86,10 @@ def peer(folder: Path, dtype: torch.dtype) -> None:
     request = SimpleNamespace(
         config=SimpleNamespace(getoption=lambda *args, **kwargs: False), node=SimpleNamespace(cls=None)
     )
-    file = folder / f"{dtype}.npz"
-    recording = not file.exists()
+    name = str(dtype).removeprefix("torch.")
+    recording = not (folder / f"{name}.npz").exists()
     try:
-        NDArraysRegressionFixture(folder, folder, request).check(arrays, basename=f"run-{dtype}", fullpath=file)
+        NDArraysRegressionFixture(folder, folder, request).check(arrays, basename=name)
     except pytest.fail.Exception:  # It reports a first recording as a failure.
         if not recording:
             raise
@@ -142,7 +142,7 @@ def benchmark_minilm(folder: Path) -> list[bool]:
     ratio = goldens.time_ratio(check, run)
     peer_ratio = statistics.median(seconds(partial(peer, folder, torch.float32)) / seconds(run) for _ in range(3))
     peaks = [statistics.median(in_fresh_process(work)[1] for _ in range(3)) for work in (check, run)]
-    peer_megabytes = (folder / f"{torch.float32}.npz").stat().st_size / 1e6
+    peer_megabytes = (folder / "float32.npz").stat().st_size / 1e6
     return [
         report("fp32 check over the bare run", ratio.ratio, "x", 1.5, f"{ratio}; the peer takes {peer_ratio:.3g}x"),
         report(
