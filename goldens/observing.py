@@ -35,9 +35,8 @@ def summarise_like(key: str, tensor: Tensor | None, truth: Mapping[str, Summary]
     return summarise(tensor, known.buckets if known and comparable else TINY_BUCKETS, masks=_may_be_mask(key))
 
 
-def reduced(capture: Capture, truth: Mapping[str, Summary]) -> Observation:
-    tensors = {key: summarise_like(key, tensor, truth) for key, tensor in capture.tensors.items()}
-    return Observation(tensors, capture.ties, capture.seen)
+def reduced(tensors: Mapping[str, Tensor | None], truth: Mapping[str, Summary]) -> dict[str, Summary]:
+    return {key: summarise_like(key, tensor, truth) for key, tensor in tensors.items()}
 
 
 def observe(
@@ -54,13 +53,14 @@ def observe(
 ) -> Observation:
     """One eager run. With no `truth` to follow, this run is the truth: it chooses each tensor's form."""
 
+    def reduce(tensors: Mapping[str, Tensor | None]) -> dict[str, Summary]:
+        return _as_truth(tensors, case.budget) if truth is None else reduced(tensors, truth)
+
     def action(subject: Subject) -> Observation:
+        given = {} if jitter else reduce(subject.setup)  # With jitter, it is the same as without.
         tracer = Tracer(partial(summarise, buckets=TINY_BUCKETS, masks=True, norm=True)) if trace else None
         capture = execute(subject, draws=draws, survey=survey, fast_half=fast_half, tracer=tracer)
-        if jitter:  # What was given is the same as in the run without jitter.
-            capture.tensors = {key: t for key, t in capture.tensors.items() if keys.kind_of(key) in keys.RESULTS}
-        tensors = _as_truth(capture.tensors, case.budget) if truth is None else reduced(capture, truth).tensors
-        return Observation(tensors, capture.ties, capture.seen, tracer.events if tracer else {})
+        return Observation(given | reduce(capture.tensors), capture.ties, capture.seen, tracer.events if tracer else {})
 
     return with_subject(case, lane, action, reference=reference, jitter=jitter)
 
@@ -69,7 +69,13 @@ def observe_with(
     case: Case, lane: Lane, truth: Mapping[str, Summary], run: Callable[[Subject], Capture]
 ) -> Observation:
     """One run that is not plain eager execution."""
-    return with_subject(case, lane, lambda subject: reduced(run(subject), truth))
+
+    def action(subject: Subject) -> Observation:
+        given = reduced(subject.setup, truth)
+        capture = run(subject)
+        return Observation(given | reduced(capture.tensors, truth), capture.ties, capture.seen)
+
+    return with_subject(case, lane, action)
 
 
 def _may_be_mask(key: str) -> bool:

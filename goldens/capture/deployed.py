@@ -57,4 +57,4 @@ def execute_deployed(subject: Subject, backend: Backend) -> Capture:
         )
     outputs = model.eager_outputs | dict(zip(model.output_names, results, strict=True))
     found = {keys.join(keys.OUTPUT, name): tensor for name, tensor in outputs.items()}
-    return Capture(subject.setup | found, subject.ties, Seen())
+    return Capture(found, subject.ties, Seen())

@@ -114,7 +114,7 @@ def backward(subject: Subject, roots: Mapping[str, Tensor], upstream: list[Tenso
 
 
 def collect(subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
-    """Everything that a finished run is judged on, by key."""
+    """The results of a finished run, by key."""
     case, link = subject.case, subject.link
     groups: dict[str, Mapping[str, Tensor | None]] = {keys.OUTPUT: outputs}
     if case.gradients != "none":
@@ -124,7 +124,7 @@ def collect(subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[str,
     if case.train:
         buffers = weights.buffers_of(subject.module)
         groups[keys.BUFFER] = link.buffers(buffers) if link else buffers
-    return subject.setup | {
+    return {
         keys.join(kind, name): None if tensor is None else tensor.detach()
         for kind, group in groups.items()
         for name, tensor in group.items()

@@ -38,7 +38,10 @@ class Subject:
     leaves: dict[str, Tensor]
     """The inputs that take a gradient, by name."""
     setup: dict[str, Tensor | None]
-    """Inputs and weights before the lane's cast, by key. A seeded weight is a meta tensor: only its shape counts."""
+    """Inputs and weights before the lane's cast, by key. A seeded weight is a meta tensor: only its shape counts.
+
+    The others may share memory with the model, so read them before it runs.
+    """
     ties: list[list[str]]
     link: ReferenceLink | None
     uncovered: set[str] = field(default_factory=set)
@@ -166,12 +169,12 @@ class _Builder:
         parameters = weights.parameters_of(module)
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
         kept = {} if seeded else weights.seeded_tensors(module)
-        # A run that may write to its weights gets a copy, so that what was given stays as it was.
+        # A run that may write to its weights gets a copy, so that a model that the user holds stays as it was.
         writes = self.case.train or any(getattr(child, "max_norm", None) is not None for child in module.modules())
         for name, tensor in (parameters | kept).items():
             shape_only = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             setup[keys.join(keys.WEIGHT, name)] = shape_only if name in seeded else tensor.data
-            copy = name in kept or (writes and name not in seeded)
+            copy = writes and name not in seeded
             tensor.data = self._jittered(tensor.data.clone() if copy else tensor.data, name)
         return setup
 

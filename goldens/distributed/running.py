@@ -20,7 +20,7 @@ from goldens.distributed.splitting import BatchDim, split_batch
 from goldens.distributed.world import World
 from goldens.errors import CaseError
 from goldens.judge.summary import Summary, added
-from goldens.observing import Observation, summarise_like
+from goldens.observing import Observation, reduced, summarise_like
 from goldens.torch_private import base_of, forget_redistributions
 
 Tensors = dict[str, Tensor | None]
@@ -49,7 +49,7 @@ class _Step(nn.Module):
 
 def observe_rank(subject: Subject, truth: Mapping[str, Summary], engine: Engine, world: World) -> Observation:
     """Names come from the model inside the wrappers, so they carry no prefix."""
-    share = None
+    given, share = reduced(subject.setup, truth), None
     if engine.batch_dim is not None:
         subject, share = split_batch(subject, engine.batch_dim, world.rank, world.size)
     gatherer = Gatherer(world, world.mesh(subject.lane.device_type), subject.lane.device, share)
@@ -81,7 +81,7 @@ def observe_rank(subject: Subject, truth: Mapping[str, Summary], engine: Engine,
     del upstream
     seen = Seen(narrow=widening.narrow[0] if widening and widening.narrow else None)
     ties = subject.ties if subject.link else weights.ties_of(subject.module)
-    return Observation(_summaries(subject, outputs, truth, gatherer), ties, seen)
+    return Observation(given | _summaries(subject, outputs, truth, gatherer), ties, seen)
 
 
 def _wrapped(subject: Subject, engine: Engine, mesh: Any) -> nn.Module:
@@ -105,8 +105,8 @@ def _shape(truth: Mapping[str, Summary], key: str) -> Shape:
 def _summaries(
     subject: Subject, outputs: Tensors, truth: Mapping[str, Summary], gatherer: Gatherer
 ) -> dict[str, Summary]:
-    tensors = collect(replace(subject, link=None, setup={}), outputs)
-    summaries = {key: summarise_like(key, tensor, truth) for key, tensor in subject.setup.items()}
+    tensors = collect(replace(subject, link=None), outputs)
+    summaries: dict[str, Summary] = {}
     link, buffers = subject.link, {}
 
     def whole(key: str, parts: list[Shape]) -> Tensor | None:

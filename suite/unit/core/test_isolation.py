@@ -137,6 +137,24 @@ class HeldModelTest(CoreTest):
         self.passes(case, (torch.float32, torch.bfloat16, torch.float64))
         self.assertTrue(torch.equal(model.weight, weight))
 
+    def test_kept_weights_are_read_before_the_model_writes_to_them(self):
+        class Clamped(nn.Linear):
+            def forward(self, x):
+                self.weight.data.clamp_(-0.1, 0.1)
+                return super().forward(x)
+
+        case = small_case(lambda: Clamped(8, 8), weights="keep")
+        self.record(case, None)
+        self.passes(case, (torch.float64, torch.float32, torch.bfloat16))
+
+    def test_kept_weights_are_not_copied_in_eval_mode(self):
+        model, addresses = nn.Linear(8, 8), []
+        model.register_forward_hook(lambda module, *_: addresses.append(module.weight.data_ptr()))
+        case = small_case(lambda: model, weights="keep")
+        self.record(case)
+        self.passes(case, (torch.float32,))
+        self.assertEqual(addresses[-1], model.weight.data_ptr())
+
     def test_a_cached_model_keeps_its_weights_from_lane_to_lane(self):
         self.record(small_case(weights="keep"), None)
         self.passes(small_case(functools.cache(small_net), weights="keep"), (torch.bfloat16, torch.float32))
