@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 import goldens
 from goldens.models import GPT, GPTConfig
+from goldens.timing.ratio import ratio_of_timers
 
 MEDIUM = Path(__file__).parents[1] / "data" / "configs" / "medium.yaml"
 WIDE = (torch.float64, torch.float32)
@@ -139,7 +140,7 @@ def benchmark_minilm(folder: Path) -> list[bool]:
     ours = seconds(partial(goldens.record, MINILM, path))
     theirs = sum(seconds(partial(peer, folder, dtype)) for dtype in (torch.float32, torch.float16, torch.bfloat16))
     check = partial(passes, MINILM, path)
-    ratio = goldens.time_ratio(check, run)
+    ratio = ratio_of_timers(partial(seconds, check), partial(seconds, run), budget_seconds=60)
     peer_ratio = statistics.median(seconds(partial(peer, folder, torch.float32)) / seconds(run) for _ in range(3))
     peaks = [statistics.median(in_fresh_process(work)[1] for _ in range(3)) for work in (check, run)]
     peer_megabytes = (folder / "float32.npz").stat().st_size / 1e6

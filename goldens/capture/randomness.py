@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -111,6 +111,11 @@ def _result_of(func: Any, args: Args, kwargs: Kwargs, generator: torch.Generator
         source.set_state(state)
 
 
+@cache
+def _may_draw(func: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in func.tags and func.namespace == "aten"
+
+
 class PortableRandomness(KernelMode):
     def __init__(self) -> None:
         super().__init__()
@@ -119,11 +124,12 @@ class PortableRandomness(KernelMode):
         self.overwritten: set[int] = set()
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if torch.Tag.nondeterministic_seeded not in func.tags or func.namespace != "aten":
+        if not _may_draw(func):
             return self.call(func, args, kwargs)
+        if any(isinstance(argument, Tensor) and argument.is_meta for argument in args):
+            return func(*args, **kwargs)
         name, given = name_of(func), bind(func, args, kwargs)
-        idle = any(given.get(flag) in (False, 0.0) for flag in ("train", "training", "dropout_p", "dropout"))
-        if idle or any(tensor.is_meta for tensor in tensors_in(args)):
+        if any(given.get(flag) in (False, 0.0) for flag in ("train", "training", "dropout_p", "dropout")):
             return func(*args, **kwargs)
         self.drew = True
         if name == "native_dropout":

@@ -1,7 +1,8 @@
 """CountSketch: a linear summary whose distances estimate those between tensors. It is part of the file format."""
 
+import threading
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -21,6 +22,20 @@ def _signs(device: torch.device) -> Tensor:
 @cache
 def _bucket_of(buckets: int, device: torch.device) -> Tensor:
     return torch.from_numpy(stream.integers(_BUCKETS, 0, 2 * BLOCK, 0, buckets)).to(device)
+
+
+@lru_cache(maxsize=64)
+def _starts(block_count: int) -> list[list[int]]:
+    """Where each block's signs start, and where in the accumulator it goes."""
+    return stream.integers(_OFFSETS, 0, 2 * block_count, 0, BLOCK).reshape(-1, 2).tolist()
+
+
+@lru_cache(maxsize=16)
+def _scratch(device: torch.device, thread: int) -> tuple[Tensor, Tensor]:
+    """A block and an accumulator. New ones for each tensor would fragment the heap between the small sketches."""
+    with torch.inference_mode(False):
+        wide, total = (torch.empty(size, dtype=torch.float64, device=device) for size in (BLOCK, 2 * BLOCK))
+    return wide, total
 
 
 def blocks(tensor: Tensor) -> Iterator[Tensor]:
@@ -49,17 +64,18 @@ def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | N
 
     Signs or buckets that repeated from row to row would hide swapped rows; float32 sums would hide small changes.
     """
-    device, count = tensor.device, tensor.numel()
+    tensor, device, count = tensor.detach(), tensor.device, tensor.numel()
     signs, bucket_of = _signs(device), _bucket_of(buckets, device)
+    wide, total = _scratch(device, threading.get_ident())
     if count <= BLOCK:
         flat = tensor.reshape(-1)
-        total = (convert(flat) if convert else flat).to(torch.float64) * signs[:count]
-    else:
-        total = torch.zeros(2 * BLOCK, dtype=torch.float64, device=device)
-        wide = torch.empty(BLOCK, dtype=torch.float64, device=device)
-        starts = stream.integers(_OFFSETS, 0, 2 * -(-count // BLOCK), 0, BLOCK).reshape(-1, 2).tolist()
-        for block, (window, offset) in zip(blocks(tensor), starts, strict=True):
-            size = block.shape[0]
-            values = (wide if size == BLOCK else wide[:size]).copy_(convert(block) if convert else block)
-            total[offset : offset + size].addcmul_(values, signs[window : window + size])
-    return total.new_zeros(buckets).scatter_add_(0, bucket_of[: total.shape[0]], total)
+        signed = wide[:count].copy_(convert(flat) if convert else flat).mul_(signs[:count])
+        return signed.new_zeros(buckets).scatter_add_(0, bucket_of[:count], signed)
+    total.zero_()
+    for block, (window, offset) in zip(blocks(tensor), _starts(-(-count // BLOCK)), strict=True):
+        size = block.shape
+        values = (wide if size[0] == BLOCK else wide[: size[0]]).copy_(convert(block) if convert else block)
+        # These are slices, at half the cost.
+        total.as_strided(size, (1,), offset).addcmul_(values, signs.as_strided(size, (1,), window))
+    # In two halves, since a scatter runs one row to a thread.
+    return total.new_zeros(2, buckets).scatter_add_(1, bucket_of.view(2, -1), total.view(2, -1)).sum(0)

@@ -79,9 +79,9 @@ def summarise(tensor: Tensor | None, buckets: int, *, masks: bool = False, norm:
             values = (real.to(torch.uint8) if real.dtype is torch.bool else real).cpu().contiguous().numpy().copy()
         nonzero = sum(int(block.to(torch.int64).count_nonzero()) for block in blocks(real)) if norm else 0
         return Summary(shape, dtype, values, buckets, float(nonzero))
-    lowest = 0.99 * max(torch.finfo(real.dtype).min, torch.finfo(torch.float32).min)
-    if masks and real.element_size() > 1 and real.numel() and not real.amin() > lowest:
-        real = real.masked_fill(real <= lowest, -math.inf)
+    if masks and real.element_size() > 1 and real.numel():
+        lowest = 0.99 * max(torch.finfo(real.dtype).min, torch.finfo(torch.float32).min)
+        real = real if real.amin() > lowest else real.masked_fill(real <= lowest, -math.inf)
     if buckets:
         values = sketch(real, buckets).cpu().numpy()
     else:
@@ -140,7 +140,8 @@ def _real(tensor: Tensor) -> Tensor:
         return tensor.int_repr()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
-    tensor = tensor.resolve_conj().resolve_neg()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

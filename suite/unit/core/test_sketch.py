@@ -1,10 +1,12 @@
 import math
 import unittest
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 
 from goldens import stream
-from goldens.judge.sketch import BLOCK, sketch
+from goldens.judge.sketch import BLOCK, _scratch, sketch
 from goldens.judge.summary import UNBOUNDED, WHOLE, gap, summarise
 from suite.unit.core.test_stream import digest, splitmix64
 
@@ -98,3 +100,17 @@ class SketchTest(unittest.TestCase):
         found = gap(summarise(truth, 256), summarise(1.5 * truth, 256))
         self.assertAlmostEqual(found.along, found.distance)
         self.assertEqual(gap(summarise(truth, 256), summarise(truth[1:], 256)), UNBOUNDED)
+
+
+class SharedBuffersTest(unittest.TestCase):
+    def test_threads_do_not_disturb_each_other(self):
+        tensors = [noise(size, seed=seed) for seed in range(4) for size in (BLOCK, 5 * BLOCK)] * 5
+        with ThreadPoolExecutor(4) as pool:
+            together = list(pool.map(partial(sketch, buckets=16), tensors))
+        torch.testing.assert_close(together, [sketch(tensor, 16) for tensor in tensors], rtol=0, atol=0)
+
+    def test_a_first_use_in_inference_mode_spoils_no_later_one(self):
+        _scratch.cache_clear()
+        with torch.inference_mode():
+            first = sketch(noise(2 * BLOCK), 16)
+        self.assertTrue(torch.equal(first, sketch(noise(2 * BLOCK), 16)))
