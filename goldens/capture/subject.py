@@ -24,6 +24,8 @@ from goldens.errors import CaseError
 from goldens.lanes import DTYPES, Lane, require_device
 
 T = TypeVar("T")
+_CHEAP_TO_COPY = 4_000_000
+"""In weights. A copy of many more would show in the time and memory of a check."""
 
 
 @dataclass
@@ -169,12 +171,13 @@ class _Builder:
         parameters = weights.parameters_of(module)
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
         kept = {} if seeded else weights.seeded_tensors(module)
-        # A run that may write to its weights gets a copy, so that a model that the user holds stays as it was.
+        # The run gets a copy of the weights, so that a model that the user holds stays as it was.
         writes = self.case.train or any(getattr(child, "max_norm", None) is not None for child in module.modules())
+        protect = writes or sum(tensor.numel() for tensor in kept.values()) <= _CHEAP_TO_COPY
         for name, tensor in (parameters | kept).items():
             shape_only = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             setup[keys.join(keys.WEIGHT, name)] = shape_only if name in seeded else tensor.data
-            copy = writes and name not in seeded
+            copy = protect and name not in seeded
             tensor.data = self._jittered(tensor.data.clone() if copy else tensor.data, name)
         return setup
 
