@@ -8,7 +8,7 @@ TRACE = "trace"
 KINDS = (*RESULTS, *SETUP, TRACE)
 GRADIENTS = (GRAD, INPUT_GRAD)
 
-ENTERED, RETURNED, GRAD_ENTERED, GRAD_RETURNED = PHASES = ("input", "output", "grad_output", "grad_input")
+ENTERED, RETURNED, GRAD_ENTERED, GRAD_RETURNED = ("input", "output", "grad_output", "grad_input")
 
 
 def join(kind: str, name: str) -> str:

@@ -92,8 +92,8 @@ def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool =
                 continue
             raise
         refuse_overflow(case, golden, lane, own)
-        if not accept_precision:
-            refuse_more_than_noise(case, lenient if lane.precision == "fp64" else golden, lane, own)
+        if not accept_precision and lane.precision != "fp64":  # fp64 was held to the golden above.
+            refuse_more_than_noise(case, golden, lane, own)
         measured = calibrator.bounds(lane, own, golden.bounds[golden.truth])
         known = bounds.get(str(lane)) or bounds.get(lane.precision) or measured
         bounds[str(lane)] = {key: wider(known[key], measured[key]) for key in measured}

@@ -59,10 +59,11 @@ def with_subject(
     has_tables = False
     try:
         with _prepared(case, lane, reference, jitter, cast_tables=False) as subject:
-            has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
+            if lane.weight_dtype.itemsize == 2:
+                has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
             return action(subject)
     except CaseError:
-        if not (has_tables and lane.weight_dtype.itemsize == 2):
+        if not has_tables:
             raise
     # Rounding a table such as a rotary one costs accuracy, so it is done only where a kernel insists.
     with _prepared(case, lane, reference, jitter, cast_tables=True) as subject:
@@ -175,10 +176,12 @@ class _Builder:
         writes = self.case.train or any(getattr(child, "max_norm", None) is not None for child in module.modules())
         protect = writes or sum(tensor.numel() for tensor in kept.values()) <= _CHEAP_TO_COPY
         for name, tensor in (parameters | kept).items():
-            shape_only = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            setup[keys.join(keys.WEIGHT, name)] = shape_only if name in seeded else tensor.data
-            copy = protect and name not in seeded
-            tensor.data = self._jittered(tensor.data.clone() if copy else tensor.data, name)
+            key, values = keys.join(keys.WEIGHT, name), tensor.data
+            if name in seeded:
+                setup[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+            else:
+                setup[key], values = values, values.clone() if protect else values
+            tensor.data = self._jittered(values, name)
         return setup
 
     def _jittered(self, tensor: Tensor, name: str) -> Tensor:

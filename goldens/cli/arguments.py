@@ -6,9 +6,10 @@ import re
 from dataclasses import dataclass
 
 from goldens.errors import GoldenError
+from goldens.judge.summary import dtype_name
 from goldens.lanes import DTYPES, PRECISIONS, Lane, device_name
 
-_TORCH_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in DTYPES.items()}
+_TORCH_NAMES = {dtype_name(dtype): name for name, dtype in DTYPES.items()}
 
 
 @dataclass(frozen=True)
