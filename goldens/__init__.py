@@ -1,10 +1,10 @@
 """Golden-output regression tests for PyTorch."""
 
-from goldens.adapter import GoldenCase
-from goldens.case import Case
-from goldens.checking import check
-from goldens.errors import GoldenError, Unavailable
-from goldens.recording import record
+from goldens.base.errors import GoldenError, Unavailable
+from goldens.harness.golden_case import GoldenCase
+from goldens.spec.case import Case
 from goldens.timing.ratio import time_ratio
+from goldens.workflows.checking import check
+from goldens.workflows.recording import record
 
 __all__ = ["Case", "GoldenCase", "GoldenError", "Unavailable", "check", "record", "time_ratio"]

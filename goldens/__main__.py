@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from goldens.errors import GoldenError
+from goldens.base.errors import GoldenError
 
 # Each module has add_arguments(parser) and run(options) -> exit status. Only the one that is asked for is imported.
 COMMANDS = {
@@ -19,7 +19,7 @@ COMMANDS = {
     "prune": ("goldens.cli.prune", "list the goldens that no case owns"),
     "audit": ("goldens.cli.audit", "plant faults to see what a golden can catch"),
     "bench": ("goldens.cli.bench", "time the work tree against a git revision"),
-    "export": ("goldens.export.command", "write a case's model as JSON, C or WebGPU"),
+    "export": ("goldens.cli.export", "write a case's model as JSON, C or WebGPU"),
 }
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from goldens.errors import Unavailable
+from goldens.base.errors import Unavailable
 from goldens.export import C, OnnxRuntime, TorchExport, WebGPU, export_model
 from goldens.export.backends import find_compiler
 from goldens.models import GPT, MLP, GPTConfig, GPTEmbedding, TransformerConfig

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import yaml
 
+from goldens.base.text_files import read_text
 from goldens.models import GPTConfig
 from goldens.models.flat_yaml import MAX_BYTES
-from goldens.text import read_text
 
 CONFIGS = Path(__file__).resolve().parents[1] / "data" / "configs"
 SLOW_CPU_SECONDS = 2.0

@@ -21,21 +21,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from goldens.case import Case
-from goldens.checking import precheck
-from goldens.errors import GoldenError
+from goldens.base.errors import GoldenError
 from goldens.judge.blame import blame, judged_layers
 from goldens.judge.compare import compare
 from goldens.judge.difference import difference
 from goldens.judge.golden import Golden
-from goldens.lanes import Lane
-from goldens.measuring import calibrated, measure
-from goldens.observing import observe
 from goldens.report.listing import describe_golden
 from goldens.report.text import describe_difference, findings_table
+from goldens.spec.case import Case
+from goldens.spec.lanes import Lane
 from goldens.store import seal
 from goldens.store.reader import decode
 from goldens.store.writer import encode
+from goldens.workflows.checking import precheck
+from goldens.workflows.measuring import calibrated, measure
+from goldens.workflows.observing import observe
 
 ODD_VALUES: list[Any] = [
     *(None, True, False, [], {}, [[]], [0], [0, 2**55], [1] * 40, {"": None}),

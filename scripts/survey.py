@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import goldens
-from goldens.lanes import DTYPES
+from goldens.spec.lanes import DTYPES
 from goldens.store.files import load
 
 FAULT_SIZE = 1e-3

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from goldens.base.errors import CaseError, Unavailable
+from goldens.base.torch_private import inductor_backend
 from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
-from goldens.errors import CaseError, Unavailable
-from goldens.torch_private import inductor_backend
 
 
 def compiled(subject: Subject) -> Subject:

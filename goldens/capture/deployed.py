@@ -7,12 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from goldens import keys
+from goldens.base.errors import CaseError
 from goldens.capture.run import Capture, Seen, call_subject, forward
 from goldens.capture.subject import Subject
 from goldens.capture.trees import map_tensors
 from goldens.capture.user_code import user_code
-from goldens.errors import CaseError
+from goldens.spec import keys
 
 
 class Backend(Protocol):

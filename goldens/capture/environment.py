@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from goldens import stream
+from goldens.numerics import stream
 
 _REDUCED_PRECISION = (
     "allow_fp16_reduced_precision_reduction",

@@ -4,7 +4,14 @@ from typing import Any
 
 import torch
 
-from goldens.torch_private import TorchDispatchMode, call_composite, call_kernel, is_composite, schema_of, tree_leaves
+from goldens.base.torch_private import (
+    TorchDispatchMode,
+    call_composite,
+    call_kernel,
+    is_composite,
+    schema_of,
+    tree_leaves,
+)
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

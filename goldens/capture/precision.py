@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from goldens.base.torch_private import schema_of, tree_map_only
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
-from goldens.torch_private import schema_of, tree_map_only
 
 _WIDE = (torch.float64, torch.complex128)
 _CHOICES = frozenset({"topk", "sort", "argmax", "argmin", "kthvalue", "max", "min"})

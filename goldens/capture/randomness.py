@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from goldens import stream
+from goldens.base.torch_private import replaced_trunc_normal
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
-from goldens.torch_private import replaced_trunc_normal
+from goldens.numerics import stream
 
 
 def _uniform(target: Tensor, key: int, given: Kwargs) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from goldens.base.errors import CaseError
 from goldens.capture.user_code import user_code
 from goldens.capture.weights import buffers_of, origins_of, parameters_of
-from goldens.case import Case
-from goldens.errors import CaseError
+from goldens.spec.case import Case
 
 
 def _paired(subject: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> dict[str, Tensor]:

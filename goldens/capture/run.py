@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from goldens import keys, stream
+from goldens.base.errors import CaseError
 from goldens.capture import weights
 from goldens.capture.environment import plain_dropout_kernels
 from goldens.capture.precision import ChoiceWatch, FastHalfProducts, true_fp64
@@ -19,7 +19,8 @@ from goldens.capture.subject import Subject, eager_stance
 from goldens.capture.trace import Tracer
 from goldens.capture.trees import flatten, map_tensors
 from goldens.capture.user_code import user_code
-from goldens.errors import CaseError
+from goldens.numerics import stream
+from goldens.spec import keys
 
 LOSS = "loss"
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from goldens import keys
+from goldens.base.errors import CaseError
 from goldens.capture import weights
 from goldens.capture.environment import differentiable_rnns, isolated, reseed
 from goldens.capture.functions import as_module
@@ -19,9 +19,9 @@ from goldens.capture.strides import with_strides
 from goldens.capture.trees import flatten, map_tensors
 from goldens.capture.user_code import user_code
 from goldens.capture.weights import Jitter, is_inexact
-from goldens.case import Case
-from goldens.errors import CaseError
-from goldens.lanes import DTYPES, Lane, require_device
+from goldens.spec import keys
+from goldens.spec.case import Case
+from goldens.spec.lanes import DTYPES, Lane, require_device
 
 T = TypeVar("T")
 _CHEAP_TO_COPY = 4_000_000

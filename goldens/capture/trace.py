@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from goldens import keys
+from goldens.base.torch_private import base_of, version_of, without_modes
 from goldens.capture.trees import leaves
 from goldens.capture.weights import plain_name
-from goldens.events import Call, Event
-from goldens.torch_private import base_of, version_of, without_modes
+from goldens.spec import keys
+from goldens.spec.events import Call, Event
 
 # A recurrent cell may be called thousands of times. Its later calls count as one, of which each pass sees the
 # first that it meets: backward starts at the very last.

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import SkipTest
 
-from goldens.case import Case
-from goldens.errors import CaseError, GoldenError
+from goldens.base.errors import CaseError, GoldenError
+from goldens.spec.case import Case
 
 _LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 

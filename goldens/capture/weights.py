@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from goldens import stream
-from goldens.torch_private import is_persistent, own_buffers, own_parameters
+from goldens.base.torch_private import is_persistent, own_buffers, own_parameters
+from goldens.numerics import stream
 
 _WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 _RUNNING_STATISTICS = ("running_mean", "running_var")

@@ -5,9 +5,9 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from goldens.errors import GoldenError
-from goldens.judge.summary import dtype_name
-from goldens.lanes import DTYPES, PRECISIONS, Lane, device_name
+from goldens.base.errors import GoldenError
+from goldens.numerics.summary import dtype_name
+from goldens.spec.lanes import DTYPES, PRECISIONS, Lane, device_name
 
 _TORCH_NAMES = {dtype_name(dtype): name for name, dtype in DTYPES.items()}
 

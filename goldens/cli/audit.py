@@ -5,23 +5,23 @@ from functools import partial
 from pathlib import Path
 from unittest import SkipTest
 
-from goldens.adapter import has_model
-from goldens.auditing import audit
-from goldens.checking import load_golden, precheck
+from goldens.base.errors import GoldenError, ImpossibleLane, Unavailable
+from goldens.base.wording import counted
 from goldens.cli import arguments
 from goldens.cli.catalogue import Entry, read_catalogue
-from goldens.cli.discovery import Found
-from goldens.cli.fixtures import with_fixtures
 from goldens.cli.pool import Job, Pool, Runner
 from goldens.cli.summary import print_problems, printable_lines, problem_count, skip_lines
 from goldens.cli.worker import Emit
-from goldens.declared import Declared
-from goldens.errors import GoldenError, ImpossibleLane, Unavailable
+from goldens.harness.declared import Declared
+from goldens.harness.discovery import Found
+from goldens.harness.fixtures import with_fixtures
+from goldens.harness.golden_case import has_model
 from goldens.judge.sensitivity import Audit
-from goldens.lanes import Lane, require_device, required
-from goldens.paths import project_root
 from goldens.report.audit import LEGEND, describe_audit
-from goldens.report.text import counted
+from goldens.spec.lanes import Lane, require_device, required
+from goldens.store.paths import project_root
+from goldens.workflows.auditing import audit
+from goldens.workflows.checking import load_golden, precheck
 
 Ending = Audit | SkipTest | GoldenError
 

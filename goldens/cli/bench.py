@@ -14,21 +14,21 @@ from unittest import SkipTest
 
 import torch
 
-from goldens import keys
+from goldens.base.errors import GoldenError
+from goldens.base.wording import printable
 from goldens.capture.compiled import compiled
 from goldens.capture.subject import Subject, with_subject
 from goldens.cli import arguments
 from goldens.cli.catalogue import Catalogue, Entry, Source, find_case, read_catalogue
-from goldens.cli.fixtures import with_fixtures
 from goldens.cli.git import resolve_revision
 from goldens.cli.pool import close_all
 from goldens.cli.revision import Tree, extract
 from goldens.cli.summary import print_problems, printable_lines, problem_count
 from goldens.cli.worker import Crashed, Emit, Worker
-from goldens.errors import GoldenError
-from goldens.lanes import Lane, require_device
-from goldens.paths import project_root
-from goldens.report.text import printable
+from goldens.harness.fixtures import with_fixtures
+from goldens.spec import keys
+from goldens.spec.lanes import Lane, require_device
+from goldens.store.paths import project_root
 from goldens.timing.cases import passes_of, workload
 from goldens.timing.gate import allowed_ratio, gate
 from goldens.timing.ratio import elapsed, ratio_of_timers

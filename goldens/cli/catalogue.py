@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from goldens.cli.discovery import Found, Project, discover
+from goldens.base.errors import GoldenError
 from goldens.cli.worker import Crashed, Emit, Worker
-from goldens.errors import GoldenError
-from goldens.lanes import Lane
+from goldens.harness.discovery import Found, Project, discover
+from goldens.spec.lanes import Lane
 from goldens.timing.cases import FORWARD, STEP
 
 

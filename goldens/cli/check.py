@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from goldens.base.errors import GoldenError
 from goldens.cli import arguments
 from goldens.cli.catalogue import Catalogue, Entry, Test, read_catalogue
-from goldens.cli.discovery import Found
-from goldens.cli.fixtures import run_checks
 from goldens.cli.pool import Job, Pool, Runner
 from goldens.cli.summary import check_lines, check_totals, print_problems, problem_count
 from goldens.cli.worker import Crashed, Emit
-from goldens.errors import GoldenError
+from goldens.harness.discovery import Found
+from goldens.harness.fixtures import run_checks
 from goldens.judge.checked import ERROR, FAILED, Checked
-from goldens.lanes import required
-from goldens.paths import project_root
+from goldens.spec.lanes import required
+from goldens.store.paths import project_root
 
 _STDOUT = "-"
 

@@ -6,13 +6,14 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from goldens.base.errors import GoldenError
+from goldens.base.wording import counted, printable
 from goldens.cli.git import git, resolve_revision
-from goldens.errors import GoldenError
 from goldens.judge.difference import difference
 from goldens.judge.golden import Golden
-from goldens.paths import goldens_folder, project_root
-from goldens.report.text import counted, describe_difference, printable
+from goldens.report.text import describe_difference
 from goldens.store.files import load, parse
+from goldens.store.paths import goldens_folder, project_root
 
 _SAME = "no change beyond rounding"
 

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from goldens.errors import GoldenError
+from goldens.base.errors import GoldenError
 
 
 def git(root: Path, *args: str) -> bytes:

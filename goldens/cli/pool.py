@@ -12,9 +12,9 @@ from unittest import SkipTest
 import torch
 from tqdm import tqdm
 
+from goldens.base.errors import GoldenError
 from goldens.cli.catalogue import Source, find_case
 from goldens.cli.worker import Crashed, Emit, Worker
-from goldens.errors import GoldenError
 
 T = TypeVar("T")
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
+from goldens.base.errors import GoldenError
+from goldens.base.wording import counted
 from goldens.cli.catalogue import Catalogue, read_catalogue
 from goldens.cli.pool import Pool
 from goldens.cli.summary import print_problems, short_path
-from goldens.errors import GoldenError
-from goldens.paths import goldens_folder, is_root, project_root
-from goldens.report.text import counted
+from goldens.store.paths import goldens_folder, is_root, project_root
 
 # A younger temporary file may belong to a recorder that is still writing.
 _STALE_SECONDS = 600

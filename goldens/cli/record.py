@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Any
 from unittest import SkipTest
 
+from goldens.base.errors import GoldenError, Unavailable
+from goldens.base.wording import counted
 from goldens.cli import arguments
 from goldens.cli.catalogue import read_catalogue
-from goldens.cli.discovery import Found
-from goldens.cli.fixtures import with_fixtures
 from goldens.cli.pool import Job, Pool, Runner
 from goldens.cli.summary import print_problems, printable_lines, problem_count, short_path, skip_lines
 from goldens.cli.worker import Emit
-from goldens.declared import Declared
-from goldens.errors import GoldenError, Unavailable
-from goldens.lanes import require_device, required
-from goldens.paths import project_root
-from goldens.recording import Recording, record
-from goldens.report.text import counted
+from goldens.harness.declared import Declared
+from goldens.harness.discovery import Found
+from goldens.harness.fixtures import with_fixtures
+from goldens.spec.lanes import require_device, required
+from goldens.store.paths import project_root
+from goldens.workflows.recording import Recording, record
 
 _FLAGS = ("dry_run", "force", "accept_precision", "calibrate", "timings")
 _WOULD = {"new": "would be new", "changed": "would change"}

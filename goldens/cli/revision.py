@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from goldens.base.errors import GoldenError
 from goldens.cli.git import git
-from goldens.errors import GoldenError
 
 _SOURCE_FOLDERS = ("", "src", "lib", "python")
 _PACKAGE = Path(__file__).resolve().parents[1]

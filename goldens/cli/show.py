@@ -5,14 +5,14 @@ import hashlib
 import os
 from pathlib import Path
 
+from goldens.base.errors import DamagedGolden, MissingGolden
+from goldens.base.wording import printable, record_command
 from goldens.cli.catalogue import read_catalogue
 from goldens.cli.pool import Pool
-from goldens.errors import DamagedGolden, MissingGolden
 from goldens.judge.golden import Golden
-from goldens.paths import file_stem, goldens_folder, project_root
 from goldens.report.listing import describe_golden
-from goldens.report.text import printable, record_command
 from goldens.store.files import load
+from goldens.store.paths import file_stem, goldens_folder, project_root
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from goldens.base.wording import counted, printable
 from goldens.cli.catalogue import Catalogue
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
-from goldens.report.text import counted, printable
 
 _NAMES_SHOWN = 4
 

@@ -15,8 +15,8 @@ from unittest import SkipTest
 
 import torch
 
+from goldens.base.errors import GoldenError
 from goldens.capture.user_code import describe_exception
-from goldens.errors import GoldenError
 
 T = TypeVar("T")
 Emit = Callable[[Any], Any]

@@ -3,17 +3,17 @@
 import math
 from dataclasses import replace
 
+from goldens.base.errors import CaseError
 from goldens.capture.subject import Subject, with_subject
-from goldens.case import Case
-from goldens.checking import Result, check_lane, judge
 from goldens.distributed.running import Engine, observe_rank
 from goldens.distributed.world import World
-from goldens.errors import CaseError
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
-from goldens.judge.summary import Summary
-from goldens.lanes import Lane
-from goldens.observing import Observation
+from goldens.numerics.summary import Summary
+from goldens.spec.case import Case
+from goldens.spec.lanes import Lane
+from goldens.workflows.checking import Result, check_lane, judge
+from goldens.workflows.observing import Observation
 
 
 def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:

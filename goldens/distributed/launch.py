@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from goldens.checking import Result
+from goldens.base.errors import CaseError, GoldenError
 from goldens.distributed.world import ABORTED, require_devices
-from goldens.errors import CaseError, GoldenError
 from goldens.judge.golden import Golden
-from goldens.lanes import Lane
+from goldens.spec.lanes import Lane
+from goldens.workflows.checking import Result
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from goldens.case import Case
-from goldens.checking import Result, precheck, refuse_draws
+from goldens.base.errors import CaseError, Unavailable
 from goldens.distributed import launch, world
 from goldens.distributed.checking import check_on_ranks
 from goldens.distributed.splitting import BatchDim
-from goldens.errors import CaseError, Unavailable
 from goldens.judge.golden import Golden
-from goldens.lanes import Lane
+from goldens.spec.case import Case
+from goldens.spec.lanes import Lane
+from goldens.workflows.checking import Result, precheck, refuse_draws
 
 
 class Parallel(abc.ABC):

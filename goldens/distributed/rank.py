@@ -16,14 +16,14 @@ from unittest import SkipTest
 
 import torch.distributed as dist
 
-from goldens.adapter import declared_by
+from goldens.base.errors import CaseError, GoldenError
 from goldens.capture.user_code import describe_exception
-from goldens.cli.discovery import Found
-from goldens.cli.fixtures import with_fixtures
-from goldens.declared import Declared
 from goldens.distributed import world
 from goldens.distributed.launch import Job, Stopped
-from goldens.errors import CaseError, GoldenError
+from goldens.harness.declared import Declared
+from goldens.harness.discovery import Found
+from goldens.harness.fixtures import with_fixtures
+from goldens.harness.golden_case import declared_by
 
 
 def _module(job: Job) -> ModuleType:

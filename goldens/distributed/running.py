@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor, nn
 
-from goldens import keys
+from goldens.base.errors import CaseError
+from goldens.base.torch_private import base_of, forget_redistributions
 from goldens.capture import weights
 from goldens.capture.precision import true_fp64
 from goldens.capture.run import Seen, backward, backward_roots, collect, forward
@@ -18,10 +19,9 @@ from goldens.capture.user_code import user_code
 from goldens.distributed.gathering import Gatherer, Shape
 from goldens.distributed.splitting import BatchDim, split_batch
 from goldens.distributed.world import World
-from goldens.errors import CaseError
-from goldens.judge.summary import Summary, added
-from goldens.observing import Observation, reduced, summarise_like
-from goldens.torch_private import base_of, forget_redistributions
+from goldens.numerics.summary import Summary, added
+from goldens.spec import keys
+from goldens.workflows.observing import Observation, reduced, summarise_like
 
 Tensors = dict[str, Tensor | None]
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from goldens.base.errors import CaseError
 from goldens.capture.subject import Subject
 from goldens.capture.trees import map_tensors
-from goldens.errors import CaseError
 
 BatchDim = int | Mapping[str, int | None]
 

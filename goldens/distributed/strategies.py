@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from goldens.case import suggestion
+from goldens.base.errors import CaseError, Unavailable
 from goldens.distributed.parallel import Parallel
 from goldens.distributed.splitting import BatchDim
-from goldens.errors import CaseError, Unavailable
-from goldens.lanes import Lane
+from goldens.spec.case import suggestion
+from goldens.spec.lanes import Lane
 
 
 class DDP(Parallel):

@@ -11,8 +11,8 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from goldens.base.errors import CaseError, GoldenError, Unavailable
 from goldens.capture.user_code import describe_exception
-from goldens.errors import CaseError, GoldenError, Unavailable
 
 T = TypeVar("T")
 

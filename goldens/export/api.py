@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from goldens.errors import Unavailable
+from goldens.base.errors import Unavailable
 from goldens.export.errors import ExportError
 from goldens.export.lower import lower
 from goldens.export.program import Program

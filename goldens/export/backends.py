@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from goldens.errors import Unavailable
+from goldens.base.errors import Unavailable
 from goldens.export.api import lower_case, optional_module, serialised_weights
 from goldens.export.errors import ExportError
 from goldens.export.node import RUNNER, find_node

@@ -1,6 +1,6 @@
 """Why a model cannot be exported, or its program cannot be run."""
 
-from goldens.errors import GoldenError
+from goldens.base.errors import GoldenError
 
 
 class ExportError(GoldenError):

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from goldens.errors import Unavailable
+from goldens.base.errors import Unavailable
 
 RUNNER = Path(__file__).with_name("run_webgpu.mjs")
 _SOFTWARE_DRIVERS = ("/usr/lib/chromium/vk_swiftshader_icd.json", "/opt/google/chrome/vk_swiftshader_icd.json")

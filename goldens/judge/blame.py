@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from goldens import keys
-from goldens.events import Event
 from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Bounds, Golden
-from goldens.judge.summary import Summary
+from goldens.numerics.summary import Summary
+from goldens.spec import keys
+from goldens.spec.events import Event
 
 
 @dataclass(frozen=True)

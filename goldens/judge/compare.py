@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from goldens import keys
 from goldens.judge.golden import Bounds, Golden
-from goldens.judge.summary import Gap, Summary, gap
-from goldens.lanes import Lane
+from goldens.numerics.summary import Gap, Summary, gap
+from goldens.spec import keys
+from goldens.spec.lanes import Lane
 
 _WRONG_SCALE = "wrong scale"
 _ROUNDING_EXCESS = 4

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from goldens import keys
 from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Golden
-from goldens.judge.summary import Gap, Summary, summarise
+from goldens.numerics.summary import Gap, Summary, summarise
+from goldens.spec import keys
 
 # Growth below this is the rounding of the norms that tolerances are divided by.
 _SAME = 1 + 1e-9

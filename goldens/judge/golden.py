@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from goldens import keys
-from goldens.judge.summary import Gap, Summary
-from goldens.lanes import Lane
+from goldens.numerics.summary import Gap, Summary
+from goldens.spec import keys
+from goldens.spec.lanes import Lane
 
 Bounds = Mapping[str, Gap]
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from goldens import keys
-from goldens.judge.summary import UNBOUNDED, Gap, Summary
-from goldens.lanes import Lane
+from goldens.numerics.summary import UNBOUNDED, Gap, Summary
+from goldens.spec import keys
+from goldens.spec.lanes import Lane
 
 MARGIN = 4
 FP64_MARGIN = 256

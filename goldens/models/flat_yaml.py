@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from goldens.text import read_text
+from goldens.base.text_files import read_text
 
 MAX_BYTES = 65_536
 

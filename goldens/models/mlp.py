@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from goldens.base.torch_private import addmm_relu, cpu_half_matmul_dtypes
 from goldens.models.checks import check_size
-from goldens.torch_private import addmm_relu, cpu_half_matmul_dtypes
 
 _ACTIVATIONS = ("none", "relu", "sigmoid")
 _CPU_HALF_MATMUL = cpu_half_matmul_dtypes()

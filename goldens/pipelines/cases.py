@@ -8,17 +8,17 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from goldens.adapter import GoldenCase
+from goldens.base.errors import CaseError
+from goldens.base.torch_private import without_modes
 from goldens.capture.randomness import portable_randomness
 from goldens.capture.subject import Subject, with_subject
-from goldens.case import Case
-from goldens.errors import CaseError
-from goldens.lanes import Lane
+from goldens.harness.golden_case import GoldenCase
 from goldens.pipelines.batches import task_batches
 from goldens.pipelines.reading import first_samples
 from goldens.pipelines.reinforcement import ReinforcementLearningTask
 from goldens.pipelines.task import State, total_loss
-from goldens.torch_private import without_modes
+from goldens.spec.case import Case
+from goldens.spec.lanes import Lane
 
 Hooks = dict[str, Callable[..., Any]]
 

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from goldens.base.text_files import iter_text
 from goldens.pipelines.faults import require_integers
 from goldens.pipelines.shuffling import shuffled
-from goldens.text import iter_text
 
 Tokenizer = Callable[[str], Any]
 FilePath = str | os.PathLike[str]

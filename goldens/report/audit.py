@@ -1,7 +1,7 @@
 """An audit in words."""
 
+from goldens.base.wording import counted, module_label, printable
 from goldens.judge.sensitivity import GRADIENT, OUTPUT, ROUNDING, WEIGHTS, Audit, Caught
-from goldens.report.text import counted, module_label, printable
 
 LEGEND = (
     "The table gives the smallest fault caught. out, grad: the relative error in a module's output or its gradient\n"

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.outcome import Outcome
-from goldens.lanes import PRECISIONS
 from goldens.report.data import counts
 from goldens.report.plot import escape, large_plot, small_plot, times
+from goldens.spec.lanes import PRECISIONS
 
 _STYLE = """
 :root{color-scheme:light dark;--ink:#1c2128;--dim:#59636e;--line:#d5dae0;--page:#fff;--box:#f5f7f9;

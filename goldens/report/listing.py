@@ -4,11 +4,11 @@ import hashlib
 import math
 from collections.abc import Iterable, Mapping
 
-from goldens import keys
+from goldens.base.wording import counted, printable
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
-from goldens.judge.summary import Gap, Summary
-from goldens.report.text import counted, printable
+from goldens.numerics.summary import Gap, Summary
+from goldens.spec import keys
 
 _LEGEND = (
     "Tolerances are relative to the norm, unless marked: a absolute, n a count of elements.",

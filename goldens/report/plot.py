@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from goldens import keys
+from goldens.base.wording import module_label, printable
 from goldens.judge.blame import first_to_differ
 from goldens.judge.compare import Finding
 from goldens.judge.outcome import Outcome
-from goldens.report.text import module_label, printable
+from goldens.spec import keys
 
 _GROUPS = {keys.OUTPUT: "outputs", keys.GRAD: "gradients", keys.INPUT_GRAD: "gradients", keys.BUFFER: "buffers"}
 _FLOOR = -3

@@ -1,17 +1,16 @@
 """Results in words."""
 
 import math
-import shlex
 from collections.abc import Sequence
 
-from goldens import keys
+from goldens.base.wording import counted, module_label, printable, record_command
 from goldens.judge.compare import Finding
 from goldens.judge.difference import Difference, Widened
 from goldens.judge.outcome import Outcome
+from goldens.spec import keys
 
 _ROWS = 8
 _MOST_LINES = 25
-_JOINERS = "\u200c\u200d"  # Invisible, but part of the spelling in Persian and in Indian scripts.
 _HEADLINES = {
     "math": "the math changed",
     "precision": "precision was lost",
@@ -19,25 +18,6 @@ _HEADLINES = {
     "structure": "the structure changed",
     "setup": "the set-up changed, so the results cannot be compared",
 }
-
-
-def printable(text: str) -> str:
-    """Users' names must not break a line or drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in _JOINERS else c.encode("unicode_escape").decode() for c in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def record_command(name: str, *flags: str) -> str:
-    return shlex.join(["goldens", "record", *flags, *(["--"] if name.startswith("-") else []), name])
-
-
-def module_label(name: str) -> str:
-    return f"module {name}" if name[:1].isdigit() else name or "the top module"
 
 
 def describe(outcome: Outcome) -> str:

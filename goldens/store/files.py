@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from goldens.errors import DamagedGolden, GoldenError, MissingGolden, Refused
+from goldens.base.errors import DamagedGolden, GoldenError, MissingGolden, Refused
 from goldens.judge.golden import Golden
 from goldens.store import limits
 from goldens.store.reader import decode

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from goldens import keys
-from goldens.errors import DamagedGolden
+from goldens.base.errors import DamagedGolden
 from goldens.judge.golden import Golden
-from goldens.judge.summary import Gap, NonFinite, Summary
-from goldens.lanes import PRECISIONS
+from goldens.numerics.summary import Gap, NonFinite, Summary
+from goldens.spec import keys
+from goldens.spec.lanes import PRECISIONS
 from goldens.store import limits, seal
 
 _STORED_TYPES = ("f8", "f4", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")

@@ -3,7 +3,7 @@
 import hashlib
 import struct
 
-from goldens.errors import DamagedGolden
+from goldens.base.errors import DamagedGolden
 
 VERSION = 1
 SIZE = 512

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from goldens import keys
 from goldens.judge.golden import Golden
-from goldens.judge.summary import UNBOUNDED
+from goldens.numerics.summary import UNBOUNDED
+from goldens.spec import keys
 from goldens.store import seal
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from goldens.base.errors import Unavailable
+from goldens.base.wording import printable, record_command
 from goldens.capture.compiled import compiled
 from goldens.capture.run import backward, backward_roots, forward, upstream_gradients
 from goldens.capture.subject import Subject, with_subject
-from goldens.case import Case
-from goldens.errors import Unavailable
 from goldens.judge.golden import Golden
-from goldens.lanes import Lane
-from goldens.report.text import printable, record_command
+from goldens.spec.case import Case
+from goldens.spec.lanes import Lane
 from goldens.timing.gate import SLACK, allowed_ratio, gate
 from goldens.timing.hardware import hardware_kind
 from goldens.timing.ratio import TimeRatio, time_ratio

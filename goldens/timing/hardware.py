@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from goldens.errors import Unavailable
-from goldens.torch_private import cpu_half_matmul_dtypes
+from goldens.base.errors import Unavailable
+from goldens.base.torch_private import cpu_half_matmul_dtypes
 
 
 def hardware_kind(device: str | torch.device) -> str:

@@ -9,7 +9,7 @@ from time import perf_counter
 
 import torch
 
-from goldens.errors import Unavailable
+from goldens.base.errors import Unavailable
 
 # The chance that the interval ever misses the median, however often we look at it.
 _RISK = 0.01

@@ -6,7 +6,28 @@ import unittest
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "goldens"
-SUBJECTS = ("goldens.models", "goldens.pipelines", "goldens.export")
+
+FOUNDATION = {"base", "spec", "numerics"}
+WORKFLOWS = {*FOUNDATION, "capture", "judge", "store", "report", "timing"}
+HARNESS = {*WORKFLOWS, "workflows"}
+MAY_IMPORT = {
+    "base": set(),
+    "numerics": set(),
+    "spec": {"base"},
+    "export": {"base"},
+    "models": {"base"},
+    "capture": FOUNDATION,
+    "judge": FOUNDATION,
+    "store": {*FOUNDATION, "judge"},
+    "report": {*FOUNDATION, "judge"},
+    "timing": {"base", "spec", "capture", "judge"},
+    "workflows": WORKFLOWS,
+    "harness": HARNESS,
+    "distributed": {*HARNESS, "harness"},
+    "pipelines": {*HARNESS, "harness"},
+    "cli": {*HARNESS, "harness", "distributed", "pipelines", "export", "models"},
+}
+"""The table in docs/architecture.md."""
 
 
 def module_name(file):
@@ -43,16 +64,21 @@ class ArchitectureTest(unittest.TestCase):
             for module, names in self.uses.items()
         }
         order = list(graphlib.TopologicalSorter(graph).static_order())
-        self.assertLess(order.index("goldens.case"), order.index("goldens.checking"))
+        self.assertLess(order.index("goldens.spec.case"), order.index("goldens.workflows.checking"))
 
-    def test_the_library_never_imports_the_built_in_subjects(self):
-        users = self.users(lambda name: within(name, *SUBJECTS))
-        self.assertEqual({module for module in users if not within(module, *SUBJECTS)}, set())
+    def test_each_folder_imports_only_what_the_table_allows(self):
+        for folder, allowed in MAY_IMPORT.items():
+            ours = [f"goldens.{part}" for part in (folder, *allowed)]
+            users = self.users(lambda name, ours=ours: within(name, "goldens") and not within(name, *ours))
+            self.assertEqual({module for module in users if within(module, f"goldens.{folder}")}, set())
 
-    def test_data_flows_one_way(self):
-        for stage, later in (("capture", ("judge", "store", "report")), ("judge", ("store", "report"))):
-            users = self.users(lambda name, later=later: within(name, *(f"goldens.{part}" for part in later)))
-            self.assertEqual({module for module in users if within(module, f"goldens.{stage}")}, set())
+    def test_the_root_holds_only_the_two_entry_points_and_the_tables_folders(self):
+        self.assertEqual({file.name for file in PACKAGE.glob("*.py")}, {"__init__.py", "__main__.py"})
+        self.assertEqual({file.parent.name for file in PACKAGE.glob("*/__init__.py")}, set(MAY_IMPORT))
+
+    def test_the_unit_tests_have_the_same_folders(self):
+        folders = {file.parent.name for file in Path(__file__).parent.glob("*/test_*.py")}
+        self.assertEqual(folders, set(MAY_IMPORT))
 
     def test_only_the_writer_imports_h5py(self):
         self.assertEqual(self.users(lambda name: within(name, "h5py")), {"goldens.store.writer"})
@@ -63,7 +89,7 @@ class ArchitectureTest(unittest.TestCase):
             hidden = any(part.startswith("_") and not part.endswith("__") for part in name.split("."))
             return hidden and within(name, "torch") and not within(name, "torch.ops")
 
-        self.assertEqual(self.users(private), {"goldens.torch_private"})
+        self.assertEqual(self.users(private), {"goldens.base.torch_private"})
 
     def test_discovery_finds_no_tests_in_the_package(self):
         self.assertEqual(list(PACKAGE.rglob("test*.py")), [])

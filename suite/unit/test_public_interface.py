@@ -19,7 +19,7 @@ import goldens
 from goldens.__main__ import COMMANDS, main
 from goldens.judge.checked import FAILED, Checked
 from goldens.report.data import as_json
-from suite.unit.helpers import WIDE, small_case, small_net
+from suite.unit.support.folders import WIDE, small_case, small_net
 
 LISTING = Path(__file__).with_name("public_interface.txt")
 PACKAGES = ("goldens", "goldens.distributed", "goldens.export", "goldens.models", "goldens.pipelines")

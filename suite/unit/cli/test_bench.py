@@ -11,7 +11,7 @@ from unittest import mock
 
 from goldens import GoldenError
 from goldens.cli.revision import Tree, extract
-from suite.unit.cli.support import ProjectTest, case_source
+from suite.unit.support.projects import ProjectTest, case_source
 
 MODEL = """
 import time

@@ -7,7 +7,7 @@ from unittest import mock
 from goldens.cli.arguments import Shard
 from goldens.cli.pool import Job, Pool
 from goldens.timing.ratio import TimeRatio
-from suite.unit.cli.support import InlineWorker, ProjectTest, case_source
+from suite.unit.support.projects import InlineWorker, ProjectTest, case_source
 
 ABSENT = "dtypes=[torch.float32], devices=['cpu', 'cuda:99']"
 

@@ -2,8 +2,8 @@ import importlib.util
 import json
 import unittest
 
-from goldens.paths import file_stem
-from suite.unit.cli.support import ProjectTest, case_source
+from goldens.store.paths import file_stem
+from suite.unit.support.projects import ProjectTest, case_source
 
 
 @unittest.skipUnless(importlib.util.find_spec("safetensors"), "needs: pip install safetensors")

@@ -8,7 +8,7 @@ import time
 import unittest
 
 from goldens.store.files import load
-from suite.unit.cli.support import ProjectTest, case_source
+from suite.unit.support.projects import ProjectTest, case_source
 
 # Holds a case until another process has reached it too.
 MEET = """

@@ -1,6 +1,6 @@
 import os
 
-from suite.unit.cli.support import ProjectTest, case_source
+from suite.unit.support.projects import ProjectTest, case_source
 
 
 class Pruning(ProjectTest):

@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 from goldens.store.files import load
-from suite.unit.cli.support import REPOSITORY, ProjectTest, case_source
+from suite.unit.support.projects import REPOSITORY, ProjectTest, case_source
 
 LOSSY = """
 def model(self):

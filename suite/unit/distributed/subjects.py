@@ -14,7 +14,7 @@ import goldens
 from goldens.distributed import DDP, FSDP2, TensorParallel
 from goldens.pipelines import TaskCase
 from suite.tasks import NextTokenTask
-from suite.unit.helpers import WIDE
+from suite.unit.support.folders import WIDE
 
 PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
 WHOLE_OUTPUT = ColwiseParallel(output_layouts=Replicate())

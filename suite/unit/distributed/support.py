@@ -3,8 +3,8 @@ from functools import cache
 from pathlib import Path
 
 import goldens
-from goldens.adapter import declared_by
-from goldens.lanes import Lane
+from goldens.harness.golden_case import declared_by
+from goldens.spec.lanes import Lane
 from goldens.store.files import load
 
 

@@ -8,7 +8,7 @@ import goldens
 from goldens.distributed import launch
 from suite.unit.distributed import subjects
 from suite.unit.distributed.support import checked
-from suite.unit.helpers import FolderTest
+from suite.unit.support.folders import FolderTest
 
 ROOT = Path(__file__).parents[3]
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from goldens.errors import Unavailable
+from goldens.base.errors import Unavailable
 from goldens.export import C
 from goldens.export.api import optional_module
 from goldens.export.node import find_node

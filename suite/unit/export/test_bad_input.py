@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from goldens.errors import GoldenError, Unavailable
+from goldens.base.errors import GoldenError, Unavailable
 from goldens.export import C, ExportError, OnnxRuntime, WebGPU, export_model
 from goldens.export.backends import find_compiler
 from suite.unit.export.support import STRICT_C, Wrapper, needing, normal, run

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from goldens.base.torch_private import addmm_relu
 from goldens.models import MLP
 from goldens.models import mlp as mlp_module
-from goldens.torch_private import addmm_relu
 
 SIZES = [12, 24, 16, 5]
 ACTIVATIONS = {"none": nn.Identity, "relu": nn.ReLU, "sigmoid": nn.Sigmoid}

@@ -6,11 +6,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import goldens
-from goldens.adapter import declared_by
+from goldens.harness.golden_case import declared_by
 from goldens.pipelines import DatasetCase, SupervisedLearningTask, TaskCase
 from suite.tasks import CartPoleTask, cartpole_policy
-from suite.unit.helpers import WIDE, FolderTest
 from suite.unit.pipelines.support import Indexed, PipelineCase, needs
+from suite.unit.support.folders import WIDE, FolderTest
 
 
 def dataset_case(make, **options):

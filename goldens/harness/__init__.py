@@ -1,0 +1,1 @@
+"""The test frameworks: the TestCase, discovery and fixtures."""

@@ -1,0 +1,1 @@
+"""The arithmetic of the file format: the random stream, sketches and summaries."""

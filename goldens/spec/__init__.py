@@ -1,0 +1,1 @@
+"""What is tested: a case, its options, its lanes and the keys of its tensors."""

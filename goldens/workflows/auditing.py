@@ -1,0 +1,169 @@
+"""Can this golden fail? Plants faults module by module, and finds the smallest that each lane catches."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+from torch import Tensor
+
+from goldens.base.errors import CaseError, GoldenError
+from goldens.capture import planting
+from goldens.capture.run import Capture, execute
+from goldens.capture.subject import Subject, eager_stance
+from goldens.judge.compare import compare
+from goldens.judge.golden import Golden
+from goldens.judge.sensitivity import GRADIENT, OUTPUT, ROUNDING, WEIGHTS, Audit, Caught
+from goldens.spec import keys
+from goldens.spec.case import Case
+from goldens.spec.lanes import DTYPES, HALF, Lane
+from goldens.workflows.checking import check_lane, precheck
+from goldens.workflows.observing import observe_with
+
+SIZES = (*(float(f"{digit}e{power}") for power in range(-16, 0) for digit in (1, 3)), 1.0)
+_Plant = Callable[[Subject], AbstractContextManager[Subject]]
+
+
+def audit(case: Case, golden: Golden, lanes: Sequence[Lane]) -> Audit:
+    """Raises GoldenError unless the case passes in every lane: a failing test would seem to catch every fault."""
+    auditors = [_Auditor(case, golden, lane) for lane in lanes]
+    caught = {str(auditor.lane): {name: auditor.caught(name) for name in auditor.modules} for auditor in auditors}
+    modules = {name: traits for auditor in auditors for name, traits in auditor.modules.items()}
+    seen = {name for rows in caught.values() for name, row in rows.items() if any(row.values())}
+    blind: dict[str, str] = {}
+    unknown: dict[str, str] = {}
+    for name, traits in reversed(modules.items()):  # Children first, since a fault in one is a fault in its parent.
+        if name in seen or any(_is_inside(other, name) for other in seen):
+            continue
+        if any(auditor.sees_garbage(name) for auditor in auditors):
+            seen.add(name)
+        elif any(name in auditor.called for auditor in auditors):
+            blind[name] = "it is called, but nothing that is checked depends on what it returns"
+        elif not traits.weighted and any(name in auditor.unhookable for auditor in auditors):
+            unknown[name] = "it bears no hook and has no weights"
+        elif not traits.weighted and any(name in auditor.tensorless for auditor in auditors):
+            unknown[name] = "it returns no tensor and has no weights"
+        elif traits.inert:
+            unknown[name] = "it is never called, and holds no arithmetic to test"
+        elif not any(_is_inside(other, name) for other in unknown) or any(_is_inside(o, name) for o in blind):
+            blind[name] = "it is never called, or only on empty tensors"
+    blind, unknown = (dict(reversed(found.items())) for found in (blind, unknown))
+    for name in (name for name in modules if name not in blind):
+        for index in range(modules[name].experts):
+            if not any(auditor.sees_expert(name, index) for auditor in auditors):
+                blind[f"{name}[{index}]"] = "nothing that is checked depends on this expert's weights"
+    return Audit(case.name, caught, blind, unknown)
+
+
+def _is_inside(name: str, outer: str) -> bool:
+    return name != outer and (not outer or name.startswith(f"{outer}."))
+
+
+def smallest_caught(excess_at: Callable[[float], float], guess: float, noise: float) -> float | None:
+    """The least of SIZES whose error is over the tolerance. `noise` is the excess of a run with no fault.
+
+    Error is nearly proportional to a small fault, so one run predicts the answer. Where it does not, this bisects.
+    """
+    missed, caught, index = -1, len(SIZES), min(bisect_left(SIZES, guess), len(SIZES) - 1)
+    while caught - missed > 1:
+        excess = excess_at(SIZES[index])
+        missed, caught = (missed, index) if excess > 1 else (index, caught)
+        predicted = bisect_left(SIZES, SIZES[index] / excess) if min(2 * noise, 1) < excess < math.inf else None
+        if predicted == caught == index:
+            break
+        if predicted is not None and missed < predicted < caught:
+            index = predicted
+        else:
+            index = caught - 1 if caught >= len(SIZES) - 1 else (missed + caught) // 2
+    return SIZES[caught] if caught < len(SIZES) else None
+
+
+class _Auditor:
+    """One case in one lane."""
+
+    def __init__(self, case: Case, golden: Golden, lane: Lane) -> None:
+        self.case, self.golden, self.lane = case, golden, lane
+        self.modules: dict[str, planting.Traits] = {}
+        self.called: set[str] = set()
+        self.differentiable: set[str] = set()
+        self.tensorless: set[str] = set()
+        self.noise = self._excess(self._list_modules)
+        if self.noise > 1 or precheck(case, golden, lane) is not None:
+            result = check_lane(case, golden, lane)
+            why = "it gives other results when torch.compile is off" if result.ok else f"it fails as it is.\n{result}"
+            raise GoldenError(f"{case.name} cannot be audited in {lane}: {why}")
+        self.unhookable = {name for name, traits in self.modules.items() if name and traits.scripted}
+        hookable = [name for name in self.modules if name not in self.unhookable]
+        if not self._bears_hooks(hookable):
+            self.unhookable |= {name for name in hookable if not self._bears_hooks([name])}
+            self.called -= self.unhookable
+        self.guesses = dict.fromkeys((OUTPUT, GRADIENT, WEIGHTS), 1e-2 if lane.half else 1e-5)
+
+    def caught(self, name: str) -> Caught:
+        if name not in self.called:
+            if not self.modules[name].weighted:
+                return {}
+            return {WEIGHTS: self._smallest(WEIGHTS, lambda size: self._weights(name, partial(planting.scaled, size)))}
+        row: Caught = {OUTPUT: self._smallest(OUTPUT, lambda size: self._output(name, partial(planting.scaled, size)))}
+        if name in self.differentiable:
+            row[GRADIENT] = self._smallest(
+                GRADIENT, lambda size: self._output(name, partial(planting.scaled_gradient, size))
+            )
+        if not self.lane.half:
+            trips = (half for half in HALF if self._output(name, partial(planting.rounded, DTYPES[half])) > 1)
+            row[ROUNDING] = next(trips, None)
+        return row
+
+    def sees_garbage(self, name: str) -> bool:
+        if name in self.called:
+            return self._output(name, planting.garbled) > 1
+        return name in self.modules and self.modules[name].weighted and self._weights(name, planting.garbled) > 1
+
+    def sees_expert(self, name: str, index: int) -> bool:
+        return name in self.modules and self._weights(name, partial(planting.garbled_expert, index)) > 1
+
+    def _smallest(self, kind: str, excess_at: Callable[[float], float]) -> float | None:
+        size = smallest_caught(excess_at, self.guesses[kind], self.noise)
+        if size and size < SIZES[-1]:  # Neighbours have much the same answer.
+            self.guesses[kind] = size
+        return size
+
+    def _list_modules(self, subject: Subject) -> AbstractContextManager[Subject]:
+        self.modules = planting.traits_of(subject.module)
+        return nullcontext(subject)
+
+    def _bears_hooks(self, names: Sequence[str]) -> bool:
+        """Plants faults of size 0, which must pass, and notes which modules they reach."""
+
+        def note(name: str, tensor: Tensor) -> Tensor:
+            self.called.add(name)
+            if tensor.requires_grad:
+                self.differentiable.add(name)
+            return planting.scaled_gradient(0.0, planting.scaled(0.0, tensor))
+
+        faults = {name: partial(note, name) for name in names}
+        return self._excess(partial(planting.in_outputs, faults, self.tensorless)) <= 1
+
+    def _output(self, name: str, fault: planting.Fault) -> float:
+        return self._excess(partial(planting.in_outputs, {name: fault}, self.tensorless))
+
+    def _weights(self, name: str, fault: planting.Fault) -> float:
+        # A spoilt buffer would give itself away, whether or not the model uses it.
+        return self._excess(partial(planting.in_weights, name, fault), (keys.OUTPUT, *keys.GRADIENTS))
+
+    def _excess(self, plant: _Plant, kinds: tuple[str, ...] = keys.RESULTS) -> float:
+        """The worst error over tolerance in one run. Above 1, the test would fail."""
+
+        def run(subject: Subject) -> Capture:
+            with eager_stance(), plant(subject) as spoilt:  # Each new hook would cost a compilation.
+                return execute(spoilt, draws=self.golden.draws)
+
+        try:
+            found = observe_with(self.case, self.lane, self.golden.tensors, run)
+        except CaseError:
+            return math.inf
+        comparison = compare(self.golden, self.lane, found.tensors, found.ties, kinds)
+        if comparison.setup or comparison.structure:
+            return math.inf
+        return max((finding.excess for finding in comparison.findings), default=0.0)

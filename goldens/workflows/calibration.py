@@ -1,0 +1,81 @@
+"""Measures how far rounding alone moves each tensor in a lane."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+
+from goldens.base.errors import CaseError
+from goldens.base.torch_private import cpu_half_matmul_dtypes
+from goldens.capture.weights import Jitter
+from goldens.judge.tolerances import SMALL, measured_bounds
+from goldens.numerics.summary import UNBOUNDED, Gap, Summary, gap
+from goldens.spec import keys
+from goldens.spec.case import Case
+from goldens.spec.lanes import Lane
+from goldens.workflows.observing import Observation, observe
+
+JITTER_ULPS = 4
+DITHER_ULPS = 0.5
+"""In half precision: just enough to make the weights round differently."""
+EXTRA_JITTERS = 5
+
+
+@dataclass(frozen=True)
+class Calibrator:
+    case: Case
+    truth: Mapping[str, Summary]
+    """With the layer traces, where there are any."""
+    draws: bool
+    chooses: bool
+    """Whether the model acts on ranks, so that a tie may flip in another kernel."""
+    reference: bool = False
+
+    def own_run(self, lane: Lane) -> Observation:
+        return observe(self.case, lane, self.truth, draws=self.draws, reference=self.reference)
+
+    def bounds(self, lane: Lane, own: Observation, noise: Mapping[str, Gap] | None) -> dict[str, Gap]:
+        errors: dict[str, list[Gap]] = defaultdict(list)
+        results = [key for key in self.truth if keys.kind_of(key) in keys.RESULTS]
+        traces = [key for key in self.truth if keys.kind_of(key) == keys.TRACE]
+        small = [key for key in results if 0 < self.truth[key].size < SMALL and self.truth[key].inexact]
+
+        def add(found: Mapping[str, Summary], wanted: list[str]) -> None:
+            for key in wanted:
+                same_shape = key in found and found[key].shape == self.truth[key].shape
+                errors[key].append(gap(self.truth[key], found[key]) if same_shape else UNBOUNDED)
+
+        add(own.tensors, [key for key in self.truth if keys.kind_of(key) != keys.TRACE])
+        ulp = torch.finfo(lane.dtype).eps
+        size = ulp * (DITHER_ULPS if lane.half else JITTER_ULPS)
+        # The pair moves each near-tie both ways, so that one of the two flips it.
+        pair = ulp * JITTER_ULPS if self.chooses else size
+        plan = [(Jitter(sign * pair, 0), results) for sign in (1, -1)]
+        plan += [(Jitter(size, draw + 1), small) for draw in range(EXTRA_JITTERS if small else 0)]
+        for index, (jitter, wanted) in enumerate(plan):
+            traced = bool(traces) and index < 2
+            run = self._jittered_run(lane, jitter, traced)
+            add(run.tensors, wanted)
+            if traced:
+                add({event.key: summary for event, summary in run.events.items()}, traces)
+        return measured_bounds(self.truth, errors, lane, noise)
+
+    def _jittered_run(self, lane: Lane, jitter: Jitter, trace: bool) -> Observation:
+        def run(fast_half: bool) -> Observation:
+            return observe(
+                self.case,
+                lane,
+                self.truth,
+                draws=self.draws,
+                reference=self.reference,
+                jitter=jitter,
+                trace=trace,
+                fast_half=fast_half,
+            )
+
+        if lane.half and lane.device_type == "cpu" and lane.dtype not in cpu_half_matmul_dtypes():
+            with suppress(CaseError):  # Some operators refuse to run under a mode.
+                return run(True)
+        return run(False)

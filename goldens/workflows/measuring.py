@@ -1,0 +1,237 @@
+"""Makes a new golden: finds the truth and calibrates each lane."""
+
+import math
+import statistics
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+
+from goldens.base.errors import CaseError, Refused
+from goldens.judge.compare import compare
+from goldens.judge.golden import Golden
+from goldens.judge.tolerances import wider
+from goldens.numerics.summary import Gap, Summary, gap
+from goldens.spec import keys
+from goldens.spec.case import Case
+from goldens.spec.lanes import Lane
+from goldens.workflows.calibration import Calibrator
+from goldens.workflows.observing import Observation, observe
+from goldens.workflows.refusals import (
+    refuse_blind,
+    refuse_lane,
+    refuse_more_than_noise,
+    refuse_overflow,
+    refuse_useless_truth,
+)
+
+# How far two runs of one model may be apart, relative to the norm. Atomic sums on a GPU stay well below.
+_SAME_RUN = {"fp64": 1e-9, "fp32": 1e-4}
+_FAR_FROM_TRUTH = 1e-3
+
+
+@dataclass(frozen=True)
+class _Truth:
+    lane: Lane
+    run: Observation
+    calibrator: Calibrator
+    no_fp64: str | None
+
+
+def home_device(case: Case) -> str:
+    """Where a case is recorded: on the CPU, unless it does not run there."""
+    return "cpu" if "cpu" in case.devices else next(iter(case.devices))
+
+
+def measure(case: Case) -> Golden:
+    reference = case.reference is not None
+    truth = _find_truth(case, "cpu" if reference else home_device(case), reference)
+    refuse_useless_truth(case, truth.run.tensors)
+    golden = Golden(
+        name=case.name,
+        torch_version=str(torch.__version__),
+        device=truth.lane.device_type,
+        options=case.stored_options,
+        truth=truth.lane.precision,
+        tensors=dict(truth.calibrator.truth),
+        ties=truth.run.ties,
+        draws=truth.run.seen.drew,
+        lanes=[],
+        impossible={"fp64": truth.no_fp64} if truth.no_fp64 else {},
+        bounds={},
+        output_dtypes={},
+        notes=_notes(truth),
+    )
+    for precision in dict.fromkeys([golden.truth, *case.precisions]):
+        if precision not in golden.impossible:
+            _add_lane(case, golden, truth, Lane(truth.lane.device, precision))
+    if reference:
+        golden = _with_subject_traces(case, golden)
+    if not golden.lanes:
+        raise Refused(f"{case.name}: none of its lanes can run. {' '.join(golden.impossible.values())}")
+    return golden
+
+
+def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool = False) -> Golden:
+    """The golden with the subject's own noise on a device added to that device's tolerances."""
+    first = Lane(device, golden.widest)
+    survey = observe(case, first, golden.tensors, draws=golden.draws, survey=True)
+    # Rounding is all that may be absorbed, so the fp64 run must still compute the recorded function.
+    lenient = replace(
+        golden, bounds=golden.bounds | {str(first): golden.bounds.get("fp32", golden.bounds[golden.truth])}
+    )
+    comparison = compare(lenient, first, survey.tensors, survey.ties)
+    if comparison.setup or comparison.structure or (first.precision == "fp64" and not comparison.ok):
+        raise Refused(
+            f"{case.name}: on {device} it differs from its golden by more than rounding. Run `goldens check`."
+        )
+    calibrator = Calibrator(case, golden.tensors, golden.draws, _chooses(survey))
+    bounds = dict(golden.bounds)
+    lanes = [
+        Lane(device, precision) for precision in case.precisions if precision != "fp64" or first.precision == "fp64"
+    ]
+    for lane in lanes:
+        try:
+            own = calibrator.own_run(lane)
+        except CaseError:
+            if lane.precision in golden.impossible:
+                continue
+            raise
+        refuse_overflow(case, golden, lane, own)
+        if not accept_precision and lane.precision != "fp64":  # fp64 was held to the golden above.
+            refuse_more_than_noise(case, golden, lane, own)
+        measured = calibrator.bounds(lane, own, golden.bounds[golden.truth])
+        known = bounds.get(str(lane)) or bounds.get(lane.precision) or measured
+        bounds[str(lane)] = {key: wider(known[key], measured[key]) for key in measured}
+        refuse_blind(case, replace(golden, bounds=bounds), lane)
+    return golden if bounds == golden.bounds else replace(golden, bounds=bounds)
+
+
+def _chooses(run: Observation) -> bool:
+    outputs = [s for key, s in run.tensors.items() if keys.kind_of(key) == keys.OUTPUT and s.size > 1]
+    return run.seen.chose or any(not summary.inexact for summary in outputs)
+
+
+def _survey(case: Case, lane: Lane, reference: bool) -> Observation:
+    run = observe(case, lane, None, draws=False, reference=reference, survey=True)
+    if run.seen.uncovered:  # A fused kernel may have drawn, and it has a plain path.
+        return observe(case, lane, None, draws=True, reference=reference, survey=True)
+    return run
+
+
+def _find_truth(case: Case, device: str, reference: bool) -> _Truth:
+    lane, no_fp64 = Lane(device, "fp64"), None
+    try:
+        run = _survey(case, lane, reference)
+        no_fp64 = f"it runs {run.seen.narrow}" if run.seen.narrow else None
+    except CaseError as error:
+        no_fp64 = error.reason(case.name)
+    if no_fp64:
+        lane = Lane(device, "fp32")
+        try:
+            run = _survey(case, lane, reference)
+        except CaseError:  # Either the model is broken, and raises again, or it refuses to run under a mode.
+            run = observe(case, lane, None, draws=False, reference=reference)
+    tensors = run.tensors | _traces(case, lane, run, reference)
+    return _Truth(lane, run, Calibrator(case, tensors, run.seen.drew, _chooses(run), reference), no_fp64)
+
+
+def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict[str, Summary]:
+    """Runs again, which also shows that the run can be repeated. Traces count only if hooks changed nothing."""
+
+    def differing(run: Observation) -> list[str]:
+        scale = max((s.norm for key, s in truth.tensors.items() if keys.kind_of(key) in keys.GRADIENTS), default=0.0)
+        return [
+            key
+            for key, known in truth.tensors.items()
+            if key not in run.tensors
+            or gap(known, run.tensors[key]).distance
+            > _SAME_RUN[lane.precision] * known.inexact * (scale if keys.kind_of(key) in keys.GRADIENTS else known.norm)
+        ]
+
+    if not reference:
+        with suppress(CaseError):
+            traced = observe(case, lane, truth.tensors, draws=truth.seen.drew, trace=True)
+            if not differing(traced):
+                return {event.key: summary for event, summary in traced.events.items()}
+    if unstable := differing(observe(case, lane, truth.tensors, draws=truth.seen.drew, reference=reference)):
+        raise Refused(
+            f"{case.name}: two runs give different values for {unstable[0]}. "
+            "Something is unseeded (np.random.default_rng(), the clock, torch.empty) or keeps state between runs. "
+            "Seed it, or build it afresh in model() or inputs()."
+        )
+    return {}
+
+
+def _notes(truth: _Truth) -> list[str]:
+    seen = truth.run.seen
+    notes = [f"{key} ({kind}) cannot be opened, so it is not checked" for key, kind in seen.opaque.items()]
+    if seen.strays:
+        notes.append(
+            f"the model does not hold {seen.strays} of the parameters in use, so they are not seeded, cast or checked. "
+            "Build them in model() as part of one module, with nn.ModuleList for a list"
+        )
+    if truth.no_fp64:
+        notes.append(f"the truth is the fp32 run, since there is no fp64 one: {truth.no_fp64}")
+    if seen.uncovered:
+        notes.append(
+            f"{', '.join(sorted(seen.uncovered))}: not portable, so other devices and torch versions may differ"
+        )
+    if not truth.calibrator.reference and truth.calibrator.truth.keys() == truth.run.tensors.keys():
+        notes.append("hooks change or break this model, so a failure will name no module")
+    return notes
+
+
+def _add_lane(case: Case, golden: Golden, truth: _Truth, lane: Lane) -> None:
+    try:
+        own = truth.run if lane == truth.lane else truth.calibrator.own_run(lane)
+    except CaseError as error:
+        if case.dtypes is not None or not lane.half:
+            raise
+        golden.impossible[lane.precision] = error.reason(case.name)
+        return
+    refuse_overflow(case, golden, lane, own)
+    golden.bounds[lane.precision] = truth.calibrator.bounds(lane, own, golden.bounds.get(golden.truth))
+    outputs = golden.of_kind(keys.OUTPUT)
+    golden.output_dtypes[lane.precision] = {
+        key: s.dtype for key, s in own.tensors.items() if key in outputs and s.dtype
+    }
+    if lane.precision not in case.precisions:
+        return
+    comparison = compare(golden, lane, own.tensors, own.ties)
+    if changes := comparison.setup + comparison.structure:
+        refuse_lane(case, lane, f"gives other tensors than {golden.truth} does ({changes[0]})")
+    refuse_blind(case, golden, lane)
+    golden.lanes.append(lane.precision)
+    errors = [f.error for f in comparison.findings if golden.tensors[f.key].inexact and not f.remark]
+    if lane.precision == "fp32" and errors and statistics.median(errors) > _FAR_FROM_TRUTH:
+        golden.notes.append(
+            f"fp32 is {statistics.median(errors):.0e} from the truth, so tolerances are wide: "
+            "the model is ill-conditioned, or computes in a lower precision inside"
+        )
+
+
+def _with_subject_traces(case: Case, golden: Golden) -> Golden:
+    """The reference gave the truth. Culprits are the subject's modules, and the subject may lack some lanes."""
+    device = home_device(case)
+    if device != "cpu" and not torch.get_device_module(device).is_available():
+        return replace(golden, notes=[*golden.notes, f"recorded without {device}, so a failure will name no module"])
+    subject = _find_truth(case, device, reference=False)
+    traces = {key: s for key, s in subject.calibrator.truth.items() if keys.kind_of(key) == keys.TRACE}
+    impossible = golden.impossible | ({"fp64": subject.no_fp64} if subject.no_fp64 else {})
+    bounds = {}
+    for precision, known in golden.bounds.items():
+        lane, measured = Lane(device, precision), {}
+        try:
+            if precision not in impossible:
+                measured = subject.calibrator.bounds(lane, subject.calibrator.own_run(lane), None)
+        except CaseError as error:
+            if case.dtypes is not None or not lane.half:
+                raise
+            impossible[precision] = error.reason(case.name)
+        bounds[precision] = known | {key: measured.get(key, Gap(math.inf, math.inf)) for key in traces}
+    lanes = [precision for precision in golden.lanes if precision not in impossible]
+    draws = golden.draws or subject.run.seen.drew
+    return replace(
+        golden, tensors=golden.tensors | traces, bounds=bounds, impossible=impossible, lanes=lanes, draws=draws
+    )

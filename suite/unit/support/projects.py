@@ -1,0 +1,132 @@
+"""Scratch projects for the tests of the commands."""
+
+import contextlib
+import importlib
+import io
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import goldens
+from goldens.__main__ import main
+from goldens.cli import catalogue
+from goldens.store.paths import file_stem
+from suite.unit.support.folders import FolderTest
+
+REPOSITORY = Path(goldens.__file__).resolve().parents[1]
+HEADER = """\
+import os, signal, sys, time, unittest
+from pathlib import Path
+from unittest import mock
+import torch
+import goldens
+
+class Parts:
+    scale = 1.0
+    def model(self):
+        net = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.Tanh())
+        net[0].register_forward_hook(lambda module, args, output: output * self.scale)
+        return net
+    def inputs(self):
+        return torch.randn(4, 8)
+
+Case = goldens.GoldenCase
+QUICK = dict(dtypes=[torch.float64, torch.float32], devices=["cpu"])
+"""
+
+
+def case_source(name="Net", body="pass", options="**QUICK"):
+    return f"class {name}(Parts, Case, {options}):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+
+
+@dataclass
+class Done:
+    status: int
+    out: str
+    err: str
+
+
+class InlineWorker:
+    """Spares a test the seconds that a process takes to import torch."""
+
+    cancelled = False
+
+    def call(self, function, *arguments, on_event=lambda event: None):
+        def copied(value):
+            return pickle.loads(pickle.dumps(value))
+
+        with contextlib.redirect_stdout(sys.stderr):
+            return copied(function(lambda event: on_event(copied(event)), *copied(arguments)))
+
+    def ask_to_stop(self):
+        pass
+
+    def close(self):
+        pass
+
+
+class ProjectTest(FolderTest):
+    """`self.folder` is a project's root."""
+
+    def setUp(self):
+        super().setUp()
+        (self.folder / "pyproject.toml").touch()
+        environment = mock.patch.dict(os.environ, PYTHONDONTWRITEBYTECODE="1", GOLDENS_REQUIRE="")
+        environment.start()
+        self.addCleanup(environment.stop)
+
+    def write(self, *sources, file="test_scratch.py", header=HEADER):
+        path = self.folder / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("\n".join([header, *map(textwrap.dedent, sources)]), encoding="utf-8")
+        return path
+
+    def golden(self, name="Net", under="."):
+        return self.folder / under / "data" / "goldens" / f"{file_stem(name)}.h5"
+
+    @contextlib.contextmanager
+    def inside(self, cwd="."):
+        """Work in the project, and forget its modules afterwards."""
+        before = os.getcwd()
+        os.chdir(self.folder / cwd)
+        importlib.invalidate_caches()
+        try:
+            with mock.patch.object(sys, "path", list(sys.path)), mock.patch.object(sys, "dont_write_bytecode", True):
+                yield
+        finally:
+            os.chdir(before)
+            catalogue._projects.clear()
+            for name, module in list(sys.modules.items()):
+                if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(self.folder)):
+                    del sys.modules[name]
+
+    def goldens(self, *arguments, status=0, cwd=".", processes=False):
+        out, err = io.StringIO(), io.StringIO()
+        workers = contextlib.nullcontext() if processes else mock.patch("goldens.cli.pool.Worker", InlineWorker)
+        with self.inside(cwd), workers, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            try:
+                code = main(arguments)
+            except SystemExit as stop:
+                code = stop.code
+        done = Done(code, out.getvalue(), err.getvalue())
+        self.assertEqual(done.status, status, done.out + done.err)
+        return done
+
+    def start(self, *arguments):
+        """The real command, in a process of its own."""
+        process = subprocess.Popen(
+            [sys.executable, "-m", "goldens", *arguments],
+            cwd=self.folder,
+            env=os.environ | {"PYTHONPATH": str(REPOSITORY)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        self.addCleanup(process.communicate)
+        self.addCleanup(process.kill)
+        return process

@@ -1,0 +1,85 @@
+"""What the tests of the review tools share."""
+
+import contextlib
+import io
+import os
+import subprocess
+from dataclasses import replace
+from functools import cache
+from unittest import mock
+
+from torch import nn
+
+from goldens.__main__ import main
+from goldens.judge.checked import FAILED, PASSED, Checked
+from goldens.spec.lanes import Lane
+from goldens.workflows.checking import check_lane
+from goldens.workflows.measuring import measure
+from suite.unit.support.folders import WIDE, FolderTest, small_case
+
+FP64, FP32, BF16 = (Lane("cpu", precision) for precision in ("fp64", "fp32", "bf16"))
+
+
+@cache
+def small_golden():
+    return measure(small_case(dtypes=WIDE))
+
+
+def with_bound(golden, column, key, factor):
+    """The golden with one tolerance multiplied. A new column starts from its precision's."""
+    bounds = dict(golden.bounds[column.rpartition(" ")[2]])
+    bounds[key] = bounds[key]._replace(distance=bounds[key].distance * factor)
+    return replace(golden, bounds=golden.bounds | {column: bounds})
+
+
+def checked(case, golden, lane=FP32):
+    result = check_lane(case, golden, lane)
+    return Checked(case.name, str(lane), PASSED if result.ok else FAILED, str(result), result)
+
+
+def command(*arguments):
+    """The exit status, stdout and stderr of `goldens ...`."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        status = main([str(argument) for argument in arguments])
+    return status, out.getvalue(), err.getvalue()
+
+
+class Lambda(nn.Module):
+    """A module whose forward is `function(self, x)`, with the given children."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in children.items():
+            setattr(self, name, child)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class ProjectTest(FolderTest):
+    """Runs in an empty project, out of reach of the user's git settings."""
+
+    def setUp(self):
+        super().setUp()
+        (self.folder / "pyproject.toml").touch()
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.folder)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+        environment["GIT_CEILING_DIRECTORIES"] = str(self.folder.parent)
+        patch = mock.patch.dict(os.environ, environment, clear=True)
+        patch.start()
+        self.addCleanup(patch.stop)
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+        done = subprocess.run(["git", *identity, *arguments], capture_output=True, encoding="utf-8")
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return done.stdout
+
+    def commit(self):
+        self.git("init", "-q")
+        self.git("add", ".")
+        self.git("commit", "-qm", "Record goldens")
