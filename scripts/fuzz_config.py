@@ -17,7 +17,7 @@ import yaml
 
 from goldens.base.text_files import read_text
 from goldens.models import GPTConfig
-from goldens.models.flat_yaml import MAX_BYTES
+from goldens.models.flat_yaml import MAX_CHARACTERS
 
 CONFIGS = Path(__file__).resolve().parents[1] / "data" / "configs"
 SLOW_CPU_SECONDS = 2.0
@@ -37,7 +37,7 @@ def mutate(text: str, rng: random.Random) -> bytes:
         row, at, piece = rng.randrange(len(lines)), rng.randint(0, len(text)), rng.choice(PIECES)
         key, _, value = lines[row].partition(": ")
         if rng.random() < 0.02:
-            piece *= rng.choice((100, 5_000, MAX_BYTES - 1_000)) // len(piece)
+            piece *= rng.choice((100, 5_000, MAX_CHARACTERS - 1_000)) // len(piece)
         new_lines = ("", lines[row] * 2, piece + lines[row], f"{key}: {piece}\n", f"{key}: {piece}{value}")
         text = rng.choice(
             (

@@ -1,13 +1,13 @@
 """Read a YAML file that is one mapping of known keys to numbers and booleans.
 
-This works on the parser's events. A YAML loader would let a repeated key win silently, read `1e-1` as text and `010`
-as 8, and build whatever nesting or aliases describe before anyone could refuse it.
+This works on the nodes that PyYAML composes. A full loader would let a repeated key win silently, and would read
+`1e-1` as text and `010` as 8. An alias is only a second reference to a node, so it is never expanded.
 """
 
 import difflib
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import yaml
 
 from goldens.base.text_files import read_text
 
-MAX_BYTES = 65_536
+MAX_CHARACTERS = 65_536
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _SPELLINGS = {
@@ -26,25 +26,29 @@ _SPELLINGS = {
 }
 _WANTED = {int: "a whole number such as 64", float: "a number such as 0.1", bool: "true or false"}
 _TAGS = {int: ("int",), float: ("float", "int"), bool: ("bool",)}
+_ADVICE = "Write one 'key: value' on each line."
+
+
+class _Loader(yaml.BaseLoader):
+    """Gives a value a tag only if the file does."""
+
+    DEFAULT_SCALAR_TAG = ""
 
 
 class _Fault(Exception):
     """Something is wrong at one place in the file."""
 
-    def __init__(self, event: yaml.Event, message: str) -> None:
-        super().__init__(f"line {_line(event)}: {message}")
+    def __init__(self, node: yaml.Node, message: str) -> None:
+        super().__init__(f"line {_line(node)}: {message}")
 
 
 def read_settings(path: Path, kinds: Mapping[str, type]) -> dict[str, Any]:
-    """Return a value for each key of `kinds`, or raise a ValueError that names the file and the key."""
-    # PyYAML refuses tabs, and takes a pasted no-break space for a letter. Here both can only separate.
-    text = read_text(path, limit=MAX_BYTES).replace("\t", " ").replace("\xa0", " ")
+    """Return a value for each key of `kinds`, or raise a ValueError that names the file and the fault."""
+    documents = _documents(path)
     try:
-        settings = _settings(yaml.parse(text, Loader=yaml.SafeLoader), kinds)
+        settings = _settings(documents, kinds) if documents else {}
     except _Fault as fault:
         raise ValueError(f"{path}, {fault}") from None
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The scanner lets chr() and int() raise.
-        raise ValueError(f"{path}{_syntax_fault(error, text)}. Write one 'key: value' on each line.") from None
     if not settings:
         raise ValueError(f"{path} is empty. Add a 'key: value' line for each of {', '.join(kinds)}.")
     missing = [key for key in kinds if key not in settings]
@@ -53,10 +57,28 @@ def read_settings(path: Path, kinds: Mapping[str, type]) -> dict[str, Any]:
     return settings
 
 
-def _settings(events: Iterator[yaml.Event], kinds: Mapping[str, type]) -> dict[str, Any]:
+def _documents(path: Path) -> list[yaml.Node]:
+    """Return the file's YAML documents, without empty ones such as follow a closing `---`."""
+    # PyYAML refuses tabs, and takes a pasted no-break space for a letter. Here both can only separate.
+    text = read_text(path, limit=MAX_CHARACTERS).replace("\t", " ").replace("\xa0", " ")
+    try:
+        return [document for document in yaml.compose_all(text, _Loader) if document.value != ""]
+    except RecursionError:
+        raise ValueError(f"{path} has deeply nested lists or mappings. {_ADVICE}") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The scanner lets chr() and int() raise.
+        raise ValueError(f"{path}{_syntax_fault(error, text)}. {_ADVICE}") from None
+
+
+def _settings(documents: list[yaml.Node], kinds: Mapping[str, type]) -> dict[str, Any]:
+    if not isinstance(documents[0], yaml.MappingNode):
+        raise _Fault(documents[0], "expected 'key: value' lines, with a space after each colon.")
+    if len(documents) > 1:
+        raise _Fault(documents[1], "a second YAML document starts here. Keep one config in a file.")
     settings: dict[str, Any] = {}
     lines: dict[str, int] = {}
-    for key, value in _pairs(events):
+    for key, value in documents[0].value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _Fault(key, f"a key must be a plain name. {_ADVICE}")
         name = key.value
         if name not in kinds:
             close = difflib.get_close_matches(name[:100].lower(), kinds, n=1)
@@ -68,49 +90,16 @@ def _settings(events: Iterator[yaml.Event], kinds: Mapping[str, type]) -> dict[s
     return settings
 
 
-def _pairs(events: Iterator[yaml.Event]) -> Iterator[tuple[yaml.ScalarEvent, yaml.Event]]:
-    """Yield each key and the first event of its value. The caller must stop at a value that is not a scalar."""
-    anchors: dict[str | None, yaml.Event] = {}
-    events = _noting_anchors(events, anchors)
-    seen_mapping = False
-    for start in events:
-        if not isinstance(start, yaml.NodeEvent) or (isinstance(start, yaml.ScalarEvent) and not start.value):
-            continue  # The edge of a stream or a document, or an empty document.
-        if seen_mapping:
-            raise _Fault(start, "a second YAML document starts here. Keep one config in a file.")
-        if not isinstance(start, yaml.MappingStartEvent):
-            raise _Fault(start, "expected 'key: value' lines, with a space after each colon.")
-        seen_mapping = True
-        while not isinstance(key := next(events), yaml.MappingEndEvent):
-            if not isinstance(key, yaml.ScalarEvent):
-                raise _Fault(key, "a key must be a plain name. Write one 'key: value' on each line.")
-            value = next(events)
-            if isinstance(value, yaml.AliasEvent):
-                if value.anchor not in anchors:
-                    raise _Fault(key, f"{reprlib.repr(key.value)} uses an alias that no earlier value defines.")
-                value = anchors[value.anchor]
-            yield key, value
-
-
-def _noting_anchors(events: Iterator[yaml.Event], anchors: dict[str | None, yaml.Event]) -> Iterator[yaml.Event]:
-    for event in events:
-        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent) and event.anchor:
-            if event.anchor in anchors:  # YAML readers disagree on what this means.
-                raise _Fault(event, f"the anchor {reprlib.repr(event.anchor)} is repeated. Rename one of them.")
-            anchors[event.anchor] = event
-        yield event
-
-
-def _convert(key: yaml.ScalarEvent, value: yaml.Event, kind: type) -> Any:
-    if not isinstance(value, yaml.ScalarEvent):
+def _convert(key: yaml.ScalarNode, value: yaml.Node, kind: type) -> Any:
+    if not isinstance(value, yaml.ScalarNode):
         found = "a list or a mapping"
     elif not value.value:
         found = "nothing"
-    elif value.tag is not None and value.tag.removeprefix("tag:yaml.org,2002:") not in _TAGS[kind]:
+    elif value.tag and value.tag.removeprefix("tag:yaml.org,2002:") not in _TAGS[kind]:
         found = f"a value tagged {reprlib.repr(value.tag)}"
     elif not _SPELLINGS[kind].fullmatch(value.value):
         found = reprlib.repr(value.value)
-    elif value.style and value.tag is None:
+    elif value.style and not value.tag:
         found = f"the text {reprlib.repr(value.value)}. Remove the quotes"
     else:
         return _TRUTH[value.value.lower()] if kind is bool else kind(value.value)
@@ -124,9 +113,14 @@ def _syntax_fault(error: Exception, text: str) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         # An unfinished key or quote is only noticed on a later line.
         unfinished = error.context_mark if isinstance(error, yaml.scanner.ScannerError) else None
-        return f", line {(unfinished or error.problem_mark).line + 1}: not valid YAML ({str(error.problem)[:100]})"
+        index = (unfinished or error.problem_mark).line
+        source = "".join(text.splitlines()[index : index + 1])
+        problem = error.problem
+        if isinstance(error, yaml.composer.ComposerError) and error.context:  # It names the repeated anchor.
+            problem = error.context.partition(";")[0]
+        return f", line {index + 1}: {source[:40]!r} is not valid YAML ({str(problem)[:100]})"
     return f": not valid YAML ({str(error)[:100]})"
 
 
-def _line(event: yaml.Event) -> int:
-    return event.start_mark.line + 1 if event.start_mark else 1
+def _line(node: yaml.Node) -> int:
+    return node.start_mark.line + 1

@@ -120,10 +120,22 @@ def _readable_files(files: FilePath | Iterable[FilePath] | None) -> list[Path]:
     for path in paths:
         if path.exists() and not path.is_file():
             raise ValueError(f"{path} is not a regular file. Pass text files, such as sorted(folder.glob('*.txt')).")
-        # Decoding everything now is quick, and spares a failure hours into training.
-        if not sum(map(len, iter_text(path))):
-            raise ValueError(f"{path} is empty. Add text to it, or leave it out.")
+        _require_text(path)
     return paths
+
+
+def _require_text(path: Path) -> None:
+    """Read the whole file now, which spares a failure hours into training."""
+    characters = zeros = 0
+    for piece in _pieces(path):
+        characters += len(piece)
+        zeros += piece.count("\0")
+    if not characters:
+        raise ValueError(f"{path} is empty. Add text to it, or leave it out.")
+    if zeros * 8 > characters:
+        raise ValueError(
+            f"{path} is full of zero bytes: it is binary, or UTF-16 without a byte-order mark. Save it as UTF-8."
+        )
 
 
 def _count_starts(paths: Sequence[Path], tokenizer: Tokenizer, seq_len: int) -> int:

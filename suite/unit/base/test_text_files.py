@@ -26,14 +26,14 @@ class ReadText(unittest.TestCase):
         return path
 
     def test_every_encoding_and_line_end_gives_the_same_text_wherever_chunks_end(self):
-        text = "".join(random.Random(0).choices("ab é\n\n猫🙂", k=300))
+        text = "".join(random.Random(0).choices("ab é\n\n猫🙂", k=9000))
         for encoding, mark in ENCODINGS.items():
             for line_end in ("\n", "\r\n", "\r"):
                 path = self.write(mark + text.replace("\n", line_end).encode(encoding))
-                for chunk in (5, 7, 1 << 16):
+                for chunk in (5, 1 << 16):
                     with (
                         self.subTest(encoding=encoding, line_end=line_end, chunk=chunk),
-                        mock.patch("goldens.base.text_files._CHUNK_BYTES", chunk),
+                        mock.patch("goldens.base.text_files._LONGEST_PIECE", chunk),
                     ):
                         self.assertEqual(read_text(path), text)
 
@@ -51,15 +51,22 @@ class ReadText(unittest.TestCase):
             with self.assertRaisesRegex(ValueError, r"notes\.txt, line 1"):
                 read_text(self.write(data))
 
-    def test_unmarked_utf16_is_refused(self):
-        for encoding in ("utf-16-le", "utf-16-be"):
-            with self.assertRaisesRegex(ValueError, r"notes\.txt.*without a byte-order mark"):
-                read_text(self.write("plain words".encode(encoding)))
+    def test_the_line_of_a_fault_is_right_wherever_it_is(self):
+        draw = random.Random(0)
+        for _ in range(20):
+            before = "".join(draw.choices("ab猫\n", k=draw.randrange(1, 30_000)))
+            for data in (before.encode("utf-8-sig") + b"\xff", before.encode("utf-16") + b"\xdc\xdc"):
+                with self.assertRaisesRegex(ValueError, f"line {before.count(chr(10)) + 1}:"):
+                    read_text(self.write(data))
 
-    def test_limit_counts_bytes(self):
+    def test_unmarked_utf16_that_starts_in_ascii_is_read(self):
+        for encoding in ("utf-16-le", "utf-16-be"):
+            self.assertEqual(read_text(self.write("plain 猫".encode(encoding))), "plain 猫")
+
+    def test_limit_counts_characters(self):
         path = self.write(b"x" * 100_000)
         self.assertEqual(len(read_text(path, limit=100_000)), 100_000)
-        with self.assertRaisesRegex(ValueError, r"notes\.txt is larger than 99,999 bytes"):
+        with self.assertRaisesRegex(ValueError, r"notes\.txt is longer than 99,999 characters"):
             read_text(path, limit=99_999)
 
     def test_pieces_are_bounded(self):

@@ -4,7 +4,7 @@ import unittest
 from pathlib import Path
 
 from goldens.models import GPTConfig
-from goldens.models.flat_yaml import MAX_BYTES
+from goldens.models.flat_yaml import MAX_CHARACTERS
 
 CONFIGS = Path(__file__).resolve().parents[3] / "data" / "configs"
 TEXT = """\
@@ -52,6 +52,7 @@ class ConfigTest(unittest.TestCase):
             "plain": TEXT,
             "byte-order mark": TEXT.encode("utf-8-sig"),
             "UTF-16 with CRLF": TEXT.replace("\n", "\r\n").encode("utf-16"),
+            "UTF-32": TEXT.encode("utf-32"),
             "CRLF": TEXT.replace("\n", "\r\n"),
             "exponent": TEXT.replace("0.1", "1e-1"),
             "bare point": TEXT.replace("0.1", ".1"),
@@ -99,8 +100,8 @@ class ConfigTest(unittest.TestCase):
             (TEXT.replace(": ", ":"), "space after each colon"),
             (TEXT.replace("d_ffn: ", "d_ffn "), "line 4"),
             (f"{TEXT}---\n{TEXT}", "second YAML document"),
-            (TEXT.replace("dropout: ", "dropout: &p "), "anchor 'p' is repeated"),
-            (with_value("d_model", "&w 12").replace("d_ffn", "&w d_ffn"), "anchor 'w' is repeated"),
+            (TEXT.replace("dropout: ", "dropout: &p "), "duplicate anchor 'p'"),
+            (with_value("d_model", "&w 12").replace("d_ffn", "&w d_ffn"), "duplicate anchor 'w'"),
             (TEXT + "\x1b", "line 11"),
             (with_value("d_ffn", r'"\UFFFFFFFF"'), "not valid YAML"),
         ]
@@ -109,12 +110,15 @@ class ConfigTest(unittest.TestCase):
                 self.assert_refused(content, words)
 
     def test_size_limit(self):
-        self.assertEqual(self.read(TEXT.ljust(MAX_BYTES, "#")), EXPECTED)
-        self.assert_refused(TEXT.ljust(MAX_BYTES + 1, "#"), "65,536 bytes")
+        self.assertEqual(self.read(TEXT.ljust(MAX_CHARACTERS, "#")), EXPECTED)
+        self.assert_refused(TEXT.ljust(MAX_CHARACTERS + 1, "#"), "65,536 characters")
 
     def test_deep_nesting_and_alias_bombs_are_never_built(self):
-        self.assert_refused(with_value("d_model", "[" * 30_000), "d_model", "a list")
-        self.assert_refused("? " * 30_000, "plain name")
+        self.assert_refused(with_value("d_model", "[" * 30_000), "deeply nested")
+        self.assert_refused(with_value("d_model", "[" * 50 + "]" * 50), "d_model", "a list")
+        self.assert_refused("&all\n" + with_value("d_model", "*all"), "d_model", "a mapping")
+        self.assert_refused("? [a]\n: 1\n", "plain name")
+        self.assert_refused("? " * 30_000, "deeply nested")
         levels = ", ".join(f"&a{n + 1} [*a{n}, *a{n}, *a{n}]" for n in range(60))
         self.assert_refused(with_value("d_model", f"[&a0 x, {levels}]"), "d_model", "a list")
 

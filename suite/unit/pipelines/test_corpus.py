@@ -87,6 +87,9 @@ class TextLoader(PipelineCase):
         for data, cause in ((b"", "is empty"), (b"\xef\xbb\xbf", "is empty"), (b"a" * 300_000 + b"\xff", "decode")):
             with self.subTest(cause), self.assertRaisesRegex(ValueError, rf"bad\.txt.*{cause}"):
                 get_dataloader(8, 2, [good, self.write(data, "bad.txt")])
+        for data in (bytes(400), "“Quoted words”".encode("utf-16-le")):
+            with self.assertRaisesRegex(ValueError, r"bad\.txt is full of zero bytes"):
+                get_dataloader(8, 2, self.write(data, "bad.txt"))
         with self.assertRaisesRegex(FileNotFoundError, r"absent\.txt"):
             get_dataloader(8, 2, good.with_name("absent.txt"))
         with self.assertRaisesRegex(ValueError, "not a regular file"):
