@@ -1,16 +1,18 @@
 """Look inside a sample or a batch: any nesting of tensors, arrays, numbers, containers and plain objects."""
 
-import copy
-import dataclasses
 import hashlib
+import operator
 import pickle
 import uuid
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections import UserString
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+
+from goldens.capture.trees import Children, attributes_of, children_of, map_children, walk
 
 _ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 
@@ -31,8 +33,8 @@ def traits(sample: Any, count_fields: bool = True) -> list[Trait]:
     for path, node, fields in _walk(sample):
         if fields is None:
             found.append(Trait("dtypes", path, _dtype_name(node)))
-        elif not isinstance(node, list | tuple):
-            found.append(Trait("keys", path, f"keys {', '.join(sorted(fields)) or '(none)'}"))
+        elif not isinstance(node, Sequence) and not (isinstance(node, np.ndarray) and node.dtype == object):
+            found.append(Trait("keys", path, f"keys {', '.join(sorted(dict(fields))) or '(none)'}"))
     return found
 
 
@@ -64,7 +66,7 @@ def digest(sample: Any) -> bytes:
 
 
 def is_distinctive(sample: Any) -> bool:
-    """Whether meeting this sample twice is telling. Labels and arrays filled with one value recur by nature."""
+    """Say whether two copies of this sample suggest a fault. Labels and constant arrays repeat in healthy data."""
     arrays = (_values(leaf) for _, leaf in _leaves(sample))
     return any(values is not None and values.size > 1 and (values != values.flat[0]).any() for values in arrays)
 
@@ -73,57 +75,44 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """Start copying every tensor to `device`, keeping the types of the containers."""
     if isinstance(batch, torch.Tensor):
         return batch.to(device, non_blocking=device.type == "cuda")
-    if isinstance(batch, MutableMapping):
-        batch = copy.copy(batch)
-        for key in list(batch):
-            batch[key] = to_device(batch[key], device)
-    elif isinstance(batch, Mapping):
-        batch = {key: to_device(value, device) for key, value in batch.items()}
-    elif isinstance(batch, list | tuple):
-        items = [to_device(item, device) for item in batch]
-        batch = type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    elif callable(getattr(batch, "to", None)):
-        batch = batch.to(device)
-    elif attributes := _attributes(batch):
-        batch = copy.copy(batch)
-        for name, value in attributes.items():
-            object.__setattr__(batch, name, to_device(value, device))
-    return batch
+    if not isinstance(batch, Mapping | Sequence) and callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    return map_children(lambda _, child: to_device(child, device), batch, _children(batch) or [])
+
+
+def _walk(sample: Any) -> Iterator[tuple[str, Any, Children | None]]:
+    return walk(sample, open_node=_fields, child_path=operator.add)
 
 
 def _leaves(sample: Any) -> Iterator[tuple[str, Any]]:
     return ((path, node) for path, node, fields in _walk(sample) if fields is None)
 
 
-def _walk(node: Any, path: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any, dict[str, Any] | None]]:
-    if id(node) in parents:
-        return
-    fields = _fields(node)
-    yield path, node, fields
-    for step, child in (fields or {}).items():
-        yield from _walk(child, path + step, (*parents, id(node)))
-
-
-def _fields(node: Any) -> dict[str, Any] | None:
-    """Map each step of a path to the child there, or return None for a leaf."""
+def _fields(node: Any) -> Children | None:
+    """Return a node's children under the Python expressions that reach them, such as `['x']` and `.image`."""
     if isinstance(node, np.ndarray) and node.dtype.names:
-        return {f"[{name!r}]": node[name] for name in node.dtype.names}
-    if isinstance(node, np.ndarray) and node.dtype == object:
+        node = {name: node[name] for name in node.dtype.names}
+    elif isinstance(node, np.ndarray) and node.dtype == object:
         node = list(node.flat)
-    if isinstance(node, Mapping):
-        return {f"[{key!r}]": value for key, value in node.items()}
-    if isinstance(node, list) and node and all(isinstance(item, int | float) for item in node):
+    children = None if isinstance(node, _ARRAYS) else _children(node)
+    if children is None:
         return None
-    if isinstance(node, list | tuple):
-        return {f"[{index}]": item for index, item in enumerate(node)}
-    return {f".{name}": value for name, value in _attributes(node).items()} or None
+    if isinstance(node, Mapping):
+        return [(f"[{key!r}]", child) for key, child in children]
+    if not isinstance(node, Sequence):
+        return [(f".{name}", child) for name, child in children]
+    if children and not isinstance(node, tuple) and all(isinstance(item, int | float) for item in node):
+        return None  # A list of numbers is one array.
+    return [(f"[{index}]", child) for index, child in enumerate(node)]
 
 
-def _attributes(node: Any) -> dict[str, Any]:
-    if dataclasses.is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
-    attributes = {} if isinstance(node, _ARRAYS) or hasattr(node, "__array__") else getattr(node, "__dict__", {})
-    return dict(attributes) if any(isinstance(value, _ARRAYS) for value in attributes.values()) else {}
+def _children(node: Any) -> Children | None:
+    """Open a container, or a plain object that holds arrays."""
+    children = children_of(node)
+    if children is not None or hasattr(node, "__array__"):
+        return children
+    attributes = attributes_of(node, private=True)
+    return list(attributes.items()) if any(isinstance(value, _ARRAYS) for value in attributes.values()) else None
 
 
 def _values(leaf: Any) -> np.ndarray | None:
@@ -138,7 +127,9 @@ def _values(leaf: Any) -> np.ndarray | None:
         # NumPy has no bfloat16 or float8.
         narrow = leaf.is_floating_point() and leaf.element_size() < 4
         return (leaf.float() if narrow else leaf).numpy(force=True)
-    if isinstance(leaf, int | float | complex | list) or hasattr(leaf, "__array__"):
+    if isinstance(leaf, str | bytes | bytearray | UserString):
+        return None
+    if isinstance(leaf, int | float | complex | Sequence) or hasattr(leaf, "__array__"):
         values = np.asarray(leaf)
         return values if values.dtype.kind in "biufc" else None
     return None
