@@ -73,11 +73,9 @@ class _Pass:
         self.source, self.checks, self.probe = source, checks, probe
         self.is_loader = isinstance(source, DataLoader)
         self.loads_stream = self.is_loader and isinstance(source.dataset, IterableDataset)
-        # A loader's length only estimates a stream's batches, so there the samples inside them are counted.
-        if self.loads_stream:
-            self.length = declared_length(source.dataset) if probe else None
-        else:
-            self.length = declared_length(source)
+        self.length = declared_length(source)
+        # A loader over a stream declares two lengths: its own in batches, and the stream's in samples.
+        self.stream_length = declared_length(source.dataset) if self.loads_stream and probe else None
         watch = probe is not None and source.num_workers > 1 and not checks.isdisjoint(_WORKER_CHECKS)
         self.workers = WorkerEvidence(source) if watch else None
         self.first_traits: dict[tuple[bool, str, str], tuple[str, str]] = {}
@@ -96,7 +94,7 @@ class _Pass:
                     seconds.append(elapsed)
                     if callback is not None:
                         callback(sample)
-            measure = "length" in self.checks and self.length is not None and self.counted >= self.length
+            measure = "length" in self.checks and self._reached_a_length()
             last = self.position + _PATIENCE + self.position * (self.source.num_workers if self.is_loader else 1)
             give_up = self.errors + _PATIENCE
             while not self.finished and self.errors < give_up:
@@ -111,6 +109,10 @@ class _Pass:
         self._judge_length()
         extra = self.position - self.errors - len(seconds)
         return DatasetReport(len(seconds), extra, self.errors, self.finished, tuple(seconds))
+
+    def _reached_a_length(self) -> bool:
+        counts = ((self.length, self.position), (self.stream_length, self.counted))
+        return any(declared is not None and read >= declared for declared, read in counts)
 
     def _in_doubt(self) -> bool:
         if self.workers is not None and not self.workers.is_enough():
@@ -135,7 +137,7 @@ class _Pass:
         sample, origin = sample if self.probe else (sample, Origin(1))
         self._inspect(sample, origin)
         self.position += 1
-        self.counted += origin.size if self.loads_stream else 1
+        self.counted += origin.size
         return [(sample, elapsed)]
 
     def _inspect(self, sample: Any, origin: Origin) -> None:
@@ -187,14 +189,22 @@ class _Pass:
             return False
 
     def _judge_length(self) -> None:
-        if not self.finished or self.length is None or self.errors:
+        if not self.finished or self.errors:
             return
-        dropped = 0
-        if self.loads_stream and self.source.drop_last:
-            dropped = (self.source.batch_size - 1) * max(1, self.source.num_workers)
-        if not self.length - dropped <= self.counted <= self.length:
-            unit = "batches" if self.is_loader and not self.loads_stream else "samples"
-            self._fail("length", f"__len__ says {self.length} {unit}, but a whole iteration yielded {self.counted}.")
+        if self.stream_length is not None:
+            dropped = (self.source.batch_size - 1) * max(1, self.source.num_workers) if self.source.drop_last else 0
+            if not self.stream_length - dropped <= self.counted <= self.stream_length:
+                self._fail("length", _wrong_length("__len__", self.stream_length, "samples", self.counted))
+        if self.length is None or self.length == self.position:
+            return
+        name, unit = ("len(loader)", "batches") if self.is_loader else ("__len__", "samples")
+        message = _wrong_length(name, self.length, unit, self.position)
+        if self.stream_length is not None and self.source.num_workers > 1 and self.source.batch_size:
+            message += (
+                " Each worker batches its own shard, so each may end on an incomplete batch. "
+                "Give the workers whole batches in turn, or remove the stream's __len__."
+            )
+        self._fail("length", message)
 
     def _why_empty(self) -> str:
         if self.errors:
@@ -237,3 +247,7 @@ class _Pass:
     def _fail(self, check: str, message: str) -> None:
         if check in self.checks:
             raise PipelineFault(message, check)
+
+
+def _wrong_length(name: str, declared: int, unit: str, yielded: int) -> str:
+    return f"{name} says {declared} {unit}, but a whole iteration yielded {yielded}."

@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import itertools
 import math
@@ -129,6 +130,9 @@ class Faults(DatasetCase):
         forms = (
             lambda value: value,
             lambda value: [1, value],
+            lambda value: collections.deque([row(0), row(value), collections.UserString("text")]),
+            lambda value: collections.deque([1, value]),
+            lambda value: np.array([(1, value)], dtype="i4,f4"),
             lambda value: {"a": [(np.float32(value), "text")]},
             lambda value: Record(np.array([[0, value]])),
             lambda value: torch.tensor([value], dtype=torch.bfloat16),
@@ -165,6 +169,7 @@ class Faults(DatasetCase):
 
         self.assertEqual(test_dataset(Indexed(sample), None).samples, 12)
         self.assertEqual(test_dataset([(1,), (1, 2)]).samples, 2)
+        self.assertEqual(test_dataset([np.array(["w"] * n, dtype=object) for n in (1, 2)]).samples, 2)
         self.assertEqual(test_dataset(DataLoader(Indexed(sample), 5, collate_fn=tuple), None).samples, 3)
 
     def test_a_loader_that_repeats_one_batch(self):
@@ -206,9 +211,31 @@ class Faults(DatasetCase):
             self.assert_found(
                 "length", "says 10.*yielded 9", DataLoader(stream(9, 10), 4, num_workers=workers), max_samples=9
             )
-            for drop_last in (False, True):
-                loader = DataLoader(stream(10, 10), 4, num_workers=workers, drop_last=drop_last)
+            for length, drop_last in ((16, False), (10, True)):
+                loader = DataLoader(stream(length, length), 4, num_workers=workers, drop_last=drop_last)
                 self.assertTrue(test_dataset(loader, None).finished)
         self.assert_found("length", "says 5 batches", DataLoader(Indexed(row), sampler=SizedStream(lambda: [0, 1], 5)))
         self.assertTrue(test_dataset(stream(3, 3)).finished)
         self.assertFalse(test_dataset(SizedStream(itertools.count, 2)).finished)
+
+    def test_a_loader_over_a_stream_must_yield_as_many_batches_as_it_says(self):
+        class OwnIteration(DataLoader):
+            def __iter__(self):
+                yield from super().__iter__()
+
+        class OwnLength(DataLoader):
+            def __len__(self):
+                return 2
+
+        def stream(length, turn=1):
+            return SizedStream(lambda: (n for n in range(length) if n // turn % shard()[1] == shard()[0]), length)
+
+        more = DataLoader(stream(10), 4, num_workers=2)
+        self.assert_found("length", r"len\(loader\) says 3 batches.*yielded 4\. Each worker", more)
+        self.assert_fault("length", "yielded 4", test_dataset, more, allow=["repeated_stream", "shared_generator"])
+        fewer = DataLoader(stream(12), 4, num_workers=2, drop_last=True)
+        self.assert_found("length", "says 3 batches.*yielded 2", fewer)
+        self.assert_found("length", "says 3 batches.*yielded 4", OwnIteration(stream(10), 4, num_workers=2))
+        self.assert_found("length", "says 2 batches.*yielded 3", OwnLength(Stream(lambda: range(10)), 4))
+        for loader in (DataLoader(stream(10, turn=4), 4, num_workers=2), DataLoader(stream(3), None, num_workers=2)):
+            self.assertTrue(test_dataset(loader).finished)
