@@ -1,0 +1,58 @@
+import multiprocessing
+import random
+import unittest
+from multiprocessing.process import BaseProcess
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from goldens.capture.child_processes import inherited_by_children
+from goldens.capture.environment import isolated, reseed
+from goldens.capture.randomness import portable_randomness
+
+DRAWN_AT_IMPORT = torch.rand(2, generator=torch.Generator().manual_seed(0))
+
+
+class Noise:
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, index):
+        drawn = [DRAWN_AT_IMPORT, torch.rand(2), torch.randperm(5), torch.nn.init.trunc_normal_(torch.empty(2))]
+        return [*torch.cat(drawn).tolist(), random.random(), np.random.rand(), str(torch.get_default_dtype())]
+
+
+def send_unseeded_draws(queue):
+    queue.put([torch.rand(()).item(), np.random.rand()])
+
+
+class ChildProcesses(unittest.TestCase):
+    def drawn(self, method, read):
+        with isolated("cpu"), portable_randomness(), inherited_by_children(portable_randomness):
+            reseed(0, "inputs", "cpu")
+            torch.set_default_dtype(torch.float64)
+            return read(multiprocessing.get_context(method))
+
+    def assert_as_under_fork(self, read, method):
+        if not {"fork", method} <= set(multiprocessing.get_all_start_methods()):
+            self.skipTest(f"this platform lacks fork or {method}")
+        start = BaseProcess.start
+        self.assertEqual(self.drawn(method, read), self.drawn("fork", read))
+        self.assertIs(BaseProcess.start, start)
+
+    def test_a_loaders_worker(self):
+        def read(context):
+            return list(DataLoader(Noise(), None, num_workers=1, multiprocessing_context=context))
+
+        self.assert_as_under_fork(read, "spawn")
+
+    def test_a_plain_process_that_nobody_seeds(self):
+        def read(context):
+            queue = context.Queue()
+            process = context.Process(target=send_unseeded_draws, args=(queue,))
+            process.start()
+            self.addCleanup(process.join)
+            return queue.get(timeout=120)
+
+        self.assert_as_under_fork(read, "forkserver")
