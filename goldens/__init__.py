@@ -1,10 +1,36 @@
 """Golden-output regression tests for PyTorch."""
 
-from goldens.base.errors import GoldenError, Unavailable
-from goldens.harness.golden_case import GoldenCase
-from goldens.spec.case import Case
-from goldens.timing.ratio import time_ratio
-from goldens.workflows.checking import check
-from goldens.workflows.recording import record
+import importlib
+from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"
 __all__ = ["Case", "GoldenCase", "GoldenError", "Unavailable", "check", "record", "time_ratio"]
+
+# Each name is imported when it is first used, so that `goldens --help` does not wait for torch.
+_MODULES = {
+    "Case": "goldens.spec.case",
+    "GoldenCase": "goldens.harness.golden_case",
+    "GoldenError": "goldens.base.errors",
+    "Unavailable": "goldens.base.errors",
+    "check": "goldens.workflows.checking",
+    "record": "goldens.workflows.recording",
+    "time_ratio": "goldens.timing.ratio",
+}
+
+if TYPE_CHECKING:
+    from goldens.base.errors import GoldenError, Unavailable
+    from goldens.harness.golden_case import GoldenCase
+    from goldens.spec.case import Case
+    from goldens.timing.ratio import time_ratio
+    from goldens.workflows.checking import check
+    from goldens.workflows.recording import record
+else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from goldens import __version__
 from goldens.base.errors import GoldenError
 
 # Each module has add_arguments(parser) and run(options) -> exit status. Only the one that is asked for is imported.
@@ -26,6 +27,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="goldens", description="Golden-output regression tests for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"goldens {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
