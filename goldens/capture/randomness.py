@@ -3,22 +3,27 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from goldens.base.torch_private import replaced_trunc_normal
+from goldens.base.torch_private import replaced_trunc_normal, without_modes
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 from goldens.numerics import stream
+from goldens.numerics.draws import HostDraws, device_words, draw_into, float32
+
+_OFFSET_STEP = 4
+"""A CUDA generator's offset must be a multiple of this."""
+_MOST_KEYS = 2**20
 
 
 def _uniform(target: Tensor, key: int, given: Kwargs) -> None:
     low, high = float(given.get("from", 0)), float(given.get("to", 1))
-    start, width = np.float32(low), np.float32(high - low)
-    stream.fill(target, lambda at, count: stream.uniform(key, at, count) * width + start)
+    start, width = float32(low), float32(high - low)
+    draw_into(target, key, lambda draws: draws.uniform() * width + start)
     if target.is_floating_point() and target.element_size() == 2 and high > low:
         # Rounding to half precision can reach the excluded upper end.
         ends = torch.tensor([high, low], dtype=target.dtype)
@@ -29,11 +34,7 @@ def _normal(target: Tensor, key: int, given: Kwargs) -> None:
     mean, std = given.get("mean", 0.0), given.get("std", 1.0)
     shift = 0.0 if isinstance(mean, Tensor) or isinstance(std, Tensor) else mean
     scale = (1.0 if isinstance(std, Tensor) else std) * (math.sqrt(0.5) if target.is_complex() else 1.0)
-
-    def values(at: int, count: int) -> np.ndarray:
-        return (stream.normal_quantile(stream.open_uniform(key, at, count)) * scale + shift).astype(np.float32)
-
-    stream.fill(target, values)
+    draw_into(target, key, lambda draws: draws.float32(draws.normal_quantile(draws.open_uniform()) * scale + shift))
     if isinstance(std, Tensor):
         target.detach().mul_(std.detach())
     if isinstance(mean, Tensor) or isinstance(std, Tensor):
@@ -44,9 +45,9 @@ def _bernoulli(target: Tensor, key: int, given: Kwargs) -> None:
     chance = given.get("p", given["self"])
     if isinstance(chance, Tensor):
         drawn = torch.empty(target.shape, dtype=torch.float32, device=target.device)
-        target.detach().copy_(stream.fill(drawn, partial(stream.uniform, key)) < chance)
+        target.detach().copy_(draw_into(drawn, key, lambda draws: draws.uniform()) < chance)
     else:
-        stream.fill(target, lambda at, count: stream.uniform(key, at, count) < np.float32(chance))
+        draw_into(target, key, lambda draws: draws.uniform() < float32(chance))
 
 
 def _integers(target: Tensor, key: int, given: Kwargs) -> None:
@@ -56,23 +57,29 @@ def _integers(target: Tensor, key: int, given: Kwargs) -> None:
         high = min(round(2 / torch.finfo(target.dtype).eps), 2**24) + 1
     elif high is None:
         high = 2 if target.dtype is torch.bool else torch.iinfo(target.dtype).max + 1
-    stream.fill(target, lambda at, count: stream.integers(key, at, count, int(low), int(high)))
+    draw_into(target, key, lambda draws: draws.integers(int(low), int(high)))
 
 
 def _permutation(target: Tensor, key: int, given: Kwargs) -> None:
-    target.copy_(torch.from_numpy(np.argsort(stream.words(key, 0, target.numel()), kind="stable")))
+    if target.is_cuda:
+        # With the top bit flipped, int64 sorts the words as unsigned numbers.
+        words = device_words(key, 0, target.numel(), target.device).bitwise_xor_(-(2**63))
+        target.copy_(words.argsort(stable=True))
+    else:
+        target.copy_(torch.from_numpy(np.argsort(stream.words(key, 0, target.numel()), kind="stable")))
 
 
 def _exponential(target: Tensor, key: int, given: Kwargs) -> None:
     rate = given.get("lambd", 1.0)
+    # This one is always drawn on the host, since a GPU's logarithm has other last bits.
     stream.fill(target, lambda at, count: (-np.log(stream.open_uniform(key, at, count)) / rate).astype(np.float32))
 
 
 def _multinomial(target: Tensor, key: int, given: Kwargs) -> None:
-    weights = given["self"].detach().to("cpu", torch.float64)
+    weights = given["self"].detach().to(target.device if target.is_cuda else "cpu", torch.float64)
     if given["replacement"]:
         totals = weights.cumsum(-1)
-        drawn = stream.fill(torch.empty(target.shape, dtype=torch.float64), partial(stream.open_uniform, key))
+        drawn = draw_into(weights.new_empty(target.shape), key, lambda draws: draws.open_uniform())
         target.copy_(torch.searchsorted(totals, drawn * totals[..., -1:]))
     else:
         waits = torch.empty_like(weights)
@@ -98,7 +105,20 @@ _FILLERS: dict[str, Callable[[Tensor, int, Kwargs], None]] = {
 def _draw_key(generator: torch.Generator | None) -> int:
     """One int64 from torch's generator, so that `manual_seed` and checkpoint replay keep working."""
     source = generator or torch.default_generator
-    return int(torch.empty((), dtype=torch.int64, device=source.device).random_(generator=source))
+    if source.device.type == "cpu":
+        return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source))
+    # A GPU's generator has other numbers than the CPU's. Its state is a seed and an offset, so the offset counts the
+    # draws, and the key is the one that a CPU generator with that seed would give next.
+    offset = source.get_offset()
+    source.set_offset(offset + _OFFSET_STEP)
+    index = offset // _OFFSET_STEP % _MOST_KEYS
+    return _keys_of_seed(source.initial_seed(), 1 << index.bit_length())[index]
+
+
+@lru_cache(maxsize=16)
+def _keys_of_seed(seed: int, count: int) -> list[int]:
+    generator = torch.Generator("cpu").manual_seed(seed)
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).tolist()
 
 
 def _result_of(func: Any, args: Args, kwargs: Kwargs, generator: torch.Generator | None) -> Tensor:
@@ -117,6 +137,11 @@ def _may_draw(func: Any) -> bool:
 
 
 class PortableRandomness(KernelMode):
+    """Replaces the values of torch's random operations with the stream's.
+
+    It notes whether anything was drawn, the operations that it cannot replace, and the addresses that it filled.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.drew = False
@@ -169,11 +194,12 @@ def _trunc_normal(
     # Rounding hides the last bits of erf(), which differ between C libraries.
     low, high = (round((1 + math.erf((end - mean) / (std or 1) / math.sqrt(2))) * 2**29) / 2**30 for end in (a, b))
 
-    def values(at: int, count: int) -> np.ndarray:
-        normal = stream.normal_quantile(stream.open_uniform(key, at, count) * (high - low) + low)
-        return np.clip(normal * std + mean, a, b).astype(np.float32)
+    def values(draws: HostDraws) -> Any:
+        normal = draws.normal_quantile(draws.open_uniform() * (high - low) + low)
+        return draws.float32((normal * std + mean).clip(a, b))
 
-    return stream.fill(tensor, values)
+    with without_modes():
+        return draw_into(tensor, key, values)
 
 
 @contextmanager

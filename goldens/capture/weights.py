@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from goldens.base.torch_private import is_persistent, own_buffers, own_parameters
 from goldens.numerics import stream
+from goldens.numerics.draws import draw_into, float32
 
 _WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -67,9 +67,8 @@ def _centre_and_spread(name: str, shape: torch.Size) -> tuple[float, float]:
 
 
 def seed_tensor(tensor: Tensor, name: str, seed: int) -> None:
-    centre, spread = map(np.float32, _centre_and_spread(name, tensor.shape))
-    key = stream.key_of("weight", seed, name)
-    stream.fill(tensor, lambda start, count: stream.signed(key, start, count) * spread + centre)
+    centre, spread = map(float32, _centre_and_spread(name, tensor.shape))
+    draw_into(tensor, stream.key_of("weight", seed, name), lambda draws: draws.signed() * spread + centre)
 
 
 @dataclass(frozen=True)

@@ -11,23 +11,27 @@ from torch import Tensor
 from goldens.numerics import stream
 
 BLOCK = 65_536
+PLACE_BUCKETS = 256
+"""The size of the sketch that the checksum of non-finite places is made from."""
 _SIGNS, _BUCKETS, _OFFSETS = (stream.key_of("sketch", part) for part in ("signs", "buckets", "offsets"))
 
 
 @cache
-def _signs(device: torch.device) -> Tensor:
+def sign_table(device: torch.device) -> Tensor:
     return torch.from_numpy((stream.words(_SIGNS, 0, 2 * BLOCK) >> np.uint64(63)) * 2.0 - 1).to(device)
 
 
 @cache
-def _bucket_of(buckets: int, device: torch.device) -> Tensor:
+def bucket_table(buckets: int, device: torch.device) -> Tensor:
     return torch.from_numpy(stream.integers(_BUCKETS, 0, 2 * BLOCK, 0, buckets)).to(device)
 
 
 @lru_cache(maxsize=64)
-def _starts(block_count: int) -> list[list[int]]:
-    """Where each block's signs start, and where in the accumulator it goes."""
-    return stream.integers(_OFFSETS, 0, 2 * block_count, 0, BLOCK).reshape(-1, 2).tolist()
+def block_starts(count: int) -> list[list[int]]:
+    """For each block of a tensor of `count` elements, where its signs start and where in the accumulator it goes."""
+    if count <= BLOCK:
+        return [[0, 0]]
+    return stream.integers(_OFFSETS, 0, 2 * -(-count // BLOCK), 0, BLOCK).reshape(-1, 2).tolist()
 
 
 @lru_cache(maxsize=16)
@@ -59,20 +63,34 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
             yield part.reshape(-1)
 
 
-def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-    """Each block is multiplied by its own window of signs and added to an accumulator at its own offset.
+def scrambled(block: Tensor) -> Tensor:
+    """Integers as unrelated multiples of 2**-23 in [-1, 1): sums stay exact, and each change weighs about the same."""
+    mixed = block.to(torch.int64) * 0x2545F4914F6CDD1D
+    mixed = (mixed ^ (mixed >> 32)) * 0x2545F4914F6CDD1D
+    return (mixed >> 40).to(torch.float64) * 2.0**-23
 
+
+def codes(block: Tensor) -> Tensor:
+    """0 for a finite value, 1 for NaN, 2 for plus infinity and 3 for minus infinity."""
+    block = block.to(torch.float64)
+    return block.isnan() + 2 * block.isposinf() + 3 * block.isneginf()
+
+
+def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """Return a tensor's sketch. `convert` is applied to each block first.
+
+    Each block is multiplied by its own window of signs and added to an accumulator at its own offset.
     Signs or buckets that repeated from row to row would hide swapped rows; float32 sums would hide small changes.
     """
     tensor, device, count = tensor.detach(), tensor.device, tensor.numel()
-    signs, bucket_of = _signs(device), _bucket_of(buckets, device)
+    signs, bucket_of = sign_table(device), bucket_table(buckets, device)
     wide, total = _scratch(device, threading.get_ident())
     if count <= BLOCK:
         flat = tensor.reshape(-1)
         signed = wide[:count].copy_(convert(flat) if convert else flat).mul_(signs[:count])
         return signed.new_zeros(buckets).scatter_add_(0, bucket_of[:count], signed)
     total.zero_()
-    for block, (window, offset) in zip(blocks(tensor), _starts(-(-count // BLOCK)), strict=True):
+    for block, (window, offset) in zip(blocks(tensor), block_starts(count), strict=True):
         size = block.shape
         values = (wide if size[0] == BLOCK else wide[: size[0]]).copy_(convert(block) if convert else block)
         # These are slices, at half the cost.

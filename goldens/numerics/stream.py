@@ -15,7 +15,12 @@ BLOCK = 65_536
 NORMAL_CELLS = 65_536
 KNOT_GRID = 2.0**20
 
-Values = Callable[[int, int], np.ndarray]
+INCREMENT = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+"""SplitMix64's shifts and multipliers."""
+LAST_SHIFT = 31
+
+Values = Callable[[int, int], np.ndarray | torch.Tensor]
 """Gives `count` values from position `start` on."""
 
 
@@ -26,13 +31,12 @@ def key_of(*parts: object) -> int:
 
 def words(key: int, start: int, count: int) -> np.ndarray:
     state = np.arange(start + 1, start + count + 1, dtype=np.uint64)
-    state *= np.uint64(0x9E3779B97F4A7C15)
+    state *= np.uint64(INCREMENT)
     state += np.uint64(key)
-    state ^= state >> np.uint64(30)
-    state *= np.uint64(0xBF58476D1CE4E5B9)
-    state ^= state >> np.uint64(27)
-    state *= np.uint64(0x94D049BB133111EB)
-    state ^= state >> np.uint64(31)
+    for bits, multiplier in ROUNDS:
+        state ^= state >> np.uint64(bits)
+        state *= np.uint64(multiplier)
+    state ^= state >> np.uint64(LAST_SHIFT)
     return state
 
 
@@ -58,6 +62,12 @@ def open_uniform(key: int, start: int, count: int) -> np.ndarray:
     return (half_words(key, start, count) + 0.5) * 2.0**-32
 
 
+def away_from_zero(key: int, start: int, count: int) -> np.ndarray:
+    """float32 multiples of 2**-8 with a size in [0.5, 1), which are exact in every lane's dtype."""
+    bits = (half_words(key, start, count) >> np.uint32(24)).astype(np.float32)
+    return np.where(bits < 128, -128 - bits, bits) / np.float32(256)
+
+
 def integers(key: int, start: int, count: int, low: int, high: int) -> np.ndarray:
     drawn = words(key, start, count)
     if high - low < 2**64:
@@ -71,7 +81,8 @@ def exact_normal_knots() -> np.ndarray:
 
 
 @cache
-def _normal_table() -> tuple[np.ndarray, np.ndarray]:
+def normal_table() -> tuple[np.ndarray, np.ndarray]:
+    """The quantile at each cell's lower end, and how much it rises over the cell."""
     # Rounding hides the last bits of log(), which differ between C libraries.
     knots = np.round(exact_normal_knots() * KNOT_GRID) / KNOT_GRID
     return knots, np.diff(knots, append=knots[-1])
@@ -79,20 +90,21 @@ def _normal_table() -> tuple[np.ndarray, np.ndarray]:
 
 def normal_quantile(probability: np.ndarray) -> np.ndarray:
     """The standard normal's inverse distribution function, from a table that ends at 4.3 sigma."""
-    knots, slopes = _normal_table()
+    knots, slopes = normal_table()
     position = probability * NORMAL_CELLS
     cell = position.astype(np.int64)
     return knots[cell] + slopes[cell] * (position - cell)
 
 
-def fill(tensor: torch.Tensor, values: Values) -> torch.Tensor:
+def fill(tensor: torch.Tensor, values: Values, block: int = BLOCK) -> torch.Tensor:
     """Overwrite a tensor in logical element order, whatever its strides and device."""
     target = tensor.detach()
     dense = target if target.is_contiguous() else torch.empty_like(target, memory_format=torch.contiguous_format)
     flat = (torch.view_as_real(dense) if dense.is_complex() else dense).view(-1)
-    for start in range(0, flat.numel(), BLOCK):
-        count = min(BLOCK, flat.numel() - start)
-        flat[start : start + count].copy_(torch.from_numpy(values(start, count)))
+    for start in range(0, flat.numel(), block):
+        count = min(block, flat.numel() - start)
+        drawn = values(start, count)
+        flat[start : start + count].copy_(torch.from_numpy(drawn) if isinstance(drawn, np.ndarray) else drawn)
     if dense is not target:
         target.copy_(dense)
     return tensor

@@ -1,17 +1,26 @@
 """What is kept of one tensor, and the distance between two such summaries."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from goldens.numerics.sketch import BLOCK, blocks, sketch
+from goldens.numerics.sketch import BLOCK, PLACE_BUCKETS, blocks, codes, scrambled, sketch
+from goldens.numerics.stacked import Totals, totals_of
+from goldens.numerics.transfer import to_host
+
+K = TypeVar("K")
 
 WHOLE = 0
 """In place of a number of buckets: the values themselves are kept."""
+_CHEAP_TO_READ = 4096
+"""A tensor of no more elements is read from a GPU and sketched on the CPU, which costs the GPU no launch."""
 
 
 class NonFinite(NamedTuple):
@@ -62,36 +71,114 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+class Request(NamedTuple):
+    """A tensor, and how to summarise it."""
+
+    tensor: Tensor | None
+    buckets: int
+    """The size of its sketch, or WHOLE."""
+    masks: bool = False
+    """Whether the dtype's lowest value counts as minus infinity. A mask's value differs from lane to lane."""
+    norm: bool = False
+    """Whether to measure `Summary.norm`."""
+
+
 def summarise(tensor: Tensor | None, buckets: int, *, masks: bool = False, norm: bool = False) -> Summary:
-    """With `masks`, the dtype's lowest value counts as minus infinity, since it differs from lane to lane."""
-    if tensor is None:
-        return Summary(None)
-    if tensor.is_nested:  # The gradient of a nested input, which has no one shape.
-        tensor = torch.cat([part.reshape(-1) for part in tensor.detach().unbind()])
-    shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
-    if tensor.is_meta:
-        return Summary(shape, dtype)
-    real = _real(tensor)
+    """Summarise one tensor. `Request` describes the arguments. For many tensors, `summarise_all` suits a GPU better."""
+    return summarise_all({0: Request(tensor, buckets, masks, norm)})[0]
+
+
+def summarise_all(requests: Mapping[K, Request]) -> dict[K, Summary]:
+    """Summarise many tensors, in the requests' order, with one read from their GPU.
+
+    A second read is needed if a large tensor holds a mask or a non-finite value.
+    """
+    heads: dict[K, Summary] = {}
+    found: dict[K, Summary] = {}
+    on_gpu: dict[K, _Job] = {}
+    for key, (tensor, buckets, masks, norm) in requests.items():
+        if tensor is not None and tensor.is_nested:  # The gradient of a nested input, which has no one shape.
+            tensor = torch.cat([part.reshape(-1) for part in tensor.detach().unbind()])
+        heads[key] = Summary(None) if tensor is None else Summary(tuple(tensor.shape), dtype_name(tensor.dtype))
+        if tensor is not None and not tensor.is_meta:
+            real = _real(tensor)
+            job = _Job(real, heads[key], buckets, _mask_level(real.dtype) if masks else -math.inf, norm)
+            if real.is_cuda:
+                on_gpu[key] = job
+            else:
+                found[key] = _on_cpu(job._replace(real=real.cpu()))
+    for non_finite in (False, True):
+        if waiting := {key: job for key, job in on_gpu.items() if key not in found}:
+            found |= _on_gpu(waiting, non_finite)
+    return heads | found
+
+
+class _Job(NamedTuple):
+    real: Tensor
+    head: Summary
+    """The shape and the dtype."""
+    buckets: int
+    mask_level: float
+    norm: bool
+
+    def summary(self, values: np.ndarray, norm: float, non_finite: NonFinite = ALL_FINITE) -> Summary:
+        return Summary(self.head.shape, self.head.dtype, values, self.buckets, norm if self.norm else 0.0, non_finite)
+
+
+@cache
+def _mask_level(dtype: torch.dtype) -> float:
+    """The value at or below which an element is taken for a mask's."""
+    if not dtype.is_floating_point or dtype.itemsize == 1:
+        return -math.inf
+    level = 0.99 * max(torch.finfo(dtype).min, torch.finfo(torch.float32).min)
+    return torch.tensor(level, dtype=dtype, device="cpu").item()
+
+
+def _on_cpu(job: _Job) -> Summary:
+    real, buckets = job.real, job.buckets
     if not real.is_floating_point():
         if buckets:
-            values = sketch(real, buckets, _scrambled).cpu().numpy()
+            values = sketch(real, buckets, scrambled).numpy()
         else:
-            values = (real.to(torch.uint8) if real.dtype is torch.bool else real).cpu().contiguous().numpy().copy()
-        nonzero = sum(int(block.to(torch.int64).count_nonzero()) for block in blocks(real)) if norm else 0
-        return Summary(shape, dtype, values, buckets, float(nonzero))
-    if masks and real.element_size() > 1 and real.numel():
-        lowest = 0.99 * max(torch.finfo(real.dtype).min, torch.finfo(torch.float32).min)
-        real = real if real.amin() > lowest else real.masked_fill(real <= lowest, -math.inf)
+            values = (real.to(torch.uint8) if real.dtype is torch.bool else real).contiguous().numpy().copy()
+        nonzero = sum(int(block.to(torch.int64).count_nonzero()) for block in blocks(real)) if job.norm else 0
+        return job.summary(values, float(nonzero))
+    if job.mask_level > -math.inf and real.numel() and not real.amin() > job.mask_level:
+        real = real.masked_fill(real <= job.mask_level, -math.inf)
     if buckets:
-        values = sketch(real, buckets).cpu().numpy()
+        values = sketch(real, buckets).numpy()
     else:
         kept = torch.float64 if real.dtype is torch.float64 else torch.float32
-        values = real.to("cpu", kept, copy=True, memory_format=torch.contiguous_format).numpy()
+        values = real.to(kept, copy=True, memory_format=torch.contiguous_format).numpy()
     non_finite = ALL_FINITE if np.isfinite(values).all() else _non_finite(real)
     if buckets and any(non_finite):
-        values = sketch(real, buckets, _finite).cpu().numpy()
-    length = _norm(real, any(non_finite)) if norm else 0.0
-    return Summary(shape, dtype, values, buckets, length, non_finite)
+        values = sketch(real, buckets, _finite).numpy()
+    return job.summary(values, _norm(real, any(non_finite)) if job.norm else 0.0, non_finite)
+
+
+def _on_gpu(jobs: Mapping[K, _Job], non_finite: bool) -> dict[K, Summary]:
+    """One read's worth of summaries. Without `non_finite`, large tensors that turn out to need it are left out."""
+    small = [key for key, job in jobs.items() if not job.buckets or job.real.numel() <= _CHEAP_TO_READ]
+    groups: dict[object, list[K]] = defaultdict(list)
+    for key, job in jobs.items():
+        if job.buckets and job.real.numel() > _CHEAP_TO_READ:
+            groups[job.real.device, job.real.is_floating_point(), job.buckets, job.mask_level > -math.inf].append(key)
+    wanted = [jobs[key].real for key in small]
+    for group in groups.values():
+        tensors, _, buckets, levels, norms = zip(*(jobs[key] for key in group), strict=True)
+        wanted += totals_of(tensors, buckets[0], levels, norm=any(norms), non_finite=non_finite)
+    read = iter(to_host(wanted))
+    found = {key: _on_cpu(jobs[key]._replace(real=next(read))) for key in small}
+    for group in groups.values():
+        columns = [next(read) for _ in Totals._fields]
+        for key, *row in zip(group, *columns, strict=True):
+            job, totals = jobs[key], Totals(*row)
+            values, squares = totals.sketch.numpy(), float(totals.squares)
+            if non_finite:
+                found[key] = job.summary(values, math.sqrt(squares), _counted(totals.counts, totals.places))
+            elif np.isfinite(values).all() and not totals.masked:
+                found[key] = job.summary(values, math.sqrt(squares) if job.real.is_floating_point() else squares)
+    return found
 
 
 def added(first: Summary | None, second: Summary) -> Summary:
@@ -149,25 +236,19 @@ def _finite(block: Tensor) -> Tensor:
     return block.to(torch.float64).nan_to_num(0.0, 0.0, 0.0)
 
 
-def _scrambled(block: Tensor) -> Tensor:
-    """Integers as unrelated multiples of 2**-23 in [-1, 1): sums stay exact, and each change weighs about the same."""
-    mixed = block.to(torch.int64) * 0x2545F4914F6CDD1D
-    mixed = (mixed ^ (mixed >> 32)) * 0x2545F4914F6CDD1D
-    return (mixed >> 40).to(torch.float64) * 2.0**-23
-
-
 def _norm(real: Tensor, clean: bool) -> float:
     squares = sum((_finite(block) if clean else block.to(torch.float64)).square().sum() for block in blocks(real))
     return math.sqrt(float(squares))
 
 
 def _non_finite(real: Tensor) -> NonFinite:
-    def codes(block: Tensor) -> Tensor:
-        block = block.to(torch.float64)
-        return block.isnan() + 2 * block.isposinf() + 3 * block.isneginf()
+    counts = torch.stack([codes(block).bincount(minlength=4) for block in blocks(real)]).sum(0)
+    return _counted(counts[1:], sketch(real, PLACE_BUCKETS, codes))
 
-    counts = torch.stack([codes(block).bincount(minlength=4) for block in blocks(real)]).sum(0).tolist()
-    places = 0
-    for bucket in sketch(real, 256, codes).tolist():
-        places = (places * 1_000_003 + int(bucket)) % (2**31 - 1)
-    return NonFinite(counts[1], counts[2], counts[3], places)
+
+def _counted(counts: Tensor, places: Tensor) -> NonFinite:
+    checksum = 0
+    for bucket in places.tolist():
+        checksum = (checksum * 1_000_003 + int(bucket)) % (2**31 - 1)
+    nan, positive, negative = map(int, counts.tolist())
+    return NonFinite(nan, positive, negative, checksum)
