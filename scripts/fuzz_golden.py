@@ -118,7 +118,7 @@ def restructured(data: bytes, rng: random.Random) -> bytes:
 
 def consumer(case: Case, original: Golden) -> Callable[[Golden], None]:
     """Everything that the library does with a golden it has read, short of running the model again."""
-    lanes = [Lane("cpu", precision) for precision in original.lanes]
+    lanes = [Lane("cpu", precision) for precision in original.precisions]
     runs = {lane: observe(case, lane, original.tensors, draws=False, trace=True) for lane in lanes}
 
     def use(golden: Golden) -> None:
@@ -127,7 +127,7 @@ def consumer(case: Case, original: Golden) -> Callable[[Golden], None]:
                 precheck(case, golden, lane)
                 comparison = compare(golden, lane, run.tensors, run.ties)
                 findings_table(comparison.findings or compare(original, lane, run.tensors, run.ties).findings, 3)
-                golden.reach(golden.bounds_for(lane))
+                golden.blind_tensors(golden.bounds_for(lane))
                 blame(judged_layers(golden, golden.bounds_for(lane), run.events, shapes=False), comparison.findings)
         describe_golden(golden)
         describe_difference(difference(original, golden))

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import goldens
-from goldens.spec.lanes import DTYPES
+from goldens.spec.lanes import DTYPES, Column
 from goldens.store.files import load
 
 FAULT_SIZE = 1e-3
@@ -49,7 +49,7 @@ def case_of(name: str, model: Callable[[], nn.Module] | None = None) -> goldens.
 
 def lane_alarms(case: goldens.Case, path: Path) -> list[str]:
     """One entry per recorded lane: empty for a pass."""
-    results = [goldens.check(case, path, dtype=DTYPES[lane]) for lane in load(path).lanes]
+    results = [goldens.check(case, path, dtype=DTYPES[lane]) for lane in load(path).precisions]
     return ["" if result.ok else str(result) for result in results]
 
 
@@ -144,7 +144,7 @@ def try_faults(name: str, path: Path, row: Row, seed: int) -> None:
     chosen = random.Random(f"{seed} {name}").sample(live_modules(case), 2)
     for module, in_backward in zip(chosen, (False, True), strict=True):
         faulty = case_of(name, with_fault(case.model, module, in_backward))
-        results = (goldens.check(faulty, path, dtype=DTYPES[lane]) for lane in load(path).lanes)
+        results = (goldens.check(faulty, path, dtype=DTYPES[lane]) for lane in load(path).precisions)
         result = next((result for result in results if not result.ok), None)
         fault = f"{'backward' if in_backward else 'forward'} fault in `{module}`"
         row.faults += 1
@@ -162,8 +162,8 @@ def survey_here(name: str, path: Path, seed: int) -> Row:
         tqdm.write(str(error), file=sys.stderr)
         return Row(error=str(error))
     golden = load(path)
-    for lane in golden.lanes:
-        blind, judged = golden.reach(golden.widened(lane))
+    for lane in golden.precisions:
+        blind, judged = golden.blind_tensors(golden.widened(Column(lane)))
         row.blind[lane] = f"{len(blind) / judged:.0%}"
     try_harmless(name, path, row)
     try_faults(name, path, row, seed)

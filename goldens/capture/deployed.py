@@ -12,7 +12,7 @@ from goldens.capture.run import Capture, Seen, call_subject, forward
 from goldens.capture.subject import Subject
 from goldens.capture.trees import map_tensors
 from goldens.capture.user_code import user_code
-from goldens.spec import keys
+from goldens.spec.keys import Key, Kind
 
 
 class Backend(Protocol):
@@ -56,5 +56,5 @@ def execute_deployed(subject: Subject, backend: Backend) -> Capture:
             f"{subject.case.name}: the {backend.name} back end must return {len(model.output_names)} tensors."
         )
     outputs = model.eager_outputs | dict(zip(model.output_names, results, strict=True))
-    found = {keys.join(keys.OUTPUT, name): tensor for name, tensor in outputs.items()}
+    found = {Key(Kind.OUTPUT, name): tensor for name, tensor in outputs.items()}
     return Capture(found, subject.ties, Seen())

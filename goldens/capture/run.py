@@ -20,7 +20,8 @@ from goldens.capture.trace import Tracer
 from goldens.capture.trees import flatten, map_tensors
 from goldens.capture.user_code import user_code
 from goldens.numerics import stream
-from goldens.spec import keys
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP64
 
 LOSS = "loss"
 
@@ -34,7 +35,7 @@ class Seen:
     narrow: str | None = None
     """The first operation that kept an fp64 run from being one."""
     uncovered: set[str] = field(default_factory=set)
-    opaque: dict[str, str] = field(default_factory=dict)
+    opaque: dict[Key, str] = field(default_factory=dict)
     strays: int = 0
     """How many parameters a survey found in use outside the model."""
     users: dict[str, list[str]] = field(default_factory=dict)
@@ -43,7 +44,7 @@ class Seen:
 
 @dataclass
 class Capture:
-    tensors: dict[str, Tensor | None]
+    tensors: dict[Key, Tensor | None]
     ties: list[list[str]]
     seen: Seen
 
@@ -114,19 +115,19 @@ def backward(subject: Subject, roots: Mapping[str, Tensor], upstream: list[Tenso
             torch.autograd.backward(list(roots.values()), upstream)
 
 
-def collect(subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
+def collect(subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
     """The results of a finished run, by key."""
     case, link = subject.case, subject.link
-    groups: dict[str, Mapping[str, Tensor | None]] = {keys.OUTPUT: outputs}
+    groups: dict[Kind, Mapping[str, Tensor | None]] = {Kind.OUTPUT: outputs}
     if case.gradients != "none":
         gradients = {name: tensor.grad for name, tensor in weights.parameters_of(subject.module).items()}
-        groups[keys.GRAD] = link.gradients(gradients) if link else gradients
-        groups[keys.INPUT_GRAD] = {name: leaf.grad for name, leaf in subject.leaves.items()}
+        groups[Kind.GRAD] = link.gradients(gradients) if link else gradients
+        groups[Kind.INPUT_GRAD] = {name: leaf.grad for name, leaf in subject.leaves.items()}
     if case.train:
         buffers = weights.buffers_of(subject.module)
-        groups[keys.BUFFER] = link.buffers(buffers) if link else buffers
+        groups[Kind.BUFFER] = link.buffers(buffers) if link else buffers
     return {
-        keys.join(kind, name): None if tensor is None else tensor.detach()
+        Key(kind, name): None if tensor is None else tensor.detach()
         for kind, group in groups.items()
         for name, tensor in group.items()
     }
@@ -139,7 +140,7 @@ def execute(
 
     A run below fp64 that needs neither has no dispatch mode, so torch.compile inside the model works as usual.
     """
-    wide = subject.lane.precision == "fp64"
+    wide = subject.lane.precision == FP64
     randomness = widening = None
     choices = ChoiceWatch()
     with ExitStack() as stack:
@@ -174,7 +175,7 @@ def execute(
         chose=choices.chose,
         narrow=widening.narrow[0] if widening and widening.narrow else None,
         uncovered=subject.uncovered | (randomness.uncovered if randomness else set()),
-        opaque=subject.opaque | {keys.join(keys.OUTPUT, name): kind for name, kind in opaque.items()},
+        opaque=subject.opaque | {Key(Kind.OUTPUT, name): kind for name, kind in opaque.items()},
         strays=strays,
         users=subject.link.users() if subject.link else {},
     )

@@ -19,9 +19,9 @@ from goldens.capture.strides import with_strides
 from goldens.capture.trees import flatten, map_tensors
 from goldens.capture.user_code import user_code
 from goldens.capture.weights import Jitter, is_inexact
-from goldens.spec import keys
 from goldens.spec.case import Case
-from goldens.spec.lanes import DTYPES, Lane, require_device
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import DTYPES, FP64, Lane, require_device
 
 T = TypeVar("T")
 _CHEAP_TO_COPY = 4_000_000
@@ -39,7 +39,7 @@ class Subject:
     inputs: tuple[Any, ...] | Mapping[str, Any]
     leaves: dict[str, Tensor]
     """The inputs that take a gradient, by name."""
-    setup: dict[str, Tensor | None]
+    setup: dict[Key, Tensor | None]
     """Inputs and weights before the lane's cast, by key. A seeded weight is a meta tensor: only its shape counts.
 
     The others may share memory with the model, so read them before it runs.
@@ -48,7 +48,7 @@ class Subject:
     link: ReferenceLink | None
     uncovered: set[str] = field(default_factory=set)
     """Random operations that the portable stream does not cover."""
-    opaque: dict[str, str] = field(default_factory=dict)
+    opaque: dict[Key, str] = field(default_factory=dict)
 
 
 def with_subject(
@@ -110,9 +110,9 @@ def _is_one_argument(inputs: Any) -> bool:
 class _Builder:
     def __init__(self, case: Case, lane: Lane, jitter: Jitter | None, stack: ExitStack) -> None:
         self.case, self.lane, self.jitter, self.stack = case, lane, jitter, stack
-        self.wide = lane.precision == "fp64"
+        self.wide = lane.precision == FP64
         self.uncovered: set[str] = set()
-        self.opaque: dict[str, str] = {}
+        self.opaque: dict[Key, str] = {}
 
     def _build(self, hook: str, purpose: str, wide: bool) -> tuple[Any, set[int]]:
         reseed(self.case.seed, purpose, self.lane.device)
@@ -122,7 +122,7 @@ class _Builder:
         self.uncovered |= randomness.uncovered
         return built, randomness.overwritten
 
-    def inputs(self) -> tuple[Any, dict[str, Tensor | None]]:
+    def inputs(self) -> tuple[Any, dict[Key, Tensor | None]]:
         inputs, _ = self._build("inputs", "inputs", wide=False)
         if _is_one_argument(inputs):
             inputs = (inputs,)
@@ -132,8 +132,8 @@ class _Builder:
                 "Return a tensor, a tuple of arguments or a dict of keyword arguments. One argument is `(value,)`."
             )
         found, opaque = flatten(inputs)
-        self.opaque = {keys.join(keys.INPUT, name): kind for name, kind in opaque.items()}
-        return inputs, {keys.join(keys.INPUT, name): tensor for name, tensor in found.items()}
+        self.opaque = {Key(Kind.INPUT, name): kind for name, kind in opaque.items()}
+        return inputs, {Key(Kind.INPUT, name): tensor for name, tensor in found.items()}
 
     def model(self, hook: str) -> tuple[nn.Module, Callable[..., Any]]:
         call, overwritten = self._build(hook, "model", self.wide)
@@ -163,12 +163,12 @@ class _Builder:
             return torch.float64 if self.wide else torch.float32
         return tensor.dtype
 
-    def set_weights(self, module: nn.Module) -> dict[str, Tensor | None]:
+    def set_weights(self, module: nn.Module) -> dict[Key, Tensor | None]:
         seeded = weights.seeded_tensors(module) if self.case.weights == "seeded" else {}
         for name, tensor in seeded.items():
             tensor.data = torch.empty_like(tensor, dtype=self._precise(tensor))
             weights.seed_tensor(tensor, name, self.case.seed)
-        setup: dict[str, Tensor | None] = {}
+        setup: dict[Key, Tensor | None] = {}
         parameters = weights.parameters_of(module)
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
         kept = {} if seeded else weights.seeded_tensors(module)
@@ -176,7 +176,7 @@ class _Builder:
         writes = self.case.train or any(getattr(child, "max_norm", None) is not None for child in module.modules())
         protect = writes or sum(tensor.numel() for tensor in kept.values()) <= _CHEAP_TO_COPY
         for name, tensor in (parameters | kept).items():
-            key, values = keys.join(keys.WEIGHT, name), tensor.data
+            key, values = Key(Kind.WEIGHT, name), tensor.data
             if name in seeded:
                 setup[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             else:
@@ -201,12 +201,12 @@ class _Builder:
 
     def cast(self, module: nn.Module, cast_tables: bool) -> None:
         for kind, tensors, round_them in (
-            (keys.WEIGHT, weights.parameters_of(module), True),
-            (keys.BUFFER, weights.buffers_of(module), True),
-            (keys.BUFFER, weights.buffers_of(module, persistent=False), cast_tables),
+            (Kind.WEIGHT, weights.parameters_of(module), True),
+            (Kind.BUFFER, weights.buffers_of(module), True),
+            (Kind.BUFFER, weights.buffers_of(module, persistent=False), cast_tables),
         ):
             for name, tensor in tensors.items():
-                tensor.data = tensor.data.to(self._lane_dtype(keys.join(kind, name), tensor, round_them))
+                tensor.data = tensor.data.to(self._lane_dtype(Key(kind, name), tensor, round_them))
 
     def place(self, inputs: Any) -> tuple[Any, dict[str, Tensor]]:
         placed: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor, as in self-attention.
@@ -214,7 +214,7 @@ class _Builder:
 
         def convert(name: str, tensor: Tensor) -> Tensor:
             if id(tensor) not in placed:
-                key = keys.join(keys.INPUT, name)
+                key = Key(Kind.INPUT, name)
                 values = self._jittered(tensor.detach(), key).to(self.lane.device, self._lane_dtype(key, tensor))
                 placed[id(tensor)] = with_strides(values, tensor)
                 if self.case.gradients == "all" and is_inexact(tensor):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from goldens.base.torch_private import base_of, version_of, without_modes
 from goldens.capture.trees import leaves
 from goldens.capture.weights import plain_name
-from goldens.spec import keys
-from goldens.spec.events import Call, Event
+from goldens.spec.events import Call, Event, Phase
+from goldens.spec.keys import Key
 
 # A recurrent cell may be called thousands of times. Its later calls count as one, of which each pass sees the
 # first that it meets: backward starts at the very last.
@@ -33,7 +33,7 @@ class Tracer:
     def __init__(self, reduce: Callable[[Tensor], Any]) -> None:
         self.events: dict[Event, Any] = {}
         self._reduce = reduce
-        self._recorded: set[str] = set()
+        self._recorded: set[Key] = set()
         self._counts: Counter[str] = Counter()
         self._stack: list[Call | None] = []
         self._in_backward = False
@@ -68,7 +68,7 @@ class Tracer:
         for event, (place, _) in places.items():
             if event.backward:
                 last |= dict.fromkeys([event.call, *self._enclosing[event.call]], place)
-        reached = {event.call for event in places if event.phase == keys.GRAD_ENTERED}
+        reached = {event.call for event in places if event.phase == Phase.GRAD_ENTERED}
         for rank, (event, (tensor, version)) in enumerate(reversed(self._owed.items()), start=1):
             if event.call in reached and event.key not in self._recorded and version_of(tensor) == version:
                 self._record(event, torch.zeros_like(tensor))
@@ -96,7 +96,7 @@ class Tracer:
         views: dict[int, Tensor] = {}
         args, values = _isolated(args, views), _isolated(tuple(kwargs.values()), views)
         kwargs = dict(zip(kwargs, values, strict=True))
-        self._watch(call, keys.ENTERED, keys.GRAD_RETURNED, dict(enumerate(args)) | kwargs, views)
+        self._watch(call, Phase.ENTERED, Phase.GRAD_RETURNED, dict(enumerate(args)) | kwargs, views)
         return args, kwargs
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -104,10 +104,10 @@ class Tracer:
         if call is None:
             return None
         output = _isolated(output, {})
-        self._watch(call, keys.RETURNED, keys.GRAD_ENTERED, output, None)
+        self._watch(call, Phase.RETURNED, Phase.GRAD_ENTERED, output, None)
         return output
 
-    def _watch(self, call: Call, phase: str, grad_phase: str, tree: Any, views: dict[int, Tensor] | None) -> None:
+    def _watch(self, call: Call, phase: Phase, grad_phase: Phase, tree: Any, views: dict[int, Tensor] | None) -> None:
         for path, tensor in leaves(tree):
             if isinstance(tensor, Tensor):
                 if not self._in_backward:

@@ -11,6 +11,7 @@ from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Summary
 from goldens.spec.case import Case
+from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
 from goldens.workflows.checking import Result, check_lane, judge
 from goldens.workflows.observing import Observation
@@ -52,7 +53,7 @@ def _worst(own: Observation, golden: Golden, lane: Lane, world: World, disagreem
     """For each tensor, the copy that is furthest from the golden, whichever rank has it."""
     bounds = golden.bounds_for(lane)
 
-    def excess(key: str, found: Summary) -> float:
+    def excess(key: Key, found: Summary) -> float:
         truth = golden.tensors.get(key)
         if truth is None or truth.shape != found.shape:
             return math.inf

@@ -1,8 +1,8 @@
 """Relates a rank's part of a tensor to the whole that the golden holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from goldens.capture.run import upstream_gradient
 from goldens.capture.weights import is_inexact
 from goldens.distributed.world import World
 
+Name = TypeVar("Name", bound=str)
 Shape = tuple[int, ...] | None
 
 
@@ -50,7 +51,7 @@ class Gatherer:
     share: float | None
     """This rank's share of a split batch."""
 
-    def shapes(self, tensors: dict[str, Tensor | None]) -> dict[str, list[Shape]]:
+    def shapes(self, tensors: Mapping[Name, Tensor | None]) -> dict[Name, list[Shape]]:
         """Each key's shape on every rank, in one order for all of them."""
         own = {key: None if tensor is None else tuple(tensor.shape) for key, tensor in tensors.items()}
         everyone = self.world.exchange(own)

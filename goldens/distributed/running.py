@@ -20,7 +20,8 @@ from goldens.distributed.gathering import Gatherer, Shape
 from goldens.distributed.splitting import BatchDim, split_batch
 from goldens.distributed.world import World
 from goldens.numerics.summary import Summary, added
-from goldens.spec import keys
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP64
 from goldens.workflows.observing import Observation, reduced, summarise_like
 
 Tensors = dict[str, Tensor | None]
@@ -47,7 +48,7 @@ class _Step(nn.Module):
         return run()
 
 
-def observe_rank(subject: Subject, truth: Mapping[str, Summary], engine: Engine, world: World) -> Observation:
+def observe_rank(subject: Subject, truth: Mapping[Key, Summary], engine: Engine, world: World) -> Observation:
     """Names come from the model inside the wrappers, so they carry no prefix."""
     given, share = reduced(subject.setup, truth), None
     if engine.batch_dim is not None:
@@ -64,7 +65,7 @@ def observe_rank(subject: Subject, truth: Mapping[str, Summary], engine: Engine,
 
     with ExitStack() as stack:
         widening = None
-        if subject.lane.precision == "fp64":
+        if subject.lane.precision == FP64:
             stack.enter_context(eager_stance())
             widening = stack.enter_context(true_fp64())
         with (
@@ -74,7 +75,7 @@ def observe_rank(subject: Subject, truth: Mapping[str, Summary], engine: Engine,
             roots = step(run)
         shapes, seed = gatherer.shapes(roots), None if subject.case.loss else subject.case.seed
         upstream = [
-            gatherer.upstream(name, root, _shape(truth, keys.join(keys.OUTPUT, name)), shapes[name], seed)
+            gatherer.upstream(name, root, _shape(truth, Key(Kind.OUTPUT, name)), shapes[name], seed)
             for name, root in roots.items()
         ]
         backward(subject, roots, upstream)
@@ -98,37 +99,37 @@ def _wrapped(subject: Subject, engine: Engine, mesh: Any) -> nn.Module:
             raise CaseError(f"{case.name}: {error}") from None
 
 
-def _shape(truth: Mapping[str, Summary], key: str) -> Shape:
+def _shape(truth: Mapping[Key, Summary], key: Key) -> Shape:
     return truth[key].shape if key in truth else None
 
 
 def _summaries(
-    subject: Subject, outputs: Tensors, truth: Mapping[str, Summary], gatherer: Gatherer
-) -> dict[str, Summary]:
+    subject: Subject, outputs: Tensors, truth: Mapping[Key, Summary], gatherer: Gatherer
+) -> dict[Key, Summary]:
     tensors = collect(replace(subject, link=None), outputs)
-    summaries: dict[str, Summary] = {}
+    summaries: dict[Key, Summary] = {}
     link, buffers = subject.link, {}
 
-    def whole(key: str, parts: list[Shape]) -> Tensor | None:
-        if keys.kind_of(key) == keys.INPUT_GRAD:
-            return gatherer.input_gradient(subject.leaves[keys.name_of(key)], parts)
-        gather = gatherer.output if keys.kind_of(key) == keys.OUTPUT else gatherer.joined
+    def whole(key: Key, parts: list[Shape]) -> Tensor | None:
+        if key.kind == Kind.INPUT_GRAD:
+            return gatherer.input_gradient(subject.leaves[key.name], parts)
+        gather = gatherer.output if key.kind == Kind.OUTPUT else gatherer.joined
         return gather(tensors.get(key), _shape(truth, key), parts)
 
-    def add(kind: str, named: Mapping[str, Tensor | None]) -> None:
+    def add(kind: Kind, named: Mapping[str, Tensor | None]) -> None:
         for name, tensor in named.items():
-            key = keys.join(kind, name)
+            key = Key(kind, name)
             summaries[key] = added(summaries.get(key), summarise_like(key, tensor, truth))
 
     # A gathered tensor has no name here, so it is freed before the next is made.
     for key, parts in gatherer.shapes(tensors).items():
-        kind, name = keys.kind_of(key), keys.name_of(key)
-        if link and kind == keys.GRAD:  # Several of the model's weights may come from one of the reference's.
+        kind, name = key.kind, key.name
+        if link and kind == Kind.GRAD:  # Several of the model's weights may come from one of the reference's.
             add(kind, link.gradients({name: whole(key, parts)}))
-        elif link and kind == keys.BUFFER:  # Every rank has these whole already.
+        elif link and kind == Kind.BUFFER:  # Every rank has these whole already.
             buffers[name] = tensors[key]
         else:
             add(kind, {name: whole(key, parts)})
     if link and subject.case.train:
-        add(keys.BUFFER, link.buffers({name: buffer for name, buffer in buffers.items() if buffer is not None}))
+        add(Kind.BUFFER, link.buffers({name: buffer for name, buffer in buffers.items() if buffer is not None}))
     return summaries

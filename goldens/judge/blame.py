@@ -8,8 +8,8 @@ from itertools import count
 from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Bounds, Golden
 from goldens.numerics.summary import Summary
-from goldens.spec import keys
-from goldens.spec.events import Event
+from goldens.spec.events import Event, Phase
+from goldens.spec.keys import Key, Kind
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,11 @@ def blame(layers: Sequence[Layer], findings: Sequence[Finding]) -> str | None:
     if not layers:
         return None
     failed = [finding.key for finding in findings if not finding.ok]
-    if any(keys.kind_of(key) not in (keys.GRAD, keys.BUFFER) for key in failed):
+    if any(key.kind not in (Kind.GRAD, Kind.BUFFER) for key in failed):
         return None
     # Nothing that crossed a boundary changed, so a module got its own weight's gradient or its own buffer wrong.
     called = {layer.event.call.module for layer in layers}
-    names = [keys.name_of(key) for key in failed]
+    names = [key.name for key in failed]
     owners = [owner([name], called) for name in names]
     return owners[0] if len(set(owners)) == 1 else owner(names, called)
 
@@ -100,15 +100,13 @@ def blame_by_reference(
     if first := first_to_differ(layers):
         return first[0]
     failed = [finding for finding in findings if not finding.ok]
-    if any(keys.name_of(finding.key) not in users for finding in failed):
+    if any(finding.key.name not in users for finding in failed):
         return None
     renamed = [
-        replace(finding, key=keys.join(keys.kind_of(finding.key), name))
-        for finding in failed
-        for name in users[keys.name_of(finding.key)]
+        replace(finding, key=Key(finding.key.kind, name)) for finding in failed for name in users[finding.key.name]
     ]
     culprit = blame(layers, renamed)
     # The traces are the model's own, and may hold a fault. A module is known to have received the right gradient
     # only if it handed one on, to tensors that match the reference's.
-    handed_on = {layer.event.call.module for layer in layers if layer.event.phase == keys.GRAD_RETURNED}
+    handed_on = {layer.event.call.module for layer in layers if layer.event.phase == Phase.GRAD_RETURNED}
     return culprit if culprit in handed_on else None

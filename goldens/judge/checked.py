@@ -2,9 +2,19 @@
 
 from dataclasses import dataclass
 
+from goldens.base.enums import TextEnum
 from goldens.judge.outcome import Outcome
 
-PASSED, FAILED, SKIPPED, ERROR = "passed", "failed", "skipped", "error"
+
+class Status(TextEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+    ERROR = "error"
+    """Nothing could be compared."""
+
+
+PASSED, FAILED, SKIPPED, ERROR = Status.PASSED, Status.FAILED, Status.SKIPPED, Status.ERROR
 
 
 @dataclass(frozen=True)
@@ -13,6 +23,6 @@ class Checked:
 
     case: str
     label: str
-    status: str
+    status: Status
     message: str
     result: Outcome | None = None

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from goldens.judge.golden import Bounds, Golden
 from goldens.numerics.summary import Gap, Summary, gap
 from goldens.spec import keys
-from goldens.spec.lanes import Lane
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
 
 _WRONG_SCALE = "wrong scale"
 _ROUNDING_EXCESS = 4
@@ -18,7 +19,7 @@ _ROUNDING_EXCESS = 4
 class Finding:
     """One tensor's error and tolerance: relative to its norm, or for integers a count of elements."""
 
-    key: str
+    key: Key
     error: float
     allowed: float
     remark: str = ""
@@ -45,7 +46,7 @@ class Comparison:
     setup: list[str]
     structure: list[str]
     findings: list[Finding]
-    precision: str
+    precision: Precision
     """Whose tolerances applied: fp32's in an fp64 lane whose inputs or kept weights differ by fp32 rounding."""
 
     @property
@@ -53,7 +54,7 @@ class Comparison:
         return not self.setup and not self.structure and all(finding.ok for finding in self.findings)
 
 
-def finding(key: str, truth: Summary, found: Summary, bound: Gap) -> Finding:
+def finding(key: Key, truth: Summary, found: Summary, bound: Gap) -> Finding:
     error = gap(truth, found)
     if not truth.inexact:
         return Finding(key, error.distance, bound.distance, "elements" if error.distance else "")
@@ -75,7 +76,7 @@ def _form(summary: Summary) -> str:
     return "None" if summary.shape is None else f"shape {list(summary.shape)}"
 
 
-def _changed_forms(expected: Mapping[str, Summary], found: Mapping[str, Summary], bounds: Bounds) -> list[str]:
+def _changed_forms(expected: Mapping[Key, Summary], found: Mapping[Key, Summary], bounds: Bounds) -> list[str]:
     changes = [f"{key} is new" for key in found if key not in expected]
     for key, truth in expected.items():
         if bounds[key].distance == math.inf:  # Calibration saw it come and go, as a rarely chosen expert's does.
@@ -89,7 +90,7 @@ def _changed_forms(expected: Mapping[str, Summary], found: Mapping[str, Summary]
     return changes
 
 
-def _changed_values(expected: Mapping[str, Summary], found: Mapping[str, Summary], bounds: Bounds) -> list[str]:
+def _changed_values(expected: Mapping[Key, Summary], found: Mapping[Key, Summary], bounds: Bounds) -> list[str]:
     return [
         f"{key} has other values"
         for key, truth in expected.items()
@@ -97,7 +98,7 @@ def _changed_values(expected: Mapping[str, Summary], found: Mapping[str, Summary
     ]
 
 
-def _changed_dtypes(golden: Golden, lane: Lane, found: Mapping[str, Summary]) -> list[str]:
+def _changed_dtypes(golden: Golden, lane: Lane, found: Mapping[Key, Summary]) -> list[str]:
     if lane.autocast and lane.device_type != golden.device:  # Each device has its own list of what autocast casts.
         return []
     return [
@@ -110,29 +111,29 @@ def _changed_dtypes(golden: Golden, lane: Lane, found: Mapping[str, Summary]) ->
 def compare(
     golden: Golden,
     lane: Lane,
-    found: Mapping[str, Summary],
+    found: Mapping[Key, Summary],
     ties: list[list[str]],
-    kinds: tuple[str, ...] = keys.RESULTS,
+    kinds: tuple[Kind, ...] = keys.RESULTS,
 ) -> Comparison:
     """`kinds` says which results the run was meant to give: an exported model has outputs only."""
     bounds, precision = golden.bounds_for(lane), lane.precision
     given = golden.of_kind(*keys.SETUP)
-    if precision == "fp64" and "fp32" in golden.bounds and _changed_values(given, found, bounds):
-        precision, bounds = "fp32", golden.bounds_for(Lane(lane.device, "fp32"))
+    if precision == FP64 and Column(FP32) in golden.bounds and _changed_values(given, found, bounds):
+        precision, bounds = FP32, golden.bounds_for(Lane(lane.device, FP32))
 
-    def changed_forms(*wanted: str) -> list[str]:
-        present = {key: summary for key, summary in found.items() if keys.kind_of(key) in wanted}
+    def changed_forms(*wanted: Kind) -> list[str]:
+        present = {key: summary for key, summary in found.items() if key.kind in wanted}
         return _changed_forms(golden.of_kind(*wanted), present, bounds)
 
-    setup = changed_forms(keys.INPUT) or _changed_values(golden.of_kind(keys.INPUT), found, bounds)
+    setup = changed_forms(Kind.INPUT) or _changed_values(golden.of_kind(Kind.INPUT), found, bounds)
     if setup:
         return Comparison(setup, [], [], precision)
-    structure = changed_forms(keys.WEIGHT) or changed_forms(*kinds) + _changed_dtypes(golden, lane, found)
+    structure = changed_forms(Kind.WEIGHT) or changed_forms(*kinds) + _changed_dtypes(golden, lane, found)
     structure[:0] = [f"{' and '.join(group)} are no longer tied" for group in golden.ties if group not in ties]
     structure[:0] = [f"{' and '.join(group)} are now tied" for group in ties if group not in golden.ties]
     if structure:
         return Comparison([], structure, [], precision)
-    setup = _changed_values(golden.of_kind(keys.WEIGHT), found, bounds)
+    setup = _changed_values(golden.of_kind(Kind.WEIGHT), found, bounds)
     findings = [
         finding(key, truth, found[key], bounds[key])
         for key, truth in golden.of_kind(*kinds).items()

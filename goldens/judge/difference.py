@@ -9,6 +9,8 @@ from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Gap, Summary, summarise
 from goldens.spec import keys
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP64, Column
 
 # Growth below this is the rounding of the norms that tolerances are divided by.
 _SAME = 1 + 1e-9
@@ -47,7 +49,7 @@ def difference(old: Golden, new: Golden) -> Difference:
     facts += [f"{key} is gone" for key in before if key not in after]
     facts += [f"{key} is new" for key in after if key not in before]
     values, alike = [], []
-    loosest = old.bounds.get(new.truth, old.bounds[old.truth]) if old.truth == "fp64" else old.bounds[old.truth]
+    loosest = old.bounds.get(Column(new.truth), old.truth_bounds) if old.truth == FP64 else old.truth_bounds
     for key in (key for key in before if key in after):
         was, now = before[key], after[key]
         if was.shape != now.shape or was.inexact != now.inexact or (not was.inexact and was.dtype != now.dtype):
@@ -64,9 +66,9 @@ def difference(old: Golden, new: Golden) -> Difference:
         [value for value in values if not value.ok],
         sorted(widened, key=lambda row: -row.factor),
         [
-            lane
-            for lane in (*old.lanes, *_calibrated(old))
-            if lane not in _calibrated(new) and lane.rpartition(" ")[2] not in new.lanes
+            column
+            for column in (*map(Column, old.precisions), *old.calibrated)
+            if column not in new.calibrated and column.precision not in new.precisions
         ],
     )
 
@@ -82,16 +84,12 @@ def _sketched(summary: Summary, buckets: int) -> Summary:
     return replace(summary, values=summarise(torch.from_numpy(summary.values.copy()), buckets).values, buckets=buckets)
 
 
-def _calibrated(golden: Golden) -> list[str]:
-    return [column for column in golden.bounds if " " in column]
-
-
 def _ratios(golden: Golden) -> dict[tuple[str, str], float]:
     return {(what, kind): ratio[0] for kind, rows in golden.timings.items() for what, ratio in rows.items()}
 
 
 def _headline_facts(old: Golden, new: Golden) -> list[str]:
-    pairs = {f"option {name}": (old.options.get(name), value) for name, value in new.options.items()}
+    pairs = {f"option {name}": (getattr(old.options, name), value) for name, value in vars(new.options).items()}
     pairs |= {
         "name": (old.name, new.name),
         "truth": (old.truth, new.truth),
@@ -104,17 +102,17 @@ def _headline_facts(old: Golden, new: Golden) -> list[str]:
         known = old.output_dtypes.get(precision, {})
         pairs |= {f"{key} in {precision}": (known[key], dtype) for key, dtype in dtypes.items() if key in known}
     for column in (column for column in new.bounds if column in old.bounds):
-        blind = [len(golden.reach(golden.widened(column))[0]) for golden in (old, new)]
+        blind = [len(golden.blind_tensors(golden.widened(column))[0]) for golden in (old, new)]
         pairs[f"tensors that {column} cannot judge"] = (blind[0], blind[1])
     ratios = [{f"time of {what} on {kind}": f"{r:.3g}x" for (what, kind), r in _ratios(g).items()} for g in (old, new)]
     pairs |= {label: (ratios[0].get(label), ratios[1].get(label)) for label in ratios[0] | ratios[1]}
     facts = [f"{label}: {was} became {now}" for label, (was, now) in pairs.items() if was != now]
-    facts += [f"the {lane} lane is new" for lane in new.lanes if lane not in old.lanes]
-    facts += [f"{lane} is now calibrated" for lane in _calibrated(new) if lane not in old.bounds]
-    facts += [f"{lane} is no longer calibrated" for lane in _calibrated(old) if lane not in new.bounds]
+    facts += [f"the {lane} lane is new" for lane in new.precisions if lane not in old.precisions]
+    facts += [f"{lane} is now calibrated" for lane in new.calibrated if lane not in old.bounds]
+    facts += [f"{lane} is no longer calibrated" for lane in old.calibrated if lane not in new.bounds]
     facts += [f"no {lane} lane: {why}" for lane, why in new.impossible.items() if lane not in old.impossible]
     facts += [f"new note: {note}" for note in new.notes if note not in old.notes]
-    if old.of_kind(keys.TRACE).keys() != new.of_kind(keys.TRACE).keys():
+    if old.of_kind(Kind.TRACE).keys() != new.of_kind(Kind.TRACE).keys():
         facts.append("the module calls changed")
     return facts
 
@@ -129,15 +127,15 @@ def _slower(old: Golden, new: Golden) -> list[Widened]:
     ]
 
 
-def _widened(old: Golden, new: Golden, column: str, alike: list[str]) -> list[Widened]:
-    previous = column if column in old.bounds else column.rpartition(" ")[2]
+def _widened(old: Golden, new: Golden, column: Column, alike: list[Key]) -> list[Widened]:
+    previous = column if column in old.bounds else column.general
     if previous not in old.bounds:
         return []
     before, after = old.widened(previous), new.widened(column)
     rows = []
     for key in alike:
         norms = [golden.tensors[key].norm for golden in (old, new)]
-        signal = all(norm > g.bounds[g.truth][key].distance for norm, g in zip(norms, (old, new), strict=True))
+        signal = all(norm > g.truth_bounds[key].distance for norm, g in zip(norms, (old, new), strict=True))
         scales = norms if signal and old.tensors[key].inexact else (1.0, 1.0)
         was, now = (_effective(bounds[key], scale) for bounds, scale in zip((before, after), scales, strict=True))
         growth = [Widened(column, key, a, b) for a, b in zip(was, now, strict=True) if b > a * _SAME]

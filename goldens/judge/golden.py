@@ -2,62 +2,83 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from goldens.numerics.summary import Gap, Summary
 from goldens.spec import keys
-from goldens.spec.lanes import Lane
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
+from goldens.spec.options import RecordedOptions
 
-Bounds = Mapping[str, Gap]
+Bounds = Mapping[Key, Gap]
 
 
 @dataclass(frozen=True)
 class Golden:
+    """The recorded truth of one case, with its tolerances."""
+
     name: str
     torch_version: str
     device: str
-    options: dict[str, Any]
-    truth: str
+    """The type of device that the truth was computed on."""
+    options: RecordedOptions
+    truth: Precision
     """The precision of the run that the tensors come from: fp64, or fp32 where there is none."""
-    tensors: dict[str, Summary]
+    tensors: dict[Key, Summary]
     ties: list[list[str]]
     draws: bool
-    lanes: list[str]
+    precisions: list[Precision]
     """The precisions that can be checked."""
-    impossible: dict[str, str]
+    impossible: dict[Precision, str]
     """Why each of the others that the case asked for cannot."""
-    bounds: dict[str, dict[str, Gap]]
-    """By precision ("fp16"), and by lane ("cuda fp16") where a device was calibrated."""
-    output_dtypes: dict[str, dict[str, str]]
+    bounds: dict[Column, dict[Key, Gap]]
+    """The measured tolerances, before the case's `widen` is applied."""
+    output_dtypes: dict[Precision, dict[Key, str]]
     timings: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     """Ratio, low and high, by kind of hardware and then by what was timed ("cpu fp32 forward")."""
     notes: list[str] = field(default_factory=list)
 
     @property
-    def widest(self) -> str:
+    def lanes(self) -> list[Precision]:
+        return self.precisions
+
+    @property
+    def widest(self) -> Precision:
         """The widest precision that the subject runs in. With a reference, the truth may be wider."""
-        return "fp32" if "fp64" in self.impossible else "fp64"
+        return FP32 if FP64 in self.impossible else FP64
+
+    @property
+    def truth_bounds(self) -> dict[Key, Gap]:
+        """The tolerances of the truth's own precision. A tensor that is smaller than its own is rounding noise."""
+        return self.bounds[Column(self.truth)]
+
+    @property
+    def calibrated(self) -> list[Column]:
+        """The columns that belong to one type of device."""
+        return [column for column in self.bounds if column.device_type]
 
     def can_check(self, lane: Lane) -> bool:
-        return lane.precision in self.lanes or str(lane) in self.bounds
+        return lane.precision in self.precisions or lane.column in self.bounds
 
-    def bounds_for(self, lane: Lane) -> dict[str, Gap]:
-        """The tolerances that apply in a lane, with the case's widening."""
-        return self.widened(str(lane) if str(lane) in self.bounds else lane.precision)
+    def column_for(self, lane: Lane) -> Column:
+        return lane.column if lane.column in self.bounds else lane.column.general
 
-    def widened(self, column: str) -> dict[str, Gap]:
+    def bounds_for(self, lane: Lane) -> dict[Key, Gap]:
+        """The tolerances that apply in a lane, with the case's `widen`."""
+        return self.widened(self.column_for(lane))
+
+    def widened(self, column: Column) -> dict[Key, Gap]:
         bounds = dict(self.bounds[column])
-        for pattern, factor in self.options["widen"].items():
+        for pattern, factor in self.options.widen.items():
             for key, (distance, along) in self.bounds[column].items():
-                if keys.kind_of(key) in keys.RESULTS and keys.matches(pattern, key):
+                if key.kind in keys.RESULTS and keys.matches(pattern, key):
                     bounds[key] = max(bounds[key], Gap(distance * factor, along * factor))
         return bounds
 
-    def of_kind(self, *kinds: str) -> dict[str, Summary]:
-        return {key: summary for key, summary in self.tensors.items() if keys.kind_of(key) in kinds}
+    def of_kind(self, *kinds: Kind) -> dict[Key, Summary]:
+        return {key: summary for key, summary in self.tensors.items() if key.kind in kinds}
 
-    def reach(self, bounds: Bounds) -> tuple[list[str], int]:
-        """The tensors for which zeros would pass, and how many count: those that are rounding noise do not."""
-        noise = self.bounds[self.truth]
+    def blind_tensors(self, bounds: Bounds) -> tuple[list[Key], int]:
+        """The results for which zeros would pass, and how many results there are. Pure rounding noise is left out."""
+        noise = self.truth_bounds
         signal = {key: s.norm for key, s in self.of_kind(*keys.RESULTS).items() if s.norm > noise[key].distance}
         return [key for key, norm in signal.items() if norm <= min(bounds[key])], len(signal)

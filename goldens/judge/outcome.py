@@ -2,19 +2,41 @@
 
 from dataclasses import dataclass, field
 
+from goldens.base.enums import TextEnum
 from goldens.judge.blame import Layer
 from goldens.judge.compare import Finding
+from goldens.spec.lanes import Lane
+
+
+class Verdict(TextEnum):
+    """What a check found."""
+
+    OK = "ok"
+    MATH = "math"
+    """The fp64 run differs too, so the model computes another function."""
+    PRECISION = "precision"
+    """The fp64 run still matches, and this lane does not."""
+    CHANGED = "changed"
+    """The numbers differ, and there is no fp64 run to say why."""
+    STRUCTURE = "structure"
+    """Names, shapes, dtypes, tied weights or the set of gradients changed."""
+    SETUP = "setup"
+    """Inputs, kept weights or options changed, so nothing was compared."""
 
 
 @dataclass(frozen=True, repr=False)
 class Outcome:
     case: str
-    lane: str
-    """Such as "cpu fp32", followed by how the model was run where that was not eagerly."""
-    verdict: str
+    lane: Lane
+    verdict: Verdict
     recorded_with: str
     checked_with: str
+    via: str = ""
+    """The name of the executor, such as "compiled". It is empty for an eager run."""
     culprit: str | None = None
+    location: str | None = None
+    """The source line at fault, as "path/to/file.py:12"."""
+    operation: str | None = None
     changes: list[str] = field(default_factory=list)
     """What differs, for the verdicts "structure" and "setup"."""
     findings: list[Finding] = field(default_factory=list)
@@ -30,4 +52,8 @@ class Outcome:
 
     @property
     def ok(self) -> bool:
-        return self.verdict == "ok"
+        return self.verdict == Verdict.OK
+
+    @property
+    def label(self) -> str:
+        return f"{self.lane} {self.via}".rstrip()

@@ -8,7 +8,8 @@ import torch
 
 from goldens.numerics.summary import UNBOUNDED, Gap, Summary
 from goldens.spec import keys
-from goldens.spec.lanes import Lane
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP64, Lane
 
 MARGIN = 4
 FP64_MARGIN = 256
@@ -21,23 +22,23 @@ WRONG_SCALE = 0.25
 
 
 def measured_bounds(
-    truth: Mapping[str, Summary], errors: Mapping[str, Sequence[Gap]], lane: Lane, noise: Mapping[str, Gap] | None
-) -> dict[str, Gap]:
+    truth: Mapping[Key, Summary], errors: Mapping[Key, Sequence[Gap]], lane: Lane, noise: Mapping[Key, Gap] | None
+) -> dict[Key, Gap]:
     """`noise` holds the bounds of the truth's own lane; None means that this is that lane."""
-    margin = FP64_MARGIN if lane.precision == "fp64" else MARGIN
+    margin = FP64_MARGIN if lane.precision == FP64 else MARGIN
     half_ulp = torch.finfo(lane.dtype).eps / 2
-    norms = [s.norm for key, s in truth.items() if keys.kind_of(key) in keys.GRADIENTS and s.norm]
+    norms = [s.norm for key, s in truth.items() if key.kind in keys.GRADIENTS and s.norm]
     typical = statistics.median(norms) if norms else 0.0
     bounds = {}
     for key, summary in truth.items():
-        kind = keys.kind_of(key)
+        kind = key.kind
         worst = max((error.distance for error in errors.get(key, ())), default=math.inf)
         if worst == math.inf:
             bounds[key] = UNBOUNDED
         elif not summary.inexact:
             bounds[key] = Gap(MARGIN * worst, math.inf)
         elif kind in keys.SETUP:
-            ulp = torch.finfo(torch.float64 if lane.precision == "fp64" else torch.float32).eps
+            ulp = torch.finfo(torch.float64 if lane.precision == FP64 else torch.float32).eps
             bounds[key] = Gap(margin * max(worst, 2 * ulp * summary.norm), math.inf)
         else:
             distance = margin * max(worst, half_ulp * summary.norm)
@@ -45,7 +46,7 @@ def measured_bounds(
                 # Exact zeros in one kernel are rounding noise in another, on the scale of the other gradients.
                 distance = max(NOISE_MARGIN * distance, margin * half_ulp * typical)
             along = max(WRONG_SCALE * summary.norm, worst, MARGIN * max(error.along for error in errors[key]))
-            usable = kind != keys.TRACE and summary.size >= SMALL and along < min(distance, summary.norm)
+            usable = kind != Kind.TRACE and summary.size >= SMALL and along < min(distance, summary.norm)
             bounds[key] = Gap(distance, along if usable else math.inf)
     return bounds
 

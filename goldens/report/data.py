@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from goldens.judge.blame import Layer
-from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked, Status
 from goldens.judge.compare import Finding
 from goldens.judge.outcome import Outcome
 
 FORMAT = 1
 
 
-def counts(checks: Sequence[Checked]) -> dict[str, int]:
+def counts(checks: Sequence[Checked]) -> dict[Status, int]:
     return {status: sum(check.status == status for check in checks) for status in (PASSED, FAILED, ERROR, SKIPPED)}
 
 

@@ -9,6 +9,8 @@ from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Gap, Summary
 from goldens.spec import keys
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import Column
 
 _LEGEND = (
     "Tolerances are relative to the norm, unless marked: a absolute, n a count of elements.",
@@ -17,8 +19,8 @@ _LEGEND = (
 
 
 def describe_golden(golden: Golden) -> str:
-    options = ", ".join(f"{name}={value!r}" for name, value in sorted(golden.options.items()))
-    traces = golden.of_kind(keys.TRACE)
+    options = ", ".join(f"{name}={value!r}" for name, value in sorted(vars(golden.options).items()))
+    traces = golden.of_kind(Kind.TRACE)
     lines = [
         f"case: {golden.name}",
         f"recorded with torch {golden.torch_version} on {golden.device}; the truth is the {golden.truth} run",
@@ -43,19 +45,19 @@ def describe_golden(golden: Golden) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _lane(golden: Golden, column: str) -> str:
-    blind, judged = golden.reach(golden.widened(column))
-    role = " (calibrated)" if " " in column else "" if column in golden.lanes else " (not checked)"
-    dtypes = sorted(set(golden.output_dtypes.get(column, {}).values()))
+def _lane(golden: Golden, column: Column) -> str:
+    blind, judged = golden.blind_tensors(golden.widened(column))
+    role = " (calibrated)" if column.device_type else "" if column.precision in golden.precisions else " (not checked)"
+    dtypes = [] if column.device_type else sorted(set(golden.output_dtypes.get(column.precision, {}).values()))
     reach = f"zeros would pass for {len(blind)} of {counted(judged, 'tensor')}"
     return f"lane {column}{role}: {reach}" + (f"; outputs are {', '.join(dtypes)}" if dtypes else "")
 
 
 def _table(golden: Golden) -> list[str]:
     bounds = {column: golden.widened(column) for column in golden.bounds}
-    blind = {column: set(golden.reach(bounds[column])[0]) for column in bounds}
+    blind = {column: set(golden.blind_tensors(bounds[column])[0]) for column in bounds}
 
-    def row(digest: str, stored: str, norm: str, cells: Mapping[str, str], name: str) -> str:
+    def row(digest: str, stored: str, norm: str, cells: Mapping[Column, str], name: str) -> str:
         tolerances = " ".join(cells.get(column, "").ljust(max(10, len(column))) for column in bounds)
         return f"{digest:8}  {stored:6}  {norm:9}  {tolerances} {name}"
 
@@ -88,7 +90,7 @@ def _tolerance(summary: Summary, bound: Gap) -> str:
     if not summary.inexact:
         return f"{bound.distance:.0f}n" if bound.distance else "exact"
     # Held against itself, a tensor gives its tolerance in the units that a failure would show.
-    own = finding("", summary, summary, bound)
+    own = finding(Key(Kind.OUTPUT), summary, summary, bound)
     return f"{own.allowed:.1e}{'a' * (own.remark == 'absolute')}"
 
 

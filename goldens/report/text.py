@@ -6,23 +6,24 @@ from collections.abc import Sequence
 from goldens.base.wording import counted, module_label, printable, record_command
 from goldens.judge.compare import Finding
 from goldens.judge.difference import Difference, Widened
-from goldens.judge.outcome import Outcome
+from goldens.judge.outcome import Outcome, Verdict
 from goldens.spec import keys
+from goldens.spec.keys import Kind
 
 _ROWS = 8
 _MOST_LINES = 25
 _HEADLINES = {
-    "math": "the math changed",
-    "precision": "precision was lost",
-    "changed": "the numbers changed",
-    "structure": "the structure changed",
-    "setup": "the set-up changed, so the results cannot be compared",
+    Verdict.MATH: "the math changed",
+    Verdict.PRECISION: "precision was lost",
+    Verdict.CHANGED: "the numbers changed",
+    Verdict.STRUCTURE: "the structure changed",
+    Verdict.SETUP: "the set-up changed, so the results cannot be compared",
 }
 
 
 def describe(outcome: Outcome) -> str:
     """One line for a pass, and at most 25 for a failure."""
-    head = f"{outcome.case} [{outcome.lane}]: "
+    head = f"{outcome.case} [{outcome.label}]: "
     blind = [f"zeros would pass for {outcome.blind} of {outcome.judged} tensors in this lane"] if outcome.blind else []
     if outcome.ok:
         return printable(head + "; ".join(["ok", *blind, *outcome.notes]))
@@ -31,7 +32,7 @@ def describe(outcome: Outcome) -> str:
     lines = _shortened(outcome.changes, 2 * _ROWS)
     if failed:
         lines += [_tally(outcome), *findings_table(failed, _ROWS)]
-    if outcome.verdict == "precision":
+    if outcome.verdict == Verdict.PRECISION:
         worst = max(finding.excess for finding in failed)
         size = (
             f"the error is up to {worst:,.1f} times the tolerance" if worst < math.inf else "values are lost outright"
@@ -47,7 +48,7 @@ def describe(outcome: Outcome) -> str:
 
 def findings_table(findings: Sequence[Finding], limit: int | None) -> list[str]:
     """Outputs first, then the worst."""
-    ordered = sorted(findings, key=lambda finding: (keys.kind_of(finding.key) != keys.OUTPUT, -finding.excess))
+    ordered = sorted(findings, key=lambda finding: (finding.key.kind != Kind.OUTPUT, -finding.excess))
     width = max(len("tensor"), *(len(printable(finding.key)) for finding in ordered[:limit]))
     rows = [
         f"{printable(f.key):{width}} {_number(f.error, f):>8} {_number(f.allowed, f):>8} {f.remark}".rstrip()
@@ -84,36 +85,36 @@ def _number(value: float, finding: Finding) -> str:
 
 
 def _scope(failed: Sequence[Finding]) -> str:
-    kinds = {keys.kind_of(finding.key) for finding in failed}
-    if kinds == {keys.BUFFER}:
+    kinds = {finding.key.kind for finding in failed}
+    if kinds == {Kind.BUFFER}:
         return " (buffers only)"
     return " (backward only)" if kinds and kinds <= set(keys.GRADIENTS) else ""
 
 
 def _tally(outcome: Outcome) -> str:
     parts = []
-    for label, kinds in (("outputs", (keys.OUTPUT,)), ("gradients", keys.GRADIENTS), ("buffers", (keys.BUFFER,))):
-        passed = [finding.ok for finding in outcome.findings if keys.kind_of(finding.key) in kinds]
+    for label, kinds in (("outputs", (Kind.OUTPUT,)), ("gradients", keys.GRADIENTS), ("buffers", (Kind.BUFFER,))):
+        passed = [finding.ok for finding in outcome.findings if finding.key.kind in kinds]
         if passed:
             parts.append(f"{label} match" if all(passed) else f"{passed.count(False)} of {len(passed)} {label} differ")
     return "; ".join([*parts, "inputs and weights are unchanged"])
 
 
 def _next_step(outcome: Outcome) -> str:
-    device, _, *via = outcome.lane.split(" ", 2)
-    if outcome.verdict == "precision" and via:
+    device = outcome.lane.device_type
+    if outcome.verdict == Verdict.PRECISION and outcome.via:
         return (
             f"If this error is acceptable, name the tensor in the case's widen=, then: {record_command(outcome.case)}"
         )
     if outcome.only_in_parallel:
         return "Check the sharding and the collective operations. Recording again would not help."
-    if outcome.verdict == "precision":
+    if outcome.verdict == Verdict.PRECISION:
         if device == "cpu" and not outcome.has_reference:
             return f"If this is intended: {record_command(outcome.case, '--accept-precision')}"
         if any(finding.beyond_rounding for finding in outcome.findings):
             command = record_command(outcome.case, "--calibrate", device, "--accept-precision")
             return f"That looks like a bug, not like rounding. If it is intended: {command}"
         return f"If this is the kernel's own rounding: {record_command(outcome.case, '--calibrate', device)}"
-    if outcome.has_reference and outcome.verdict != "setup":
+    if outcome.has_reference and outcome.verdict != Verdict.SETUP:
         return f"If this is intended, change the reference too, then: {record_command(outcome.case)}"
     return f"If this is intended: {record_command(outcome.case)}"

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 import torch
 
 from goldens.base.errors import CaseError
-from goldens.spec.lanes import AUTOCAST, DTYPES, PRECISIONS, Lane, device_name, precision_of
+from goldens.spec.lanes import DTYPES, Lane, Precision, device_name, precision_of
+from goldens.spec.options import RecordedOptions
 
 ALLOWANCES = ("nan", "overflow", "zeros")
 HOOKS = ("model", "inputs", "reference", "weight_map", "outputs", "loss", "cast")
@@ -50,27 +51,26 @@ class Case:
         self._check_timing()
 
     @property
-    def precisions(self) -> tuple[str, ...]:
+    def precisions(self) -> tuple[Precision, ...]:
         plain = set(DTYPES) if self.dtypes is None else set(map(precision_of, self.dtypes))
-        return tuple(name for name in PRECISIONS if name in plain or (self.autocast and name in AUTOCAST))
+        return tuple(each for each in Precision if each in plain or (self.autocast and each.autocast))
 
     @property
     def lanes(self) -> list[Lane]:
         return [Lane(device, precision) for device in self.devices for precision in self.precisions]
 
     @property
-    def stored_options(self) -> dict[str, Any]:
-        """The options that shape a golden's content, as its file holds them."""
-        return {
-            "train": self.train,
-            "weights": self.weights,
-            "gradients": self.gradients,
-            "seed": self.seed,
-            "widen": {pattern: float(factor) for pattern, factor in self.widen.items()},
-            "allow": sorted(self.allow),
-            "budget": self.budget,
-            "reference": self.reference is not None,
-        }
+    def stored_options(self) -> RecordedOptions:
+        return RecordedOptions(
+            train=self.train,
+            weights=self.weights,
+            gradients=self.gradients,
+            seed=self.seed,
+            widen={pattern: float(factor) for pattern, factor in self.widen.items()},
+            allow=sorted(self.allow),
+            budget=self.budget,
+            reference=self.reference is not None,
+        )
 
     def _reject(self, option: str, wanted: str) -> NoReturn:
         raise CaseError(f"{self.name}: {option}={getattr(self, option)!r} is not valid. It must be {wanted}.")

@@ -2,11 +2,23 @@
 
 from dataclasses import dataclass
 
-from goldens.spec import keys
+from goldens.base.enums import TextEnum
+from goldens.spec.keys import Key, Kind
+
+
+class Phase(TextEnum):
+    """Which way a tensor crosses a module's boundary."""
+
+    ENTERED = "input"
+    RETURNED = "output"
+    GRAD_ENTERED = "grad_output"
+    GRAD_RETURNED = "grad_input"
 
 
 @dataclass(frozen=True)
 class Call:
+    """One call of a module."""
+
     module: str
     index: int
     """How often the module was called before."""
@@ -18,18 +30,18 @@ class Event:
     """One tensor crossing a module's boundary."""
 
     call: Call
-    phase: str
+    phase: Phase
     path: str
 
     @property
-    def key(self) -> str:
-        return keys.join(keys.TRACE, f"{self.call.module}#{self.call.index} {self.phase} {self.path}".rstrip())
+    def key(self) -> Key:
+        return Key(Kind.TRACE, f"{self.call.module}#{self.call.index} {self.phase} {self.path}".rstrip())
 
     @property
     def backward(self) -> bool:
-        return self.phase in (keys.GRAD_ENTERED, keys.GRAD_RETURNED)
+        return self.phase in (Phase.GRAD_ENTERED, Phase.GRAD_RETURNED)
 
     @property
     def produced(self) -> bool:
         """Whether the module made this tensor, as opposed to being handed it."""
-        return self.phase in (keys.RETURNED, keys.GRAD_RETURNED)
+        return self.phase in (Phase.RETURNED, Phase.GRAD_RETURNED)

@@ -1,28 +1,64 @@
-"""Every recorded value has a key: its kind, a space, and its name. `grad blocks.0.weight` is one."""
+"""The keys that name a golden's tensors, such as `grad blocks.0.weight`."""
 
 import re
 
-OUTPUT, GRAD, INPUT_GRAD, BUFFER = RESULTS = ("output", "grad", "input_grad", "buffer")
-INPUT, WEIGHT = SETUP = ("input", "weight")
-TRACE = "trace"
-KINDS = (*RESULTS, *SETUP, TRACE)
-GRADIENTS = (GRAD, INPUT_GRAD)
-
-ENTERED, RETURNED, GRAD_ENTERED, GRAD_RETURNED = ("input", "output", "grad_output", "grad_input")
+from goldens.base.enums import TextEnum
 
 
-def join(kind: str, name: str) -> str:
-    return f"{kind} {name}" if name else kind
+class Kind(TextEnum):
+    """What a recorded tensor is."""
+
+    OUTPUT = "output"
+    GRAD = "grad"
+    """The gradient of a parameter."""
+    INPUT_GRAD = "input_grad"
+    BUFFER = "buffer"
+    """A persistent buffer, after a run in training mode."""
+    INPUT = "input"
+    WEIGHT = "weight"
+    TRACE = "trace"
+    """A tensor that crossed a module's boundary. It helps to find a culprit, and never fails a test."""
 
 
-def kind_of(key: str) -> str:
-    return key.partition(" ")[0]
+GRADIENTS = (Kind.GRAD, Kind.INPUT_GRAD)
+RESULTS = (Kind.OUTPUT, *GRADIENTS, Kind.BUFFER)
+"""What a run produces."""
+SETUP = (Kind.INPUT, Kind.WEIGHT)
+"""What a run is given."""
 
 
-def name_of(key: str) -> str:
-    return key.partition(" ")[2]
+class Key(str):
+    """A tensor's kind and name. It equals its text, which is what files store and users type."""
+
+    kind: Kind
+    name: str
+
+    def __new__(cls, kind: Kind, name: str = "") -> "Key":
+        key = super().__new__(cls, f"{kind} {name}" if name else kind.value)
+        key.kind, key.name = kind, name
+        return key
+
+    def __reduce__(self) -> tuple[type, tuple[Kind, str]]:
+        return Key, (self.kind, self.name)
+
+    @classmethod
+    def parse(cls, text: str) -> "Key":
+        """Read a key from its text. Raises ValueError if it does not start with a kind."""
+        kind, _, name = text.partition(" ")
+        return cls(Kind(kind), name)
 
 
 def matches(pattern: str, text: str) -> bool:
-    """Only `*` is special, since names may hold brackets and question marks."""
+    """Match a whole text against a pattern. Only `*` is special, since names may hold brackets and question marks."""
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text, re.DOTALL) is not None
+
+
+OUTPUT, GRAD, INPUT_GRAD, BUFFER, INPUT, WEIGHT, TRACE = Kind
+
+
+def kind_of(key: str) -> Kind:
+    return Key.parse(key).kind
+
+
+def name_of(key: str) -> str:
+    return Key.parse(key).name

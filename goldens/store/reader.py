@@ -7,7 +7,8 @@ one, follows external links, and reads a virtual dataset with no source as zeros
 import json
 import math
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,8 +16,12 @@ from goldens.base.errors import DamagedGolden
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Gap, NonFinite, Summary
 from goldens.spec import keys
-from goldens.spec.lanes import PRECISIONS
+from goldens.spec.keys import Key
+from goldens.spec.lanes import FP32, FP64, Column, Precision
+from goldens.spec.options import RecordedOptions
 from goldens.store import limits, seal
+
+T = TypeVar("T")
 
 _STORED_TYPES = ("f8", "f4", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 # A type, a one-item list for "list of", a tuple for "one of", {str: x} for "dict of", or a dict of required fields.
@@ -59,11 +64,23 @@ def decode(data: bytes) -> Golden:
     table = _array(data, index["tolerances"]["offset"], "f8", (len(columns), len(rows), 2))
     _require(bool((table >= 0).all()), "a tolerance is negative or NaN")
     bounds = {
-        column: dict(zip(tensors, map(Gap._make, row), strict=True))
+        _parsed(Column.parse, column): dict(zip(tensors, map(Gap._make, row), strict=True))
         for column, row in zip(columns, table.tolist(), strict=True)
     }
-    fields = {name: index[name] for name in _INDEX if name not in ("tensors", "tolerances")}
-    golden = Golden(tensors=tensors, bounds=bounds, **fields)
+    fields = {name: index[name] for name in ("name", "torch_version", "device", "ties", "draws", "timings", "notes")}
+    golden = Golden(
+        tensors=tensors,
+        bounds=bounds,
+        options=RecordedOptions(**index["options"]),
+        truth=_parsed(Precision, index["truth"]),
+        precisions=[_parsed(Precision, text) for text in index["lanes"]],
+        impossible={_parsed(Precision, text): why for text, why in index["impossible"].items()},
+        output_dtypes={
+            _parsed(Precision, text): {_parsed(Key.parse, key): dtype for key, dtype in dtypes.items()}
+            for text, dtypes in index["output_dtypes"].items()
+        },
+        **fields,
+    )
     _check_consistent(golden)
     return golden
 
@@ -71,6 +88,15 @@ def decode(data: bytes) -> Golden:
 def _require(condition: bool, problem: str) -> None:
     if not condition:
         raise DamagedGolden(f"is not a valid golden: {problem}. {seal.RESTORE}")
+
+
+def _parsed(parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError:
+        raise DamagedGolden(
+            f"is not a valid golden: it lists an unknown lane or kind of tensor. {seal.RESTORE}"
+        ) from None
 
 
 def _index(data: bytes) -> dict[str, Any]:
@@ -112,17 +138,16 @@ def _are_counts(values: Any, most: int) -> bool:
     return type(values) is list and len(values) <= most and all(type(n) is int and 0 <= n < 2**63 for n in values)
 
 
-def _entry(row: Any, data: bytes) -> tuple[str, Summary]:
+def _entry(row: Any, data: bytes) -> tuple[Key, Summary]:
     _require(type(row) is list and len(row) == 6, "a tensor's entry is malformed")
     key, shape, dtype, place, norm, non_finite = row
-    _require(
-        type(key) is str and keys.kind_of(key) in keys.KINDS and type(dtype) is str, "a tensor's name is malformed"
-    )
+    _require(type(key) is str and type(dtype) is str, "a tensor's name is malformed")
+    key = _parsed(Key.parse, key)
     _require(shape is None or _are_counts(shape, limits.MAX_DIMENSIONS), "a tensor's shape is malformed")
     _require(type(norm) is float and norm >= 0, "a tensor's norm is malformed")
     _require(non_finite is None or (_are_counts(non_finite, 4) and len(non_finite) == 4), "a count is malformed")
     if place is None:
-        _require(shape is None or keys.kind_of(key) in keys.SETUP, "a result has no values")
+        _require(shape is None or key.kind in keys.SETUP, "a result has no values")
         return key, Summary(None if shape is None else tuple(shape), dtype)
     _require(shape is not None and type(place) is list and len(place) == 3, "a tensor's place is malformed")
     offset, stored, buckets = place
@@ -143,10 +168,9 @@ def _array(data: bytes, offset: int, stored: str, shape: tuple[int, ...]) -> np.
 
 
 def _check_consistent(golden: Golden) -> None:
-    _require(all(column.rpartition(" ")[2] in PRECISIONS for column in golden.bounds), "it lists an unknown lane")
-    _require(golden.truth in ("fp64", "fp32") and set(golden.lanes) <= set(PRECISIONS), "it lists an unknown lane")
-    _require({golden.truth, *golden.lanes} <= golden.bounds.keys(), "a lane has no tolerances")
+    _require(golden.truth in (FP64, FP32), "its truth is neither fp64 nor fp32")
+    _require({golden.truth, *golden.precisions} <= golden.bounds.keys(), "a lane has no tolerances")
     _require(all(d.keys() <= golden.tensors.keys() for d in golden.output_dtypes.values()), "an output is missing")
-    _require(all(1 <= factor < math.inf for factor in golden.options["widen"].values()), "a widening is malformed")
+    _require(all(1 <= factor < math.inf for factor in golden.options.widen.values()), "a widening is malformed")
     ratios = [ratio for rows in golden.timings.values() for ratio in rows.values()]
     _require(all(len(r) == 3 and all(0 < x < math.inf for x in r) for r in ratios), "a timing is malformed")

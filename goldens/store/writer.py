@@ -10,13 +10,13 @@ import numpy as np
 
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import UNBOUNDED
-from goldens.spec import keys
+from goldens.spec.keys import Key
 from goldens.store import seal
 
 
-def dataset_path(key: str) -> str:
+def dataset_path(key: Key) -> str:
     """`grad head.weight` is /grad/head.weight. What HDF5 reserves is percent-escaped."""
-    kind, name = keys.kind_of(key), keys.name_of(key)
+    kind, name = key.kind, key.name
     escaped = re.sub(r"[%/\x00-\x1f\ud800-\udfff]|^\.", lambda match: f"%{ord(match[0]):02X}", name)
     if len(escaped) > 1000:
         escaped = f"{escaped[:200]}%{hashlib.sha256(escaped.encode()).hexdigest()}"
@@ -56,8 +56,19 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
             place = [offset, summary.values.dtype.str[1:], summary.buckets]
         non_finite = list(summary.non_finite) if any(summary.non_finite) else None
         rows.append([key, summary.shape, summary.dtype, place, summary.norm, non_finite])
-    copied = ("name", "torch_version", "device", "options", "truth", "ties", "draws", "lanes", "impossible")
-    return {name: getattr(golden, name) for name in (*copied, "output_dtypes", "timings", "notes")} | {
+    return {
+        "name": golden.name,
+        "torch_version": golden.torch_version,
+        "device": golden.device,
+        "options": vars(golden.options),
+        "truth": golden.truth,
+        "ties": golden.ties,
+        "draws": golden.draws,
+        "lanes": golden.precisions,
+        "impossible": golden.impossible,
+        "output_dtypes": golden.output_dtypes,
+        "timings": golden.timings,
+        "notes": golden.notes,
         "tolerances": {"offset": offsets["tolerances"], "columns": list(golden.bounds)},
         "tensors": rows,
     }

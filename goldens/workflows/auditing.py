@@ -17,6 +17,7 @@ from goldens.judge.golden import Golden
 from goldens.judge.sensitivity import GRADIENT, OUTPUT, ROUNDING, WEIGHTS, Audit, Caught
 from goldens.spec import keys
 from goldens.spec.case import Case
+from goldens.spec.keys import Kind
 from goldens.spec.lanes import DTYPES, HALF, Lane
 from goldens.workflows.checking import check_lane, precheck
 from goldens.workflows.observing import observe_with
@@ -150,9 +151,9 @@ class _Auditor:
 
     def _weights(self, name: str, fault: planting.Fault) -> float:
         # A spoilt buffer would give itself away, whether or not the model uses it.
-        return self._excess(partial(planting.in_weights, name, fault), (keys.OUTPUT, *keys.GRADIENTS))
+        return self._excess(partial(planting.in_weights, name, fault), (Kind.OUTPUT, *keys.GRADIENTS))
 
-    def _excess(self, plant: _Plant, kinds: tuple[str, ...] = keys.RESULTS) -> float:
+    def _excess(self, plant: _Plant, kinds: tuple[Kind, ...] = keys.RESULTS) -> float:
         """The worst error over tolerance in one run. Above 1, the test would fail."""
 
         def run(subject: Subject) -> Capture:

@@ -14,6 +14,7 @@ from goldens.judge.tolerances import SMALL, measured_bounds
 from goldens.numerics.summary import UNBOUNDED, Gap, Summary, gap
 from goldens.spec import keys
 from goldens.spec.case import Case
+from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 from goldens.workflows.observing import Observation, observe
 
@@ -26,7 +27,7 @@ EXTRA_JITTERS = 5
 @dataclass(frozen=True)
 class Calibrator:
     case: Case
-    truth: Mapping[str, Summary]
+    truth: Mapping[Key, Summary]
     """With the layer traces, where there are any."""
     draws: bool
     chooses: bool
@@ -36,18 +37,18 @@ class Calibrator:
     def own_run(self, lane: Lane) -> Observation:
         return observe(self.case, lane, self.truth, draws=self.draws, reference=self.reference)
 
-    def bounds(self, lane: Lane, own: Observation, noise: Mapping[str, Gap] | None) -> dict[str, Gap]:
-        errors: dict[str, list[Gap]] = defaultdict(list)
-        results = [key for key in self.truth if keys.kind_of(key) in keys.RESULTS]
-        traces = [key for key in self.truth if keys.kind_of(key) == keys.TRACE]
+    def bounds(self, lane: Lane, own: Observation, noise: Mapping[Key, Gap] | None) -> dict[Key, Gap]:
+        errors: dict[Key, list[Gap]] = defaultdict(list)
+        results = [key for key in self.truth if key.kind in keys.RESULTS]
+        traces = [key for key in self.truth if key.kind == Kind.TRACE]
         small = [key for key in results if 0 < self.truth[key].size < SMALL and self.truth[key].inexact]
 
-        def add(found: Mapping[str, Summary], wanted: list[str]) -> None:
+        def add(found: Mapping[Key, Summary], wanted: list[Key]) -> None:
             for key in wanted:
                 same_shape = key in found and found[key].shape == self.truth[key].shape
                 errors[key].append(gap(self.truth[key], found[key]) if same_shape else UNBOUNDED)
 
-        add(own.tensors, [key for key in self.truth if keys.kind_of(key) != keys.TRACE])
+        add(own.tensors, [key for key in self.truth if key.kind != Kind.TRACE])
         ulp = torch.finfo(lane.dtype).eps
         size = ulp * (DITHER_ULPS if lane.half else JITTER_ULPS)
         # The pair moves each near-tie both ways, so that one of the two flips it.

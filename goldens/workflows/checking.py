@@ -17,16 +17,15 @@ from goldens.capture.run import execute
 from goldens.judge.blame import Layer, blame, blame_by_reference, first_to_differ, judged_layers
 from goldens.judge.compare import Comparison, Finding, compare
 from goldens.judge.golden import Golden
-from goldens.judge.outcome import Outcome
+from goldens.judge.outcome import Outcome, Verdict
 from goldens.report.text import describe
 from goldens.spec import keys
 from goldens.spec.case import Case
-from goldens.spec.lanes import Lane
+from goldens.spec.keys import Kind
+from goldens.spec.lanes import FP64, Lane
+from goldens.spec.options import BINDING
 from goldens.store.files import load
 from goldens.workflows.observing import Observation, observe, observe_with
-
-# The options that change what a run gives or is held to. The others only shape the next recording.
-_BINDING_OPTIONS = ("train", "weights", "gradients", "seed", "widen")
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,7 +71,7 @@ def check_lane(
         return mismatch
     if compiled and backend:
         raise CaseError(f"{case.name}: a check is either compiled or through a back end, not both.")
-    if compiled and lane.precision == "fp64":
+    if compiled and lane.precision == FP64:
         raise CaseError(f"{case.name}: the fp64 lane widens each operation as it runs, so it is eager. Compile fp32.")
     if via:
         refuse_draws(case, golden, via)
@@ -84,7 +83,7 @@ def check_lane(
         )
     else:
         found = observe(case, lane, golden.tensors, draws=golden.draws)
-    return judge(case, golden, lane, found, via, (keys.OUTPUT,) if backend else keys.RESULTS)
+    return judge(case, golden, lane, found, via, (Kind.OUTPUT,) if backend else keys.RESULTS)
 
 
 def precheck(case: Case, golden: Golden, lane: Lane, via: str = "") -> Result | None:
@@ -93,16 +92,12 @@ def precheck(case: Case, golden: Golden, lane: Lane, via: str = "") -> Result | 
         if lane.precision in golden.impossible:
             raise ImpossibleLane(f"{case.name} has no {lane.precision} lane: {golden.impossible[lane.precision]}")
         raise MissingGolden(
-            f"{case.name}: {lane.precision} was never recorded, only {', '.join(golden.lanes)}. "
+            f"{case.name}: {lane.precision} was never recorded, only {', '.join(golden.precisions)}. "
             f"Add it to the case's lanes and run: {record_command(case.name)}"
         )
-    options = case.stored_options
-    changes = [
-        f"option {name} was {golden.options[name]!r}, now {options[name]!r}"
-        for name in _BINDING_OPTIONS
-        if golden.options[name] != options[name]
-    ]
-    return replace(_passed(case, golden, lane, via), verdict="setup", changes=changes) if changes else None
+    was, now = vars(golden.options), vars(case.stored_options)
+    changes = [f"option {name} was {was[name]!r}, now {now[name]!r}" for name in BINDING if was[name] != now[name]]
+    return replace(_passed(case, golden, lane, via), verdict=Verdict.SETUP, changes=changes) if changes else None
 
 
 def refuse_draws(case: Case, golden: Golden, via: str) -> None:
@@ -119,7 +114,7 @@ def judge(
     lane: Lane,
     found: Observation,
     via: str = "",
-    kinds: tuple[str, ...] = keys.RESULTS,
+    kinds: tuple[Kind, ...] = keys.RESULTS,
     rerun: Callable[[Lane], Observation] | None = None,
 ) -> Result:
     """The verdict on one run. A failure costs further runs: in fp64 (by `rerun`, or else eagerly), and with hooks."""
@@ -130,34 +125,35 @@ def judge(
     if comparison.ok:
         return result
     if comparison.setup:
-        return replace(result, verdict="setup", changes=comparison.setup)
+        return replace(result, verdict=Verdict.SETUP, changes=comparison.setup)
     if comparison.structure:
         culprit = None if via else _structural_culprit(case, golden, lane, found, comparison)
-        return replace(result, verdict="structure", changes=comparison.structure, culprit=culprit)
-    wide = Lane(lane.device, "fp64")
+        return replace(result, verdict=Verdict.STRUCTURE, changes=comparison.structure, culprit=culprit)
+    wide = Lane(lane.device, FP64)
     exact = _in_fp64(case, golden, wide, found if lane == wide and (rerun or not via) else None, kinds, rerun)
     if isinstance(exact, str):
         result.notes.append(f"there is no fp64 run to say why: {exact}")
-        verdict, evidence, traced_lane = "changed", comparison, lane
+        verdict, evidence, traced_lane = Verdict.CHANGED, comparison, lane
     elif exact.ok:
-        verdict, evidence, traced_lane = "precision", comparison, lane
+        verdict, evidence, traced_lane = Verdict.PRECISION, comparison, lane
     else:
-        verdict, evidence, traced_lane = "math", exact, wide
+        verdict, evidence, traced_lane = Verdict.MATH, exact, wide
     # Hooks see eager code only, which says nothing of a fault that shows in no eager run.
-    layers = _layers(case, golden, traced_lane, evidence) if verdict == "math" or not via else []
+    layers = _layers(case, golden, traced_lane, evidence) if verdict == Verdict.MATH or not via else []
     findings = evidence.findings or comparison.findings
-    if verdict == "math" and lane != wide and evidence.findings:
+    if verdict == Verdict.MATH and lane != wide and evidence.findings:
         result.notes.append("the errors are those of the fp64 run")
     culprit = blame_by_reference(layers, findings, found.seen.users) if case.reference else blame(layers, findings)
     return replace(result, verdict=verdict, findings=findings, layers=layers, culprit=culprit)
 
 
 def _passed(case: Case, golden: Golden, lane: Lane, via: str) -> Result:
-    blind, judged = golden.reach(golden.bounds_for(lane))
+    blind, judged = golden.blind_tensors(golden.bounds_for(lane))
     return Result(
         case=case.name,
-        lane=f"{lane} {via}".rstrip(),
-        verdict="ok",
+        lane=lane,
+        via=via,
+        verdict=Verdict.OK,
         recorded_with=golden.torch_version,
         checked_with=str(torch.__version__),
         blind=len(blind),
@@ -171,12 +167,12 @@ def _in_fp64(
     golden: Golden,
     wide: Lane,
     found: Observation | None,
-    kinds: tuple[str, ...],
+    kinds: tuple[Kind, ...],
     rerun: Callable[[Lane], Observation] | None,
 ) -> Comparison | str:
     """How the fp64 run compares, or why there is none."""
-    if "fp64" in golden.impossible or golden.truth != "fp64":
-        return golden.impossible.get("fp64", "the golden was recorded in fp32")
+    if FP64 in golden.impossible or golden.truth != FP64:
+        return golden.impossible.get(FP64, "the golden was recorded in fp32")
     try:
         found = found or (rerun(wide) if rerun else observe(case, wide, golden.tensors, draws=golden.draws))
     except CaseError as error:
@@ -192,7 +188,7 @@ def _structural_culprit(case: Case, golden: Golden, lane: Lane, found: Observati
         return first[0]
     if found.ties != golden.ties:  # No one module owns a tie.
         return None
-    gradients = {} if case.reference else golden.of_kind(keys.GRAD)
+    gradients = {} if case.reference else golden.of_kind(Kind.GRAD)
     moved = [key for key, truth in gradients.items() if found.tensors.get(key, truth).shape != truth.shape]
     return blame(_layers(case, golden, lane, evidence), [Finding(key, math.inf, 0.0) for key in moved])
 

@@ -14,7 +14,8 @@ from goldens.judge.tolerances import wider
 from goldens.numerics.summary import Gap, Summary, gap
 from goldens.spec import keys
 from goldens.spec.case import Case
-from goldens.spec.lanes import Lane
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP32, FP64, Column, Lane
 from goldens.workflows.calibration import Calibrator
 from goldens.workflows.observing import Observation, observe
 from goldens.workflows.refusals import (
@@ -26,7 +27,7 @@ from goldens.workflows.refusals import (
 )
 
 # How far two runs of one model may be apart, relative to the norm. Atomic sums on a GPU stay well below.
-_SAME_RUN = {"fp64": 1e-9, "fp32": 1e-4}
+_SAME_RUN = {FP64: 1e-9, FP32: 1e-4}
 _FAR_FROM_TRUTH = 1e-3
 
 
@@ -56,8 +57,8 @@ def measure(case: Case) -> Golden:
         tensors=dict(truth.calibrator.truth),
         ties=truth.run.ties,
         draws=truth.run.seen.drew,
-        lanes=[],
-        impossible={"fp64": truth.no_fp64} if truth.no_fp64 else {},
+        precisions=[],
+        impossible={FP64: truth.no_fp64} if truth.no_fp64 else {},
         bounds={},
         output_dtypes={},
         notes=_notes(truth),
@@ -67,7 +68,7 @@ def measure(case: Case) -> Golden:
             _add_lane(case, golden, truth, Lane(truth.lane.device, precision))
     if reference:
         golden = _with_subject_traces(case, golden)
-    if not golden.lanes:
+    if not golden.precisions:
         raise Refused(f"{case.name}: none of its lanes can run. {' '.join(golden.impossible.values())}")
     return golden
 
@@ -78,18 +79,16 @@ def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool =
     survey = observe(case, first, golden.tensors, draws=golden.draws, survey=True)
     # Rounding is all that may be absorbed, so the fp64 run must still compute the recorded function.
     lenient = replace(
-        golden, bounds=golden.bounds | {str(first): golden.bounds.get("fp32", golden.bounds[golden.truth])}
+        golden, bounds=golden.bounds | {first.column: golden.bounds.get(Column(FP32), golden.truth_bounds)}
     )
     comparison = compare(lenient, first, survey.tensors, survey.ties)
-    if comparison.setup or comparison.structure or (first.precision == "fp64" and not comparison.ok):
+    if comparison.setup or comparison.structure or (first.precision == FP64 and not comparison.ok):
         raise Refused(
             f"{case.name}: on {device} it differs from its golden by more than rounding. Run `goldens check`."
         )
     calibrator = Calibrator(case, golden.tensors, golden.draws, _chooses(survey))
     bounds = dict(golden.bounds)
-    lanes = [
-        Lane(device, precision) for precision in case.precisions if precision != "fp64" or first.precision == "fp64"
-    ]
+    lanes = [Lane(device, precision) for precision in case.precisions if precision != FP64 or first.precision == FP64]
     for lane in lanes:
         try:
             own = calibrator.own_run(lane)
@@ -98,17 +97,17 @@ def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool =
                 continue
             raise
         refuse_overflow(case, golden, lane, own)
-        if not accept_precision and lane.precision != "fp64":  # fp64 was held to the golden above.
+        if not accept_precision and lane.precision != FP64:  # fp64 was held to the golden above.
             refuse_more_than_noise(case, golden, lane, own)
-        measured = calibrator.bounds(lane, own, golden.bounds[golden.truth])
-        known = bounds.get(str(lane)) or bounds.get(lane.precision) or measured
-        bounds[str(lane)] = {key: wider(known[key], measured[key]) for key in measured}
+        measured = calibrator.bounds(lane, own, golden.truth_bounds)
+        known = bounds.get(lane.column) or bounds.get(lane.column.general) or measured
+        bounds[lane.column] = {key: wider(known[key], measured[key]) for key in measured}
         refuse_blind(case, replace(golden, bounds=bounds), lane)
     return golden if bounds == golden.bounds else replace(golden, bounds=bounds)
 
 
 def _chooses(run: Observation) -> bool:
-    outputs = [s for key, s in run.tensors.items() if keys.kind_of(key) == keys.OUTPUT and s.size > 1]
+    outputs = [s for key, s in run.tensors.items() if key.kind == Kind.OUTPUT and s.size > 1]
     return run.seen.chose or any(not summary.inexact for summary in outputs)
 
 
@@ -120,14 +119,14 @@ def _survey(case: Case, lane: Lane, reference: bool) -> Observation:
 
 
 def _find_truth(case: Case, device: str, reference: bool) -> _Truth:
-    lane, no_fp64 = Lane(device, "fp64"), None
+    lane, no_fp64 = Lane(device, FP64), None
     try:
         run = _survey(case, lane, reference)
         no_fp64 = f"it runs {run.seen.narrow}" if run.seen.narrow else None
     except CaseError as error:
         no_fp64 = error.reason(case.name)
     if no_fp64:
-        lane = Lane(device, "fp32")
+        lane = Lane(device, FP32)
         try:
             run = _survey(case, lane, reference)
         except CaseError:  # Either the model is broken, and raises again, or it refuses to run under a mode.
@@ -136,17 +135,17 @@ def _find_truth(case: Case, device: str, reference: bool) -> _Truth:
     return _Truth(lane, run, Calibrator(case, tensors, run.seen.drew, _chooses(run), reference), no_fp64)
 
 
-def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict[str, Summary]:
+def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict[Key, Summary]:
     """Runs again, which also shows that the run can be repeated. Traces count only if hooks changed nothing."""
 
-    def differing(run: Observation) -> list[str]:
-        scale = max((s.norm for key, s in truth.tensors.items() if keys.kind_of(key) in keys.GRADIENTS), default=0.0)
+    def differing(run: Observation) -> list[Key]:
+        scale = max((s.norm for key, s in truth.tensors.items() if key.kind in keys.GRADIENTS), default=0.0)
         return [
             key
             for key, known in truth.tensors.items()
             if key not in run.tensors
             or gap(known, run.tensors[key]).distance
-            > _SAME_RUN[lane.precision] * known.inexact * (scale if keys.kind_of(key) in keys.GRADIENTS else known.norm)
+            > _SAME_RUN[lane.precision] * known.inexact * (scale if key.kind in keys.GRADIENTS else known.norm)
         ]
 
     if not reference:
@@ -191,8 +190,8 @@ def _add_lane(case: Case, golden: Golden, truth: _Truth, lane: Lane) -> None:
         golden.impossible[lane.precision] = error.reason(case.name)
         return
     refuse_overflow(case, golden, lane, own)
-    golden.bounds[lane.precision] = truth.calibrator.bounds(lane, own, golden.bounds.get(golden.truth))
-    outputs = golden.of_kind(keys.OUTPUT)
+    golden.bounds[lane.column.general] = truth.calibrator.bounds(lane, own, golden.bounds.get(Column(golden.truth)))
+    outputs = golden.of_kind(Kind.OUTPUT)
     golden.output_dtypes[lane.precision] = {
         key: s.dtype for key, s in own.tensors.items() if key in outputs and s.dtype
     }
@@ -202,9 +201,9 @@ def _add_lane(case: Case, golden: Golden, truth: _Truth, lane: Lane) -> None:
     if changes := comparison.setup + comparison.structure:
         refuse_lane(case, lane, f"gives other tensors than {golden.truth} does ({changes[0]})")
     refuse_blind(case, golden, lane)
-    golden.lanes.append(lane.precision)
+    golden.precisions.append(lane.precision)
     errors = [f.error for f in comparison.findings if golden.tensors[f.key].inexact and not f.remark]
-    if lane.precision == "fp32" and errors and statistics.median(errors) > _FAR_FROM_TRUTH:
+    if lane.precision == FP32 and errors and statistics.median(errors) > _FAR_FROM_TRUTH:
         golden.notes.append(
             f"fp32 is {statistics.median(errors):.0e} from the truth, so tolerances are wide: "
             "the model is ill-conditioned, or computes in a lower precision inside"
@@ -217,10 +216,11 @@ def _with_subject_traces(case: Case, golden: Golden) -> Golden:
     if device != "cpu" and not torch.get_device_module(device).is_available():
         return replace(golden, notes=[*golden.notes, f"recorded without {device}, so a failure will name no module"])
     subject = _find_truth(case, device, reference=False)
-    traces = {key: s for key, s in subject.calibrator.truth.items() if keys.kind_of(key) == keys.TRACE}
-    impossible = golden.impossible | ({"fp64": subject.no_fp64} if subject.no_fp64 else {})
+    traces = {key: s for key, s in subject.calibrator.truth.items() if key.kind == Kind.TRACE}
+    impossible = golden.impossible | ({FP64: subject.no_fp64} if subject.no_fp64 else {})
     bounds = {}
-    for precision, known in golden.bounds.items():
+    for column, known in golden.bounds.items():
+        precision = column.precision
         lane, measured = Lane(device, precision), {}
         try:
             if precision not in impossible:
@@ -229,9 +229,9 @@ def _with_subject_traces(case: Case, golden: Golden) -> Golden:
             if case.dtypes is not None or not lane.half:
                 raise
             impossible[precision] = error.reason(case.name)
-        bounds[precision] = known | {key: measured.get(key, Gap(math.inf, math.inf)) for key in traces}
-    lanes = [precision for precision in golden.lanes if precision not in impossible]
+        bounds[column] = known | {key: measured.get(key, Gap(math.inf, math.inf)) for key in traces}
+    lanes = [precision for precision in golden.precisions if precision not in impossible]
     draws = golden.draws or subject.run.seen.drew
     return replace(
-        golden, tensors=golden.tensors | traces, bounds=bounds, impossible=impossible, lanes=lanes, draws=draws
+        golden, tensors=golden.tensors | traces, bounds=bounds, impossible=impossible, precisions=lanes, draws=draws
     )

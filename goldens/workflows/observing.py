@@ -14,6 +14,7 @@ from goldens.numerics.summary import WHOLE, Summary, summarise
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.events import Event
+from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 
 BUCKETS = 256
@@ -22,27 +23,27 @@ TINY_BUCKETS = 16
 
 @dataclass(frozen=True)
 class Observation:
-    tensors: dict[str, Summary]
+    tensors: dict[Key, Summary]
     ties: list[list[str]]
     seen: Seen
     events: dict[Event, Summary] = field(default_factory=dict)
 
 
-def summarise_like(key: str, tensor: Tensor | None, truth: Mapping[str, Summary]) -> Summary:
+def summarise_like(key: Key, tensor: Tensor | None, truth: Mapping[Key, Summary]) -> Summary:
     """A tensor in the form that the truth is stored in."""
     known = truth.get(key)
     comparable = known is not None and tensor is not None and known.size == tensor.numel()
     return summarise(tensor, known.buckets if known and comparable else TINY_BUCKETS, masks=_may_be_mask(key))
 
 
-def reduced(tensors: Mapping[str, Tensor | None], truth: Mapping[str, Summary]) -> dict[str, Summary]:
+def reduced(tensors: Mapping[Key, Tensor | None], truth: Mapping[Key, Summary]) -> dict[Key, Summary]:
     return {key: summarise_like(key, tensor, truth) for key, tensor in tensors.items()}
 
 
 def observe(
     case: Case,
     lane: Lane,
-    truth: Mapping[str, Summary] | None,
+    truth: Mapping[Key, Summary] | None,
     *,
     draws: bool,
     reference: bool = False,
@@ -53,7 +54,7 @@ def observe(
 ) -> Observation:
     """One eager run. With no `truth` to follow, this run is the truth: it chooses each tensor's form."""
 
-    def reduce(tensors: Mapping[str, Tensor | None]) -> dict[str, Summary]:
+    def reduce(tensors: Mapping[Key, Tensor | None]) -> dict[Key, Summary]:
         return _as_truth(tensors, case.budget) if truth is None else reduced(tensors, truth)
 
     def action(subject: Subject) -> Observation:
@@ -66,7 +67,7 @@ def observe(
 
 
 def observe_with(
-    case: Case, lane: Lane, truth: Mapping[str, Summary], run: Callable[[Subject], Capture]
+    case: Case, lane: Lane, truth: Mapping[Key, Summary], run: Callable[[Subject], Capture]
 ) -> Observation:
     """One run that is not plain eager execution."""
 
@@ -78,15 +79,15 @@ def observe_with(
     return with_subject(case, lane, action)
 
 
-def _may_be_mask(key: str) -> bool:
-    return keys.kind_of(key) in (keys.INPUT, keys.OUTPUT, keys.BUFFER)
+def _may_be_mask(key: Key) -> bool:
+    return key.kind in (Kind.INPUT, Kind.OUTPUT, Kind.BUFFER)
 
 
-def _as_truth(tensors: Mapping[str, Tensor | None], budget: int | None) -> dict[str, Summary]:
+def _as_truth(tensors: Mapping[Key, Tensor | None], budget: int | None) -> dict[Key, Summary]:
     """Results are stored whole while the budget lasts: outputs first, then the smallest."""
-    sizes = {key: t.numel() for key, t in tensors.items() if t is not None and keys.kind_of(key) in keys.RESULTS}
+    sizes = {key: t.numel() for key, t in tensors.items() if t is not None and key.kind in keys.RESULTS}
     buckets, spent = {}, 0
-    for key in sorted(sizes, key=lambda key: (keys.kind_of(key) != keys.OUTPUT, sizes[key], key)):
+    for key in sorted(sizes, key=lambda key: (key.kind != Kind.OUTPUT, sizes[key], key)):
         # A tensor no longer than its sketch is always stored whole.
         whole = budget is None or sizes[key] <= BUCKETS or spent + 8 * sizes[key] <= budget
         buckets[key] = WHOLE if whole else BUCKETS

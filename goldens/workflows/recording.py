@@ -14,11 +14,12 @@ from goldens.judge.compare import compare
 from goldens.judge.difference import difference
 from goldens.judge.golden import Golden
 from goldens.judge.tolerances import wider
-from goldens.numerics.summary import UNBOUNDED
+from goldens.numerics.summary import UNBOUNDED, Gap
 from goldens.report.text import describe_difference
 from goldens.spec import keys
 from goldens.spec.case import Case
-from goldens.spec.lanes import Lane, device_name, require_device
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP64, Column, Lane, Precision, device_name, require_device
 from goldens.store.files import load, save
 from goldens.timing.cases import with_timings
 from goldens.workflows.checking import check_lane
@@ -83,10 +84,10 @@ def _existing(path: Path, force: bool) -> Golden | None:
         raise
 
 
-def _failing_lanes(case: Case, golden: Golden) -> dict[str, bool]:
+def _failing_lanes(case: Case, golden: Golden) -> dict[Precision, bool]:
     """The precisions in which the source of the truth fails, each with whether it is the numbers alone that do."""
     failing = {}
-    for precision in dict.fromkeys([golden.truth, *(p for p in golden.lanes if p in case.precisions)]):
+    for precision in dict.fromkeys([golden.truth, *(p for p in golden.precisions if p in case.precisions)]):
         lane = Lane("cpu" if case.reference else home_device(case), precision)
         try:
             run = observe(case, lane, golden.tensors, draws=golden.draws, reference=case.reference is not None)
@@ -103,11 +104,11 @@ def _failing_lanes(case: Case, golden: Golden) -> dict[str, bool]:
 
 def _calls_differ(case: Case, golden: Golden) -> bool:
     """Stale traces fail no test, but they would blame the wrong module."""
-    stored = golden.of_kind(keys.TRACE)
+    stored = golden.of_kind(Kind.TRACE)
     if not stored:
         return False
     lane = Lane(home_device(case), golden.widest)
-    if lane.precision not in golden.bounds:
+    if lane.column.general not in golden.bounds:
         return False
     run = observe(case, lane, golden.tensors, draws=golden.draws, trace=True)
     precision = compare(golden, lane, run.tensors, run.ties).precision
@@ -131,20 +132,22 @@ def _refreshed(case: Case, old: Golden, force: bool, accept_precision: bool, det
         "--force was given": force,
         f"{', '.join(failing)} no longer matched": bool(failing),
         "the options differ": options != old.options or case.name != old.name,
-        "the lanes differ": asked != set(old.lanes),
+        "the lanes differ": asked != set(old.precisions),
     }
     reason = next((reason for reason, holds in reasons.items() if holds), None)
     # The traces of a model that fails its reference would replace those that can name the culprit.
     if reason is None and (not _calls_differ(case, old) or _reference_failures(case, old)):
         return old
     new = measure(case)
-    lost = [precision for precision in old.lanes if precision in new.impossible and precision in case.precisions]
+    lost = [precision for precision in old.precisions if precision in new.impossible and precision in case.precisions]
     if lost and not accept_precision:
         raise Refused(
             f"{case.name}: its {lost[0]} lane would be lost: {new.impossible[lost[0]]}. If that is intended: {flag}"
         )
     details.append(f"recorded again because {reason or 'the module calls differ'}")
-    extras = {column: bounds for column, bounds in old.bounds.items() if column not in new.bounds and " " in column}
+    extras = {
+        column: bounds for column, bounds in old.bounds.items() if column not in new.bounds and column.device_type
+    }
     if truth_stands:
         return replace(new, bounds=new.bounds | _carried(extras, new), timings=old.timings)
     if extras:
@@ -154,14 +157,13 @@ def _refreshed(case: Case, old: Golden, force: bool, accept_precision: bool, det
     return new
 
 
-def _carried(extras: dict[str, dict], new: Golden) -> dict[str, dict]:
+def _carried(extras: dict[Column, dict[Key, Gap]], new: Golden) -> dict[Column, dict[Key, Gap]]:
     """Devices' own tolerances, for the new golden's tensors and never below its general ones."""
     carried = {}
     for column, bounds in extras.items():
-        precision = column.rpartition(" ")[2]
-        if general := new.bounds.get(precision):
+        if general := new.bounds.get(column.general):
             carried[column] = {key: wider(bound, bounds.get(key, bound)) for key, bound in general.items()}
-        elif precision in new.impossible:
+        elif column.precision in new.impossible:
             carried[column] = {key: bounds.get(key, UNBOUNDED) for key in new.tensors}
     return carried
 
@@ -169,7 +171,7 @@ def _carried(extras: dict[str, dict], new: Golden) -> dict[str, dict]:
 def _reference_failures(case: Case, golden: Golden) -> list[str]:
     if not case.reference or "cpu" not in case.devices:
         return []
-    results = (check_lane(case, golden, Lane("cpu", precision)) for precision in golden.lanes)
+    results = (check_lane(case, golden, Lane("cpu", precision)) for precision in golden.precisions)
     failure = next((result for result in results if not result.ok), None)
     return [] if failure is None else ["the model does not match its reference:", *str(failure).splitlines()]
 
@@ -177,11 +179,7 @@ def _reference_failures(case: Case, golden: Golden) -> list[str]:
 def _remarks(golden: Golden) -> list[str]:
     remarks = [
         *golden.notes,
-        *(
-            f"no {lane} lane: {why}"
-            for lane, why in golden.impossible.items()
-            if lane != "fp64" or golden.truth == "fp64"
-        ),
+        *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items() if lane != FP64 or golden.truth == FP64),
     ]
     gradients = golden.of_kind(*keys.GRADIENTS).values()
     if gradients and all(summary.shape is None for summary in gradients):
@@ -189,8 +187,8 @@ def _remarks(golden: Golden) -> list[str]:
             "no gradient was computed, so only the forward pass is checked. "
             "Look for detach() or no_grad(), or declare gradients='none'"
         )
-    for precision in golden.lanes:
-        blind, judged = golden.reach(golden.widened(precision))
+    for precision in golden.precisions:
+        blind, judged = golden.blind_tensors(golden.widened(Column(precision)))
         if blind:
             remarks.append(f"{precision} cannot judge {len(blind)} of {judged} tensors: zeros would pass for them")
     return remarks

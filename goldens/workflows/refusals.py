@@ -10,20 +10,21 @@ from goldens.judge.golden import Golden
 from goldens.numerics.summary import Summary
 from goldens.spec import keys
 from goldens.spec.case import Case, suggestion
+from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 from goldens.workflows.observing import Observation
 
 
-def refuse_useless_truth(case: Case, tensors: dict[str, Summary]) -> None:
-    results = {key: summary for key, summary in tensors.items() if keys.kind_of(key) in keys.RESULTS}
-    outputs = [s for key, s in results.items() if keys.kind_of(key) == keys.OUTPUT and s.size]
+def refuse_useless_truth(case: Case, tensors: dict[Key, Summary]) -> None:
+    results = {key: summary for key, summary in tensors.items() if key.kind in keys.RESULTS}
+    outputs = [s for key, s in results.items() if key.kind == Kind.OUTPUT and s.size]
     if not outputs:
         raise Refused(f"{case.name}: the model returned no values. Return tensors, or choose them with outputs().")
     with_nan = [key for key, summary in results.items() if summary.non_finite.nan]
     if with_nan and "nan" not in case.allow:
         raise Refused(f"{case.name}: {with_nan[0]} holds NaN. Fix the model or its inputs, or declare allow=['nan'].")
     # A loss can be far from zero when all that the model gave it is zero.
-    own = [s for s in outputs if not (case.loss and s is results[keys.join(keys.OUTPUT, LOSS)])] or outputs
+    own = [s for s in outputs if not (case.loss and s is results[Key(Kind.OUTPUT, LOSS)])] or outputs
     if "zeros" not in case.allow and not any(summary.norm or any(summary.non_finite) for summary in own):
         raise Refused(f"{case.name}: every output is zero. Change the inputs or the seed, or declare allow=['zeros'].")
     for pattern in case.widen:
@@ -58,7 +59,7 @@ def refuse_more_than_noise(case: Case, golden: Golden, lane: Lane, own: Observat
 
 
 def refuse_blind(case: Case, golden: Golden, lane: Lane) -> None:
-    blind, judged = golden.reach(golden.bounds_for(lane))
+    blind, judged = golden.blind_tensors(golden.bounds_for(lane))
     if judged and len(blind) == judged:
         remedy = ", use a smaller model, or keep large values such as float timesteps in fp32 with cast()"
         refuse_lane(case, lane, "is so noisy that zeros would pass for every tensor", remedy)

@@ -50,7 +50,7 @@ class ReferenceTest(CoreTest):
 
     def test_a_weight_map_carries_gradients_back(self):
         golden = self.record(small_case(Fused, reference=plain, weight_map=stacked))
-        self.assertEqual((golden.truth, golden.lanes), ("fp64", ["fp32"]))
+        self.assertEqual((golden.truth, golden.precisions), ("fp64", ["fp32"]))
         self.verdict("ok", small_case(Fused, reference=plain, weight_map=stacked))
         result = self.verdict("changed", small_case(lambda: Fused(1.01), reference=plain, weight_map=stacked))
         self.assertEqual({finding.key for finding in result.findings if not finding.ok}, {"grad 0.bias", "grad 2.bias"})

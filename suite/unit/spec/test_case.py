@@ -152,7 +152,7 @@ class RunOptionsTest(CoreTest):
     def test_dtypes_and_autocast_choose_the_lanes(self):
         case = small_case(dtypes=[torch.float32], autocast=True, devices=["cpu"])
         golden = self.record(case, None)
-        self.assertEqual(golden.lanes, ["fp32", "autocast_fp16", "autocast_bf16"])
+        self.assertEqual(golden.precisions, ["fp32", "autocast_fp16", "autocast_bf16"])
         self.assertEqual(golden.output_dtypes["autocast_bf16"], {"output": "bfloat16"})
         self.verdict("ok", case, torch.bfloat16, autocast=True)
         self.verdict("math", replace(case, model=lambda: small_net(eps=1)), torch.bfloat16, autocast=True)
