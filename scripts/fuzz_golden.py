@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import GoldenError
+from goldens.capture.trace import Tracer
 from goldens.judge.blame import blame, judged_layers
 from goldens.judge.compare import compare
 from goldens.judge.difference import difference
@@ -119,7 +120,8 @@ def restructured(data: bytes, rng: random.Random) -> bytes:
 def consumer(case: Case, original: Golden) -> Callable[[Golden], None]:
     """Everything that the library does with a golden it has read, short of running the model again."""
     lanes = [Lane("cpu", precision) for precision in original.precisions]
-    runs = {lane: observe(case, lane, original.tensors, draws=False, trace=True) for lane in lanes}
+    tracers = {lane: Tracer() for lane in lanes}
+    runs = {lane: observe(case, lane, original.tensors, probes=[tracers[lane]], draws=False) for lane in lanes}
 
     def use(golden: Golden) -> None:
         for lane, run in runs.items():
@@ -128,7 +130,8 @@ def consumer(case: Case, original: Golden) -> Callable[[Golden], None]:
                 comparison = compare(golden, lane, run.tensors, run.ties)
                 findings_table(comparison.findings or compare(original, lane, run.tensors, run.ties).findings, 3)
                 golden.blind_tensors(golden.bounds_for(lane))
-                blame(judged_layers(golden, golden.bounds_for(lane), run.events, shapes=False), comparison.findings)
+                layers = judged_layers(golden, golden.bounds_for(lane), tracers[lane].events, shapes=False)
+                blame(layers, comparison.findings)
         describe_golden(golden)
         describe_difference(difference(original, golden))
         describe_difference(difference(golden, original))

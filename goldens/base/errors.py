@@ -2,15 +2,23 @@
 
 
 class GoldenError(Exception):
-    """No comparison could be made."""
+    """No comparison could be made. The message names the cause and the next step.
+
+    Example:
+        >>> try:
+        ...     goldens.check(case, "net.h5")
+        ... except goldens.GoldenError as error:
+        ...     print(error)
+        Net has no golden at net.h5. ...
+    """
 
 
 class CaseError(GoldenError):
-    """The case is declared wrongly, or its own code raised."""
+    """The case is declared wrongly."""
 
-    def reason(self, case: str) -> str:
-        """The message without the case's name in front."""
-        return str(self).removeprefix(f"{case}: ")
+
+class ModelError(GoldenError):
+    """The user's own code raised. Its exception is the `__cause__`."""
 
 
 class MissingGolden(GoldenError):
@@ -22,7 +30,14 @@ class DamagedGolden(GoldenError):
 
 
 class Unavailable(GoldenError):
-    """This machine lacks a device or a back end. Tests skip, unless GOLDENS_REQUIRE names it."""
+    """This machine lacks a device, a compiler or a back end.
+
+    Tests skip with its message, unless GOLDENS_REQUIRE names what is missing. Raise it from a back end of your own
+    whose runtime is not installed.
+
+    Example:
+        >>> raise goldens.Unavailable("TensorRT is not installed: pip install tensorrt")
+    """
 
 
 class ImpossibleLane(MissingGolden):

@@ -11,8 +11,19 @@ import torch
 
 from goldens.base.errors import CaseError, Unavailable
 from goldens.base.torch_private import inductor_backend
+from goldens.capture.executors import Executor
 from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
+
+
+class Compiled(Executor):
+    """Runs the model through torch.compile, in the case's mode."""
+
+    name = "compiled"
+    runs_fp64 = False
+
+    def prepared(self, subject: Subject) -> Subject:
+        return compiled(subject)
 
 
 def compiled(subject: Subject) -> Subject:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
-from goldens.capture.run import Capture, Seen, call_subject, forward
+from goldens.capture.executors import EAGER, Executor, Forward, call_subject
 from goldens.capture.subject import Subject
 from goldens.capture.trees import map_tensors
 from goldens.capture.user_code import user_code
-from goldens.spec.keys import Key, Kind
+from goldens.spec.keys import Kind
 
 
 class Backend(Protocol):
@@ -37,7 +37,7 @@ class FlatModel(nn.Module):
         self.example_inputs = tuple(
             tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in given.values()
         )
-        self.eager_outputs, _ = forward(self._subject)
+        self.eager_outputs = EAGER.forward(self._subject).outputs
         self.output_names = [name for name, tensor in self.eager_outputs.items() if tensor is not None]
         self.training = False
 
@@ -47,14 +47,21 @@ class FlatModel(nn.Module):
         return tuple(outputs[name] for name in self.output_names)
 
 
-def execute_deployed(subject: Subject, backend: Backend) -> Capture:
-    model = FlatModel(subject)
-    with user_code(subject.case, f"the {backend.name} back end"), torch.no_grad():
-        results = list(backend.run(model, model.example_inputs))
-    if len(results) != len(model.output_names) or not all(isinstance(result, Tensor) for result in results):
-        raise CaseError(
-            f"{subject.case.name}: the {backend.name} back end must return {len(model.output_names)} tensors."
-        )
-    outputs = model.eager_outputs | dict(zip(model.output_names, results, strict=True))
-    found = {Key(Kind.OUTPUT, name): tensor for name, tensor in outputs.items()}
-    return Capture(found, subject.ties, Seen())
+class Deployed(Executor):
+    """Runs the forward pass through a back end. There is no backward pass."""
+
+    kinds = (Kind.OUTPUT,)
+    runs_fp64 = False
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.name = backend, backend.name
+
+    def forward(self, subject: Subject) -> Forward:
+        model = FlatModel(subject)
+        with user_code(subject.case, f"the {self.name} back end"), torch.no_grad():
+            results = list(self.backend.run(model, model.example_inputs))
+        if len(results) != len(model.output_names) or not all(isinstance(result, Tensor) for result in results):
+            raise CaseError(
+                f"{subject.case.name}: the {self.name} back end must return {len(model.output_names)} tensors."
+            )
+        return Forward(model.eager_outputs | dict(zip(model.output_names, results, strict=True)), roots={})

@@ -1,8 +1,8 @@
 """The faults that an audit plants in a live model. Each is removed when its run ends."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.torch_private import without_modes
+from goldens.capture.probes import Probe
 from goldens.capture.subject import Subject
 from goldens.capture.trees import map_tensors
 from goldens.capture.weights import is_inexact, plain_name
@@ -93,39 +94,64 @@ def _weights_of(module: nn.Module) -> list[Tensor]:
     return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
 
 
-@contextmanager
-def in_outputs(faults: Mapping[str, Fault], tensorless: set[str], subject: Subject) -> Iterator[Subject]:
-    """The subject with a fault in every tensor that each named module returns. Those with none join `tensorless`."""
+class Inventory(Probe):
+    """Lists a model's modules, with their traits."""
 
-    def spoil(name: str, output: Any) -> Any:
+    modules: dict[str, Traits]
+
+    def attached(self, subject: Subject) -> AbstractContextManager[Subject]:
+        self.modules = traits_of(subject.module)
+        return nullcontext(subject)
+
+
+@dataclass
+class OutputFaults(Probe):
+    """Applies a fault to every tensor that each named module returns."""
+
+    faults: Mapping[str, Fault]
+    tensorless: set[str] = field(default_factory=set)
+    """Gains the modules that returned no tensor."""
+    before_modes = True
+
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        def hook(name: str, module: nn.Module, args: Any, output: Any) -> Any:
+            return self._spoilt(name, output)
+
+        def call(*args: Any, **kwargs: Any) -> Any:  # The top may be a method or a function, which no hook sees.
+            return self._spoilt("", subject.call(*args, **kwargs))
+
+        with ExitStack() as stack:
+            for name, module in _modules_of(subject.module).items():
+                if name and name in self.faults:
+                    stack.enter_context(module.register_forward_hook(partial(hook, name)))
+            yield replace(subject, call=call) if "" in self.faults else subject
+
+    def _spoilt(self, name: str, output: Any) -> Any:
         found = []
 
         def convert(path: str, tensor: Tensor) -> Tensor:
             found.append(path)
-            return faults[name](tensor) if tensor.numel() else tensor
+            return self.faults[name](tensor) if tensor.numel() else tensor
 
         spoilt = map_tensors(convert, output)
         if not found:
-            tensorless.add(name)
+            self.tensorless.add(name)
         return spoilt
 
-    def hook(name: str, module: nn.Module, args: Any, output: Any) -> Any:
-        return spoil(name, output)
 
-    def call(*args: Any, **kwargs: Any) -> Any:  # The top may be a method or a function, which no hook sees.
-        return spoil("", subject.call(*args, **kwargs))
+@dataclass
+class WeightFault(Probe):
+    """Applies a fault to one module's own parameters and buffers."""
 
-    with ExitStack() as stack:
-        for name, module in _modules_of(subject.module).items():
-            if name and name in faults:
-                stack.enter_context(module.register_forward_hook(partial(hook, name)))
-        yield replace(subject, call=call) if "" in faults else subject
+    module: str
+    fault: Fault
+    before_modes = True
 
-
-@contextmanager
-def in_weights(name: str, fault: Fault, subject: Subject) -> Iterator[Subject]:
-    with ExitStack() as stack:
-        for tensor in _weights_of(_modules_of(subject.module)[name]):
-            stack.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = fault(tensor.data)
-        yield subject
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        with ExitStack() as stack:
+            for tensor in _weights_of(_modules_of(subject.module)[self.module]):
+                stack.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = self.fault(tensor.data)
+            yield subject

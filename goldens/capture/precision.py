@@ -21,13 +21,13 @@ def _is_narrow(dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and dtype not in _WIDE
 
 
-def _widened(value: Any) -> Any:
+def _promoted(value: Any) -> Any:
     if isinstance(value, torch.dtype) and _is_narrow(value):
         return _WIDE[value.is_complex]
     if isinstance(value, Tensor) and _is_narrow(value.dtype):
         return value.to(_WIDE[value.is_complex()])
     if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
+        return type(value)(map(_promoted, value))
     return value
 
 
@@ -54,7 +54,7 @@ def grouped_product(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
     return result
 
 
-class Widening(KernelMode):
+class Promotion(KernelMode):
     """Runs every operation in fp64, and notes those that cannot be."""
 
     def __init__(self) -> None:
@@ -72,13 +72,13 @@ class Widening(KernelMode):
             ):
                 self.narrow.append(f"the bit view .view({target})")
             return func(*args, **kwargs)
-        # A view is exact, and widening it would cut it off from its base.
+        # A view is exact, and promoting it would cut it off from its base.
         if (func.is_view and name != "lift_fresh") or name == "set_" or _awaits_storage(name, args):
             return func(*args, **kwargs)
         formal = schema_of(func).arguments
         written = {argument.name for argument in formal if argument.alias_info and argument.alias_info.is_write}
-        args = tuple(v if argument.name in written else _widened(v) for argument, v in zip(formal, args, strict=False))
-        kwargs = {key: value if key in written else _widened(value) for key, value in kwargs.items()}
+        args = tuple(v if argument.name in written else _promoted(v) for argument, v in zip(formal, args, strict=False))
+        kwargs = {key: value if key in written else _promoted(value) for key, value in kwargs.items()}
         if name == "_grouped_mm":
             given = bind(func, args, kwargs)
             if given["bias"] is None:
@@ -92,8 +92,8 @@ class Widening(KernelMode):
 
 
 @contextmanager
-def true_fp64() -> Iterator[Widening]:
-    default, mode = torch.get_default_dtype(), Widening()
+def true_fp64() -> Iterator[Promotion]:
+    default, mode = torch.get_default_dtype(), Promotion()
     torch.set_default_dtype(torch.float64)
     try:
         with mode:

@@ -17,7 +17,7 @@ from goldens.capture.randomness import portable_randomness
 from goldens.capture.reference import ReferenceLink
 from goldens.capture.strides import with_strides
 from goldens.capture.trees import flatten, map_tensors
-from goldens.capture.user_code import user_code
+from goldens.capture.user_code import CannotRun, attempt, user_code
 from goldens.capture.weights import Jitter, is_inexact
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
@@ -57,17 +57,20 @@ def with_subject(
     """Build the case's model (or its reference), hand it to `action`, and put every global back."""
     require_device(lane.device)
     has_tables = False
-    try:
-        with _prepared(case, lane, reference, jitter, cast_tables=False) as subject:
-            if lane.weight_dtype.itemsize == 2:
-                has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
+
+    def run(cast_tables: bool) -> T:
+        nonlocal has_tables
+        with _prepared(case, lane, reference, jitter, cast_tables) as subject:
+            has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
             return action(subject)
-    except CaseError:
-        if not has_tables:
-            raise
-    # Rounding a table such as a rotary one costs accuracy, so it is done only where a kernel insists.
-    with _prepared(case, lane, reference, jitter, cast_tables=True) as subject:
-        return action(subject)
+
+    # Non-persistent buffers, such as rotary tables, keep their dtype. If the run then raises, cast them too.
+    first = attempt(case, lambda: run(cast_tables=False))
+    if not isinstance(first, CannotRun):
+        return first
+    if not has_tables or lane.weight_dtype.itemsize > 2:
+        raise first.error
+    return run(cast_tables=True)
 
 
 def eager_stance() -> AbstractContextManager[Any]:
@@ -167,7 +170,7 @@ class _Builder:
         seeded = weights.seeded_tensors(module) if self.case.weights == "seeded" else {}
         for name, tensor in seeded.items():
             tensor.data = torch.empty_like(tensor, dtype=self._precise(tensor))
-            weights.seed_tensor(tensor, name, self.case.seed)
+            weights.seed_tensor(tensor, self.case.seed_names.get(name, name), self.case.seed)
         setup: dict[Key, Tensor | None] = {}
         parameters = weights.parameters_of(module)
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.

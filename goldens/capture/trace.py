@@ -1,7 +1,7 @@
 """Watches what every module call receives and produces, forward and backward."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,14 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.torch_private import base_of, version_of, without_modes
+from goldens.capture.probes import Probe
+from goldens.capture.subject import Subject
 from goldens.capture.trees import leaves
 from goldens.capture.weights import plain_name
+from goldens.numerics.summary import Summary, summarise
 from goldens.spec.events import Call, Event, Phase
 from goldens.spec.keys import Key
 
 # A recurrent cell may be called thousands of times. Its later calls count as one, of which each pass sees the
 # first that it meets: backward starts at the very last.
 MAX_CALLS = 32
+TRACE_BUCKETS = 16
 
 
 @dataclass
@@ -27,12 +31,14 @@ class _Listener:
     applies: Callable[[], bool]
 
 
-class Tracer:
-    """Hands each tensor to `reduce` the moment it exists, before an in-place operation can change it."""
+class Tracer(Probe):
+    """Summarises each tensor that crosses a module's boundary, before an in-place operation can change it."""
 
-    def __init__(self, reduce: Callable[[Tensor], Any]) -> None:
-        self.events: dict[Event, Any] = {}
-        self._reduce = reduce
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        self.events: dict[Event, Summary] = {}
         self._recorded: set[Key] = set()
         self._counts: Counter[str] = Counter()
         self._stack: list[Call | None] = []
@@ -40,26 +46,27 @@ class Tracer:
         self._without_graph: dict[str, list[Call]] = defaultdict(list)
         self._listeners: dict[tuple[Any, int], list[_Listener]] = {}
         self._enclosing: dict[Call, list[Call]] = {}
-        self._owed: dict[Event, tuple[Tensor, int]] = {}
+        self._awaited: dict[Event, tuple[Tensor, int]] = {}
 
     @contextmanager
-    def attached(self, model: nn.Module) -> Iterator[None]:
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        self._reset()
         with ExitStack() as stack:
             stack.callback(self._listeners.clear)
-            for name, module in model.named_modules():
+            for name, module in subject.module.named_modules():
                 # A wrapper has its child's plain name, and scripted modules take no hooks.
                 wraps = any(not plain_name(child) for child, _ in module.named_children())
                 if not wraps and not isinstance(module, torch.jit.ScriptModule):
                     before = partial(self._before, plain_name(name))
                     stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                     stack.enter_context(module.register_forward_hook(self._after, always_call=True))
-            yield
+            yield subject
 
-    def end_forward(self) -> None:
+    def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
         self._in_backward = True
 
-    def end_backward(self) -> None:
-        """A module that took a gradient and gave none for an input, as after a stray detach, gave zeros.
+    def after_backward(self) -> None:
+        """Record zeros for each input that got no gradient from a module that received one, as after a stray detach.
 
         That event belongs after the last one inside the call, and an inner call's comes before an outer one's.
         """
@@ -69,7 +76,7 @@ class Tracer:
             if event.backward:
                 last |= dict.fromkeys([event.call, *self._enclosing[event.call]], place)
         reached = {event.call for event in places if event.phase == Phase.GRAD_ENTERED}
-        for rank, (event, (tensor, version)) in enumerate(reversed(self._owed.items()), start=1):
+        for rank, (event, (tensor, version)) in enumerate(reversed(self._awaited.items()), start=1):
             if event.call in reached and event.key not in self._recorded and version_of(tensor) == version:
                 self._record(event, torch.zeros_like(tensor))
                 places[event] = (last[event.call], rank)
@@ -120,14 +127,14 @@ class Tracer:
         if event.key not in self._recorded:
             self._recorded.add(event.key)
             with without_modes(), torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
-                self.events[event] = self._reduce(tensor.detach())
+                self.events[event] = summarise(tensor, TRACE_BUCKETS, masks=True, norm=True)
 
     def _await_gradient(self, event: Event, tensor: Tensor) -> None:
         self._listen(tensor, _Listener(event, lambda: True))
         # Writing to a view drops its node from the graph. Its base's node stays, and gets the same gradient.
         base, version, values = base_of(tensor), version_of(tensor), tensor.detach()
         if event.produced:
-            self._owed[event] = (values, version)
+            self._awaited[event] = (values, version)
         same_order = base.stride() == tensor.stride() or (base.is_contiguous() and tensor.is_contiguous())
         if base is not tensor and _in_graph(base) and base.numel() == tensor.numel() and same_order:
             self._listen(base, _Listener(event, lambda: version_of(values) != version))

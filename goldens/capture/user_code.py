@@ -3,13 +3,17 @@
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 from unittest import SkipTest
 
-from goldens.base.errors import CaseError, GoldenError
+from goldens.base.errors import GoldenError, ModelError
 from goldens.spec.case import Case
+
+T = TypeVar("T")
 
 _LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
@@ -29,9 +33,30 @@ def describe_exception(error: BaseException) -> str:
 
 @contextmanager
 def user_code(case: Case, what: str) -> Iterator[None]:
+    """Raise any exception from inside as a ModelError, which says that `what` raised it."""
     try:
         yield
     except (GoldenError, SkipTest):
         raise
     except Exception as error:
-        raise CaseError(f"{case.name}: {what} raised {describe_exception(error)}") from error
+        raise ModelError(f"{case.name}: {what} raised {describe_exception(error)}") from error
+
+
+@dataclass(frozen=True)
+class CannotRun:
+    """The answer of `attempt` when the user's code raised."""
+
+    reason: str
+    """The error's message, without the case's name in front."""
+    error: ModelError
+
+
+def attempt(case: Case, run: Callable[[], T]) -> T | CannotRun:
+    """Find out whether a model can run in some way. Only running it can tell, so its exception becomes a value here."""
+    try:
+        return run()
+    except ModelError as error:
+        # The frames hold the model and its activations, and the caller may be about to build another.
+        for raised in filter(None, (error, error.__cause__)):
+            traceback.clear_frames(raised.__traceback__)
+        return CannotRun(str(error).removeprefix(f"{case.name}: "), error)

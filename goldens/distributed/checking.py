@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from goldens.base.errors import CaseError
 from goldens.capture.subject import Subject, with_subject
-from goldens.distributed.running import Engine, observe_rank
+from goldens.capture.user_code import CannotRun, attempt
+from goldens.distributed.running import Engine, OnRank
 from goldens.distributed.world import World
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
@@ -20,11 +20,12 @@ from goldens.workflows.observing import Observation
 def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
     """Every rank calls this, and every rank gets the same result."""
     disagreements: list[str] = []
+    executor = OnRank(engine, world, golden.tensors)
 
     def on_this_rank(subject: Subject) -> Observation:
         # Callers try again after some errors, which is safe only if all ranks do.
         with world.in_step(case.name):
-            return observe_rank(subject, golden.tensors, engine, world)
+            return executor.observe(subject)
 
     def observe(lane: Lane) -> Observation:
         with world.in_step(case.name):
@@ -33,7 +34,7 @@ def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world
     world.exchange(None)  # Ranks arrive at different times, and an error has only a short while to reach them all.
     with world.in_step(case.name):
         lane = Lane(world.device(lane.device_type), lane.precision)
-        result = judge(case, golden, lane, observe(lane), engine.name, rerun=observe)
+        result = judge(case, golden, lane, executor, observe)
         if not result.ok:
             result.notes.extend(disagreements[:1])
             if _passes_alone(case, golden, lane):
@@ -43,10 +44,8 @@ def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world
 
 
 def _passes_alone(case: Case, golden: Golden, lane: Lane) -> bool:
-    try:
-        return check_lane(case, golden, lane).ok
-    except CaseError:
-        return False
+    result = attempt(case, lambda: check_lane(case, golden, lane))
+    return not isinstance(result, CannotRun) and result.ok
 
 
 def _worst(own: Observation, golden: Golden, lane: Lane, world: World, disagreements: list[str]) -> Observation:
@@ -71,4 +70,4 @@ def _worst(own: Observation, golden: Golden, lane: Lane, world: World, disagreem
     parts = world.exchange(replace(own, tensors=mine))
     tensors = {key: summary for part in parts for key, summary in part.tensors.items()}
     ties = next((part.ties for part in parts if part.ties != golden.ties), golden.ties)
-    return Observation(tensors, ties, next((part.seen for part in parts if part.seen.narrow), parts[0].seen))
+    return Observation(tensors, ties, next((part.facts for part in parts if part.facts.narrow), parts[0].facts))

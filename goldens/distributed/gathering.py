@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from goldens.capture.run import upstream_gradient
+from goldens.capture.executors import upstream_gradient
 from goldens.capture.weights import is_inexact
 from goldens.distributed.world import World
 

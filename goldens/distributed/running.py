@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
@@ -12,19 +11,16 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import base_of, forget_redistributions
 from goldens.capture import weights
-from goldens.capture.precision import true_fp64
-from goldens.capture.run import Seen, backward, backward_roots, collect, forward
-from goldens.capture.subject import Subject, eager_stance
+from goldens.capture.executors import EAGER, Executor, Forward
+from goldens.capture.run import execute
+from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
 from goldens.distributed.gathering import Gatherer, Shape
 from goldens.distributed.splitting import BatchDim, split_batch
 from goldens.distributed.world import World
 from goldens.numerics.summary import Summary, added
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import FP64
 from goldens.workflows.observing import Observation, reduced, summarise_like
-
-Tensors = dict[str, Tensor | None]
 
 _sharded: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -48,41 +44,49 @@ class _Step(nn.Module):
         return run()
 
 
-def observe_rank(subject: Subject, truth: Mapping[Key, Summary], engine: Engine, world: World) -> Observation:
-    """Names come from the model inside the wrappers, so they carry no prefix."""
-    given, share = reduced(subject.setup, truth), None
-    if engine.batch_dim is not None:
-        subject, share = split_batch(subject, engine.batch_dim, world.rank, world.size)
-    gatherer = Gatherer(world, world.mesh(subject.lane.device_type), subject.lane.device, share)
-    step = _wrapped(subject, engine, gatherer.mesh)
-    outputs: Tensors = {}
+class OnRank(Executor):
+    """Runs this rank's part of a parallel run. Its results are the rank's own, not yet gathered."""
 
-    def run() -> dict[str, Tensor]:
-        outputs.update(forward(subject)[0])
-        roots = backward_roots(subject, outputs)
-        # FSDP2 warns of a view among the outputs.
-        return {name: root if base_of(root) is root else root.clone() for name, root in roots.items()}
+    def __init__(self, engine: Engine, world: World, truth: Mapping[Key, Summary]) -> None:
+        self.name, self.engine, self.world, self.truth = engine.name, engine, world, truth
 
-    with ExitStack() as stack:
-        widening = None
-        if subject.lane.precision == FP64:
-            stack.enter_context(eager_stance())
-            widening = stack.enter_context(true_fp64())
-        with (
-            user_code(subject.case, f"the {engine.name} run"),
-            torch.set_grad_enabled(subject.case.gradients != "none"),
-        ):
-            roots = step(run)
-        shapes, seed = gatherer.shapes(roots), None if subject.case.loss else subject.case.seed
-        upstream = [
-            gatherer.upstream(name, root, _shape(truth, Key(Kind.OUTPUT, name)), shapes[name], seed)
+    def prepared(self, subject: Subject) -> Subject:
+        share, world = None, self.world
+        if self.engine.batch_dim is not None:
+            subject, share = split_batch(subject, self.engine.batch_dim, world.rank, world.size)
+        self.gatherer = Gatherer(world, world.mesh(subject.lane.device_type), subject.lane.device, share)
+        self._step = _wrapped(subject, self.engine, self.gatherer.mesh)
+        return subject
+
+    def forward(self, subject: Subject) -> Forward:
+        outputs: dict[str, Tensor | None] = {}
+
+        def run() -> dict[str, Tensor]:
+            forward = EAGER.forward(subject)
+            outputs.update(forward.outputs)
+            # FSDP2 warns of a view among the outputs.
+            return {name: root if base_of(root) is root else root.clone() for name, root in forward.roots.items()}
+
+        with user_code(subject.case, f"the {self.name} run"), torch.set_grad_enabled(subject.case.gradients != "none"):
+            return Forward(outputs, self._step(run))
+
+    def upstream(self, subject: Subject, roots: Mapping[str, Tensor]) -> list[Tensor]:
+        shapes, seed = self.gatherer.shapes(roots), None if subject.case.loss else subject.case.seed
+        return [
+            self.gatherer.upstream(name, root, _shape(self.truth, Key(Kind.OUTPUT, name)), shapes[name], seed)
             for name, root in roots.items()
         ]
-        backward(subject, roots, upstream)
-    del upstream
-    seen = Seen(narrow=widening.narrow[0] if widening and widening.narrow else None)
-    ties = subject.ties if subject.link else weights.ties_of(subject.module)
-    return Observation(given | _summaries(subject, outputs, truth, gatherer), ties, seen)
+
+    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
+        del self._step  # The engine's wrapper holds buffers of its own.
+        return super().results(replace(subject, link=None), outputs)
+
+    def observe(self, subject: Subject) -> Observation:
+        """Run the subject, and summarise whole tensors. Names come from the model inside the engine's wrappers."""
+        given = reduced(subject.setup, self.truth)
+        capture = execute(subject, self, draws=False)
+        ties = subject.ties if subject.link else weights.ties_of(subject.module)
+        return Observation(given | _summaries(subject, capture.tensors, self.truth, self.gatherer), ties, capture.facts)
 
 
 def _wrapped(subject: Subject, engine: Engine, mesh: Any) -> nn.Module:
@@ -104,9 +108,8 @@ def _shape(truth: Mapping[Key, Summary], key: Key) -> Shape:
 
 
 def _summaries(
-    subject: Subject, outputs: Tensors, truth: Mapping[Key, Summary], gatherer: Gatherer
+    subject: Subject, tensors: Mapping[Key, Tensor | None], truth: Mapping[Key, Summary], gatherer: Gatherer
 ) -> dict[Key, Summary]:
-    tensors = collect(replace(subject, link=None), outputs)
     summaries: dict[Key, Summary] = {}
     link, buffers = subject.link, {}
 

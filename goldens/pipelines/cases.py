@@ -18,9 +18,18 @@ from goldens.pipelines.reading import first_samples
 from goldens.pipelines.reinforcement import ReinforcementLearningTask
 from goldens.pipelines.task import State, total_loss
 from goldens.spec.case import Case
-from goldens.spec.lanes import Lane
+from goldens.spec.lanes import FP32, Lane
 
 Hooks = dict[str, Callable[..., Any]]
+
+
+class _NoModel:
+    """Builds the model of a case whose golden is data: a function that does nothing."""
+
+    no_fp64 = "data is read in its own dtypes"
+
+    def __call__(self) -> Callable[..., Any]:
+        return lambda samples: samples
 
 
 class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients="none"):
@@ -42,7 +51,7 @@ class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients
 
     def _golden_hooks(self) -> Hooks:
         # The samples are results and not inputs, so a change is measured. No module makes them, so none is blamed.
-        return {"model": self._no_model, "inputs": self._request, "outputs": self._chosen}
+        return {"model": _NoModel(), "inputs": self._request, "outputs": self._chosen}
 
     @cached_property
     def _samples(self) -> list[Any]:
@@ -54,11 +63,6 @@ class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients
     def _request(self) -> dict[str, torch.Tensor]:
         _ = self._samples  # Read here, where random draws are seeded and portable.
         return {"samples": torch.tensor(self._sample_count)}
-
-    def _no_model(self) -> Callable[..., Any]:
-        if torch.get_default_dtype() is torch.float64:
-            raise CaseError("data is read in its own dtypes")
-        return lambda samples: samples
 
     def _chosen(self, _: Any, inputs: Any) -> dict[str, Any]:
         choose = getattr(self, "outputs", lambda sample, inputs: sample)
@@ -118,7 +122,7 @@ class TaskCase(GoldenCase, train=True, gradients="parameters"):
         options = {name: value for name, value in self._golden_options.items() if name in ("weights", "seed", "train")}
         policy = Case(type(self).__name__, getattr(self, "reference", self.model), tuple, **options)
         with without_modes():
-            return with_subject(policy, Lane("cpu", "fp32"), collect)
+            return with_subject(policy, Lane("cpu", FP32), collect)
 
 
 def _reject_methods(cls: type, source: str, *names: str) -> None:

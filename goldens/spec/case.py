@@ -4,15 +4,17 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import torch
 
 from goldens.base.errors import CaseError
 from goldens.spec.lanes import DTYPES, Lane, Precision, device_name, precision_of
-from goldens.spec.options import RecordedOptions
+from goldens.spec.options import LATEST_SEEDING, RecordedOptions
 
 ALLOWANCES = ("nan", "overflow", "zeros")
+_NO_NAMES: Mapping[str, str] = MappingProxyType({})
 HOOKS = ("model", "inputs", "reference", "weight_map", "outputs", "loss", "cast")
 
 
@@ -42,6 +44,10 @@ class Case:
     budget: int | None = 256_000
     seed: int = 0
 
+    # These two are not arguments. A golden decides them, through `RecordedCase`.
+    seeding = LATEST_SEEDING
+    seed_names = _NO_NAMES
+
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
             raise CaseError(f"A case's name must be some text, not {self.name!r}.")
@@ -58,6 +64,11 @@ class Case:
     @property
     def lanes(self) -> list[Lane]:
         return [Lane(device, precision) for device in self.devices for precision in self.precisions]
+
+    @property
+    def no_fp64(self) -> str | None:
+        """The reason that the model gives for having no fp64 run, in an attribute of this name."""
+        return getattr(self.model, "no_fp64", None)
 
     @property
     def stored_options(self) -> RecordedOptions:

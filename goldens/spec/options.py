@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+LATEST_SEEDING = 1
+"""The version of the rules by which new recordings seed weights and buffers."""
+
 
 @dataclass(frozen=True)
 class RecordedOptions:

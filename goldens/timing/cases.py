@@ -1,12 +1,15 @@
 """Times a case's model against its reference, or compiled against eager."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from goldens.base.errors import Unavailable
 from goldens.base.wording import printable, record_command
 from goldens.capture.compiled import compiled
-from goldens.capture.run import backward, backward_roots, forward, upstream_gradients
+from goldens.capture.executors import Executor
+from goldens.capture.run import forward_and_backward
 from goldens.capture.subject import Subject, with_subject
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
@@ -38,18 +41,28 @@ def timed(case: Case) -> list[tuple[Lane, str]]:
     return [(lanes[name], part) for name in case.timing for part in passes_of(case)]
 
 
+class _Timed(Executor):
+    """Runs a subject again and again. It draws the upstream gradients once, so that they stay out of the time."""
+
+    _upstream: list[Tensor] | None = None
+
+    def upstream(self, subject: Subject, roots: Mapping[str, Tensor]) -> list[Tensor]:
+        if self._upstream is None:
+            self._upstream = super().upstream(subject, roots)
+        return self._upstream
+
+
 def workload(subject: Subject, part: str) -> Callable[[], object]:
     """One forward pass without a graph, or one forward and backward. No mode is active."""
     if part == FORWARD:
-        inference = replace(subject, case=replace(subject.case, gradients="none"))
-        return lambda: forward(inference)
-    upstream = upstream_gradients(subject, backward_roots(subject, forward(subject)[0]))
-    trained = [*subject.module.parameters(), *subject.leaves.values()]
+        subject = replace(subject, case=replace(subject.case, gradients="none"))
+    executor = _Timed()
+    trained = [] if part == FORWARD else [*subject.module.parameters(), *subject.leaves.values()]
 
     def step() -> None:
         for tensor in trained:
             tensor.grad = None
-        backward(subject, backward_roots(subject, forward(subject)[0]), upstream)
+        forward_and_backward(subject, executor)
 
     return step
 

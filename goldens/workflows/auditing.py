@@ -3,15 +3,14 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from torch import Tensor
 
-from goldens.base.errors import CaseError, GoldenError
+from goldens.base.errors import GoldenError
 from goldens.capture import planting
-from goldens.capture.run import Capture, execute
-from goldens.capture.subject import Subject, eager_stance
+from goldens.capture.probes import Probe
+from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
 from goldens.judge.sensitivity import GRADIENT, OUTPUT, ROUNDING, WEIGHTS, Audit, Caught
@@ -20,10 +19,9 @@ from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import DTYPES, HALF, Lane
 from goldens.workflows.checking import check_lane, precheck
-from goldens.workflows.observing import observe_with
+from goldens.workflows.observing import observe
 
 SIZES = (*(float(f"{digit}e{power}") for power in range(-16, 0) for digit in (1, 3)), 1.0)
-_Plant = Callable[[Subject], AbstractContextManager[Subject]]
 
 
 def audit(case: Case, golden: Golden, lanes: Sequence[Lane]) -> Audit:
@@ -85,15 +83,16 @@ class _Auditor:
 
     def __init__(self, case: Case, golden: Golden, lane: Lane) -> None:
         self.case, self.golden, self.lane = case, golden, lane
-        self.modules: dict[str, planting.Traits] = {}
         self.called: set[str] = set()
         self.differentiable: set[str] = set()
         self.tensorless: set[str] = set()
-        self.noise = self._excess(self._list_modules)
+        inventory = planting.Inventory()
+        self.noise = self._excess(inventory)
         if self.noise > 1 or precheck(case, golden, lane) is not None:
             result = check_lane(case, golden, lane)
             why = "it gives other results when torch.compile is off" if result.ok else f"it fails as it is.\n{result}"
             raise GoldenError(f"{case.name} cannot be audited in {lane}: {why}")
+        self.modules = inventory.modules
         self.unhookable = {name for name, traits in self.modules.items() if name and traits.scripted}
         hookable = [name for name in self.modules if name not in self.unhookable]
         if not self._bears_hooks(hookable):
@@ -130,10 +129,6 @@ class _Auditor:
             self.guesses[kind] = size
         return size
 
-    def _list_modules(self, subject: Subject) -> AbstractContextManager[Subject]:
-        self.modules = planting.traits_of(subject.module)
-        return nullcontext(subject)
-
     def _bears_hooks(self, names: Sequence[str]) -> bool:
         """Plants faults of size 0, which must pass, and notes which modules they reach."""
 
@@ -144,25 +139,20 @@ class _Auditor:
             return planting.scaled_gradient(0.0, planting.scaled(0.0, tensor))
 
         faults = {name: partial(note, name) for name in names}
-        return self._excess(partial(planting.in_outputs, faults, self.tensorless)) <= 1
+        return self._excess(planting.OutputFaults(faults, self.tensorless)) <= 1
 
     def _output(self, name: str, fault: planting.Fault) -> float:
-        return self._excess(partial(planting.in_outputs, {name: fault}, self.tensorless))
+        return self._excess(planting.OutputFaults({name: fault}, self.tensorless))
 
     def _weights(self, name: str, fault: planting.Fault) -> float:
         # A spoilt buffer would give itself away, whether or not the model uses it.
-        return self._excess(partial(planting.in_weights, name, fault), (Kind.OUTPUT, *keys.GRADIENTS))
+        return self._excess(planting.WeightFault(name, fault), (Kind.OUTPUT, *keys.GRADIENTS))
 
-    def _excess(self, plant: _Plant, kinds: tuple[Kind, ...] = keys.RESULTS) -> float:
+    def _excess(self, probe: Probe, kinds: tuple[Kind, ...] = keys.RESULTS) -> float:
         """The worst error over tolerance in one run. Above 1, the test would fail."""
-
-        def run(subject: Subject) -> Capture:
-            with eager_stance(), plant(subject) as spoilt:  # Each new hook would cost a compilation.
-                return execute(spoilt, draws=self.golden.draws)
-
-        try:
-            found = observe_with(self.case, self.lane, self.golden.tensors, run)
-        except CaseError:
+        run = partial(observe, self.case, self.lane, self.golden.tensors, probes=[probe], draws=self.golden.draws)
+        found = attempt(self.case, run)
+        if isinstance(found, CannotRun):
             return math.inf
         comparison = compare(self.golden, self.lane, found.tensors, found.ties, kinds)
         if comparison.setup or comparison.structure:

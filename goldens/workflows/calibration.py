@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from goldens.base.errors import CaseError
 from goldens.base.torch_private import cpu_half_matmul_dtypes
+from goldens.capture.probes import FastHalf, Probe
+from goldens.capture.trace import Tracer
+from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.weights import Jitter
 from goldens.judge.tolerances import SMALL, measured_bounds
 from goldens.numerics.summary import UNBOUNDED, Gap, Summary, gap
@@ -56,27 +58,17 @@ class Calibrator:
         plan = [(Jitter(sign * pair, 0), results) for sign in (1, -1)]
         plan += [(Jitter(size, draw + 1), small) for draw in range(EXTRA_JITTERS if small else 0)]
         for index, (jitter, wanted) in enumerate(plan):
+            tracer = Tracer()
             traced = bool(traces) and index < 2
-            run = self._jittered_run(lane, jitter, traced)
-            add(run.tensors, wanted)
+            add(self._jittered_run(lane, jitter, [tracer] if traced else []).tensors, wanted)
             if traced:
-                add({event.key: summary for event, summary in run.events.items()}, traces)
+                add({event.key: summary for event, summary in tracer.events.items()}, traces)
         return measured_bounds(self.truth, errors, lane, noise)
 
-    def _jittered_run(self, lane: Lane, jitter: Jitter, trace: bool) -> Observation:
-        def run(fast_half: bool) -> Observation:
-            return observe(
-                self.case,
-                lane,
-                self.truth,
-                draws=self.draws,
-                reference=self.reference,
-                jitter=jitter,
-                trace=trace,
-                fast_half=fast_half,
-            )
-
+    def _jittered_run(self, lane: Lane, jitter: Jitter, probes: list[Probe]) -> Observation:
+        run = partial(observe, self.case, lane, self.truth, draws=self.draws, reference=self.reference, jitter=jitter)
         if lane.half and lane.device_type == "cpu" and lane.dtype not in cpu_half_matmul_dtypes():
-            with suppress(CaseError):  # Some operators refuse to run under a mode.
-                return run(True)
-        return run(False)
+            fast = attempt(self.case, partial(run, probes=[FastHalf(), *probes]))
+            if not isinstance(fast, CannotRun):  # Some operators refuse to run under a mode.
+                return fast
+        return run(probes=probes)

@@ -2,12 +2,15 @@
 
 import math
 import statistics
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
-from goldens.base.errors import CaseError, Refused
+from goldens.base.errors import Refused
+from goldens.capture.probes import Survey
+from goldens.capture.trace import Tracer
+from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
 from goldens.judge.tolerances import wider
@@ -37,6 +40,7 @@ class _Truth:
     run: Observation
     calibrator: Calibrator
     no_fp64: str | None
+    survey: Survey
 
 
 def home_device(case: Case) -> str:
@@ -56,7 +60,7 @@ def measure(case: Case) -> Golden:
         truth=truth.lane.precision,
         tensors=dict(truth.calibrator.truth),
         ties=truth.run.ties,
-        draws=truth.run.seen.drew,
+        draws=truth.run.facts.drew,
         precisions=[],
         impossible={FP64: truth.no_fp64} if truth.no_fp64 else {},
         bounds={},
@@ -76,26 +80,26 @@ def measure(case: Case) -> Golden:
 def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool = False) -> Golden:
     """The golden with the subject's own noise on a device added to that device's tolerances."""
     first = Lane(device, golden.widest)
-    survey = observe(case, first, golden.tensors, draws=golden.draws, survey=True)
+    survey = Survey()
+    run = observe(case, first, golden.tensors, probes=[survey], draws=golden.draws)
     # Rounding is all that may be absorbed, so the fp64 run must still compute the recorded function.
     lenient = replace(
         golden, bounds=golden.bounds | {first.column: golden.bounds.get(Column(FP32), golden.truth_bounds)}
     )
-    comparison = compare(lenient, first, survey.tensors, survey.ties)
+    comparison = compare(lenient, first, run.tensors, run.ties)
     if comparison.setup or comparison.structure or (first.precision == FP64 and not comparison.ok):
         raise Refused(
             f"{case.name}: on {device} it differs from its golden by more than rounding. Run `goldens check`."
         )
-    calibrator = Calibrator(case, golden.tensors, golden.draws, _chooses(survey))
+    calibrator = Calibrator(case, golden.tensors, golden.draws, _chooses(run, survey))
     bounds = dict(golden.bounds)
     lanes = [Lane(device, precision) for precision in case.precisions if precision != FP64 or first.precision == FP64]
     for lane in lanes:
-        try:
-            own = calibrator.own_run(lane)
-        except CaseError:
+        own = attempt(case, partial(calibrator.own_run, lane))
+        if isinstance(own, CannotRun):
             if lane.precision in golden.impossible:
                 continue
-            raise
+            raise own.error
         refuse_overflow(case, golden, lane, own)
         if not accept_precision and lane.precision != FP64:  # fp64 was held to the golden above.
             refuse_more_than_noise(case, golden, lane, own)
@@ -106,33 +110,32 @@ def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool =
     return golden if bounds == golden.bounds else replace(golden, bounds=bounds)
 
 
-def _chooses(run: Observation) -> bool:
+def _chooses(run: Observation, survey: Survey) -> bool:
     outputs = [s for key, s in run.tensors.items() if key.kind == Kind.OUTPUT and s.size > 1]
-    return run.seen.chose or any(not summary.inexact for summary in outputs)
+    return survey.chose or any(not summary.inexact for summary in outputs)
 
 
-def _survey(case: Case, lane: Lane, reference: bool) -> Observation:
-    run = observe(case, lane, None, draws=False, reference=reference, survey=True)
-    if run.seen.uncovered:  # A fused kernel may have drawn, and it has a plain path.
-        return observe(case, lane, None, draws=True, reference=reference, survey=True)
+def _surveyed(case: Case, lane: Lane, reference: bool, survey: Survey) -> Observation:
+    run = observe(case, lane, None, probes=[survey], draws=False, reference=reference)
+    if run.facts.uncovered:  # A fused kernel may have drawn, and it has a plain path.
+        return observe(case, lane, None, probes=[survey], draws=True, reference=reference)
     return run
 
 
 def _find_truth(case: Case, device: str, reference: bool) -> _Truth:
-    lane, no_fp64 = Lane(device, FP64), None
-    try:
-        run = _survey(case, lane, reference)
-        no_fp64 = f"it runs {run.seen.narrow}" if run.seen.narrow else None
-    except CaseError as error:
-        no_fp64 = error.reason(case.name)
+    lane, survey, no_fp64 = Lane(device, FP64), Survey(), case.no_fp64
+    if not no_fp64:
+        run = attempt(case, partial(_surveyed, case, lane, reference, survey))
+        no_fp64 = run.reason if isinstance(run, CannotRun) else run.facts.narrow and f"it runs {run.facts.narrow}"
     if no_fp64:
-        lane = Lane(device, FP32)
-        try:
-            run = _survey(case, lane, reference)
-        except CaseError:  # Either the model is broken, and raises again, or it refuses to run under a mode.
-            run = observe(case, lane, None, draws=False, reference=reference)
+        lane, survey = Lane(device, FP32), Survey()
+        run = attempt(case, partial(_surveyed, case, lane, reference, survey))
+    if isinstance(run, CannotRun):  # Either the model is broken, and raises again, or it refuses to run under a mode.
+        run = observe(case, lane, None, draws=False, reference=reference)
     tensors = run.tensors | _traces(case, lane, run, reference)
-    return _Truth(lane, run, Calibrator(case, tensors, run.seen.drew, _chooses(run), reference), no_fp64)
+    return _Truth(
+        lane, run, Calibrator(case, tensors, run.facts.drew, _chooses(run, survey), reference), no_fp64, survey
+    )
 
 
 def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict[Key, Summary]:
@@ -149,11 +152,11 @@ def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict
         ]
 
     if not reference:
-        with suppress(CaseError):
-            traced = observe(case, lane, truth.tensors, draws=truth.seen.drew, trace=True)
-            if not differing(traced):
-                return {event.key: summary for event, summary in traced.events.items()}
-    if unstable := differing(observe(case, lane, truth.tensors, draws=truth.seen.drew, reference=reference)):
+        tracer = Tracer()
+        traced = attempt(case, partial(observe, case, lane, truth.tensors, probes=[tracer], draws=truth.facts.drew))
+        if not isinstance(traced, CannotRun) and not differing(traced):
+            return {event.key: summary for event, summary in tracer.events.items()}
+    if unstable := differing(observe(case, lane, truth.tensors, draws=truth.facts.drew, reference=reference)):
         raise Refused(
             f"{case.name}: two runs give different values for {unstable[0]}. "
             "Something is unseeded (np.random.default_rng(), the clock, torch.empty) or keeps state between runs. "
@@ -163,18 +166,19 @@ def _traces(case: Case, lane: Lane, truth: Observation, reference: bool) -> dict
 
 
 def _notes(truth: _Truth) -> list[str]:
-    seen = truth.run.seen
-    notes = [f"{key} ({kind}) cannot be opened, so it is not checked" for key, kind in seen.opaque.items()]
-    if seen.strays:
+    facts = truth.run.facts
+    notes = [f"{key} ({kind}) cannot be opened, so it is not checked" for key, kind in facts.opaque.items()]
+    if truth.survey.strays:
         notes.append(
-            f"the model does not hold {seen.strays} of the parameters in use, so they are not seeded, cast or checked. "
+            f"the model does not hold {truth.survey.strays} of the parameters in use, "
+            "so they are not seeded, cast or checked. "
             "Build them in model() as part of one module, with nn.ModuleList for a list"
         )
     if truth.no_fp64:
         notes.append(f"the truth is the fp32 run, since there is no fp64 one: {truth.no_fp64}")
-    if seen.uncovered:
+    if facts.uncovered:
         notes.append(
-            f"{', '.join(sorted(seen.uncovered))}: not portable, so other devices and torch versions may differ"
+            f"{', '.join(sorted(facts.uncovered))}: not portable, so other devices and torch versions may differ"
         )
     if not truth.calibrator.reference and truth.calibrator.truth.keys() == truth.run.tensors.keys():
         notes.append("hooks change or break this model, so a failure will name no module")
@@ -182,12 +186,11 @@ def _notes(truth: _Truth) -> list[str]:
 
 
 def _add_lane(case: Case, golden: Golden, truth: _Truth, lane: Lane) -> None:
-    try:
-        own = truth.run if lane == truth.lane else truth.calibrator.own_run(lane)
-    except CaseError as error:
+    own = truth.run if lane == truth.lane else attempt(case, partial(truth.calibrator.own_run, lane))
+    if isinstance(own, CannotRun):
         if case.dtypes is not None or not lane.half:
-            raise
-        golden.impossible[lane.precision] = error.reason(case.name)
+            raise own.error
+        golden.impossible[lane.precision] = own.reason
         return
     refuse_overflow(case, golden, lane, own)
     golden.bounds[lane.column.general] = truth.calibrator.bounds(lane, own, golden.bounds.get(Column(golden.truth)))
@@ -222,16 +225,17 @@ def _with_subject_traces(case: Case, golden: Golden) -> Golden:
     for column, known in golden.bounds.items():
         precision = column.precision
         lane, measured = Lane(device, precision), {}
-        try:
-            if precision not in impossible:
-                measured = subject.calibrator.bounds(lane, subject.calibrator.own_run(lane), None)
-        except CaseError as error:
-            if case.dtypes is not None or not lane.half:
-                raise
-            impossible[precision] = error.reason(case.name)
+        if precision not in impossible:
+            own = attempt(case, partial(subject.calibrator.own_run, lane))
+            if not isinstance(own, CannotRun):
+                measured = subject.calibrator.bounds(lane, own, None)
+            elif case.dtypes is not None or not lane.half:
+                raise own.error
+            else:
+                impossible[precision] = own.reason
         bounds[column] = known | {key: measured.get(key, Gap(math.inf, math.inf)) for key in traces}
     lanes = [precision for precision in golden.precisions if precision not in impossible]
-    draws = golden.draws or subject.run.seen.drew
+    draws = golden.draws or subject.run.facts.drew
     return replace(
         golden, tensors=golden.tensors | traces, bounds=bounds, impossible=impossible, precisions=lanes, draws=draws
     )

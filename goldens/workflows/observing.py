@@ -1,19 +1,18 @@
 """Runs a case and reduces its tensors to summaries."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from goldens.capture.run import Capture, Seen, execute
+from goldens.capture.executors import EAGER, Executor
+from goldens.capture.probes import Probe
+from goldens.capture.run import RunFacts, execute
 from goldens.capture.subject import Subject, with_subject
-from goldens.capture.trace import Tracer
 from goldens.capture.weights import Jitter
 from goldens.numerics.summary import WHOLE, Summary, summarise
 from goldens.spec import keys
 from goldens.spec.case import Case
-from goldens.spec.events import Event
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 
@@ -23,10 +22,11 @@ TINY_BUCKETS = 16
 
 @dataclass(frozen=True)
 class Observation:
+    """The summaries of what one run was given and what it produced."""
+
     tensors: dict[Key, Summary]
     ties: list[list[str]]
-    seen: Seen
-    events: dict[Event, Summary] = field(default_factory=dict)
+    facts: RunFacts
 
 
 def summarise_like(key: Key, tensor: Tensor | None, truth: Mapping[Key, Summary]) -> Summary:
@@ -44,39 +44,27 @@ def observe(
     case: Case,
     lane: Lane,
     truth: Mapping[Key, Summary] | None,
+    executor: Executor = EAGER,
+    probes: Sequence[Probe] = (),
     *,
     draws: bool,
     reference: bool = False,
     jitter: Jitter | None = None,
-    trace: bool = False,
-    survey: bool = False,
-    fast_half: bool = False,
 ) -> Observation:
-    """One eager run. With no `truth` to follow, this run is the truth: it chooses each tensor's form."""
+    """Build the case's model, or its reference, run it once, and summarise its tensors as `truth` stores them.
+
+    With no `truth`, this run is the truth, and the case's budget decides which tensors are kept whole.
+    """
 
     def reduce(tensors: Mapping[Key, Tensor | None]) -> dict[Key, Summary]:
         return _as_truth(tensors, case.budget) if truth is None else reduced(tensors, truth)
 
     def action(subject: Subject) -> Observation:
         given = {} if jitter else reduce(subject.setup)  # With jitter, it is the same as without.
-        tracer = Tracer(partial(summarise, buckets=TINY_BUCKETS, masks=True, norm=True)) if trace else None
-        capture = execute(subject, draws=draws, survey=survey, fast_half=fast_half, tracer=tracer)
-        return Observation(given | reduce(capture.tensors), capture.ties, capture.seen, tracer.events if tracer else {})
+        capture = execute(subject, executor, probes, draws=draws)
+        return Observation(given | reduce(capture.tensors), capture.ties, capture.facts)
 
     return with_subject(case, lane, action, reference=reference, jitter=jitter)
-
-
-def observe_with(
-    case: Case, lane: Lane, truth: Mapping[Key, Summary], run: Callable[[Subject], Capture]
-) -> Observation:
-    """One run that is not plain eager execution."""
-
-    def action(subject: Subject) -> Observation:
-        given = reduced(subject.setup, truth)
-        capture = run(subject)
-        return Observation(given | reduced(capture.tensors, truth), capture.ties, capture.seen)
-
-    return with_subject(case, lane, action)
 
 
 def _may_be_mask(key: Key) -> bool:

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
-from goldens.base.errors import CaseError, DamagedGolden, MissingGolden, Refused
+from goldens.base.errors import DamagedGolden, MissingGolden, Refused
 from goldens.base.wording import printable, record_command
+from goldens.capture.trace import Tracer
+from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import judged_layers
 from goldens.judge.compare import compare
 from goldens.judge.difference import difference
@@ -89,9 +92,9 @@ def _failing_lanes(case: Case, golden: Golden) -> dict[Precision, bool]:
     failing = {}
     for precision in dict.fromkeys([golden.truth, *(p for p in golden.precisions if p in case.precisions)]):
         lane = Lane("cpu" if case.reference else home_device(case), precision)
-        try:
-            run = observe(case, lane, golden.tensors, draws=golden.draws, reference=case.reference is not None)
-        except CaseError:
+        from_reference = case.reference is not None
+        run = attempt(case, partial(observe, case, lane, golden.tensors, draws=golden.draws, reference=from_reference))
+        if isinstance(run, CannotRun):
             failing[precision] = False
         else:
             comparison = compare(golden, lane, run.tensors, run.ties)
@@ -110,10 +113,11 @@ def _calls_differ(case: Case, golden: Golden) -> bool:
     lane = Lane(home_device(case), golden.widest)
     if lane.column.general not in golden.bounds:
         return False
-    run = observe(case, lane, golden.tensors, draws=golden.draws, trace=True)
+    tracer = Tracer()
+    run = observe(case, lane, golden.tensors, probes=[tracer], draws=golden.draws)
     precision = compare(golden, lane, run.tensors, run.ties).precision
-    layers = judged_layers(golden, golden.bounds_for(Lane(lane.device, precision)), run.events, shapes=False)
-    return not len(layers) == len(run.events) == len(stored) or not all(layer.finding.ok for layer in layers)
+    layers = judged_layers(golden, golden.bounds_for(Lane(lane.device, precision)), tracer.events, shapes=False)
+    return not len(layers) == len(tracer.events) == len(stored) or not all(layer.finding.ok for layer in layers)
 
 
 def _refreshed(case: Case, old: Golden, force: bool, accept_precision: bool, details: list[str]) -> Golden:

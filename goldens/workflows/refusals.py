@@ -4,7 +4,7 @@ from typing import NoReturn
 
 from goldens.base.errors import CaseError, Refused
 from goldens.base.wording import record_command
-from goldens.capture.run import LOSS
+from goldens.capture.executors import LOSS
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Summary

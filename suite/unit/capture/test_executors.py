@@ -52,7 +52,9 @@ class CompiledTest(CoreTest):
         self.assertRaisesRegex(GoldenError, "draws random numbers", self.verdict, "ok", case, compiled=True)
 
     def test_fp64_says_why_it_cannot_be_compiled(self):
-        self.assertRaisesRegex(GoldenError, "Compile fp32", self.verdict, "ok", self.case, torch.float64, compiled=True)
+        self.assertRaisesRegex(
+            GoldenError, "compiled run in fp32", self.verdict, "ok", self.case, torch.float64, compiled=True
+        )
 
 
 class Runtime:

@@ -15,6 +15,7 @@ import torch
 
 from goldens.base.errors import DamagedGolden, GoldenError, Refused
 from goldens.numerics.summary import WHOLE, Gap, summarise
+from goldens.spec.keys import Key, Kind
 from goldens.store import limits, seal
 from goldens.store.files import load, save
 from goldens.store.paths import file_stem
@@ -74,7 +75,7 @@ class FileTest(FolderTest):
             self.assertEqual(file["tolerances"][1].tolist(), list(map(list, self.golden.bounds["fp32"].values())))
 
     def test_odd_names_stay_apart(self):
-        tensors = {f"output {name}".rstrip(" "): summarise(torch.tensor(n), WHOLE) for n, name in enumerate(ODD_NAMES)}
+        tensors = {Key(Kind.OUTPUT, name): summarise(torch.tensor(n), WHOLE) for n, name in enumerate(ODD_NAMES)}
         bounds = {column: dict.fromkeys(tensors, Gap(0.0, 0.0)) for column in self.golden.bounds}
         save(replace(self.golden, name="a/b\n\ud800", tensors=tensors, bounds=bounds, output_dtypes={}), self.path)
         found = {key: summary.values.item() for key, summary in load(self.path).tensors.items()}

@@ -138,7 +138,7 @@ class CannotCompareTest(CoreTest):
     def test_the_users_errors_are_short_and_say_where(self):
         self.record(small_case())
         for case, message in (
-            (small_case(lambda: 1 / 0), r"model\(\) raised ZeroDivisionError.*test_verdicts.py, line"),
+            (small_case(lambda: 1 / 0), r"model\(\) raised ZeroDivisionError.*test_checking.py, line"),
             (small_case(inputs=lambda: 1 / 0), r"inputs\(\) raised ZeroDivisionError"),
             (applied(lambda x: x.view(7)), "forward pass in cpu fp32 raised RuntimeError"),
             (applied(lambda x: x.exp().add_(1)), "backward pass in cpu fp32 raised"),

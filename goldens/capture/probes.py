@@ -1,0 +1,67 @@
+"""Probes: things that are attached to a built model for one run, to watch it or to change it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from goldens.capture import weights
+from goldens.capture.precision import ChoiceWatch, FastHalfProducts
+from goldens.capture.subject import Subject
+
+
+class Probe:
+    """The base of every probe. It does nothing, so a subclass overrides only what it needs.
+
+    A run with any probe is eager. A model that raises may be built and run again, so `attached` must start afresh.
+    """
+
+    before_modes = False
+    """Attach it before the run's dispatch modes start. A mode that it enters then sits closest to the kernels."""
+    watches_draws = False
+    """Run with portable randomness, even if the model is not known to draw random numbers."""
+
+    def attached(self, subject: Subject) -> AbstractContextManager[Subject]:
+        """Attach to the model for the whole run, and give the subject that is to be run."""
+        return nullcontext(subject)
+
+    def during_forward(self) -> AbstractContextManager[Any]:
+        """A context that surrounds the forward pass only."""
+        return nullcontext()
+
+    def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
+        """Called with the outputs that the backward pass will start from."""
+
+    def after_backward(self) -> None:
+        """Called when the backward pass has ended."""
+
+
+class Survey(Probe):
+    """Finds out what recording must know about a model that it has not seen before."""
+
+    watches_draws = True
+    chose = False
+    """Whether the model acts on the rank of floating values, as expert routing does."""
+    strays = 0
+    """How many parameters the outputs depend on that the model does not hold."""
+
+    @contextmanager
+    def during_forward(self) -> Iterator[None]:
+        with ChoiceWatch() as watch:
+            yield
+        self.chose = watch.chose
+
+    def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
+        self.strays = weights.count_strays(subject.module, roots.values())
+
+
+class FastHalf(Probe):
+    """Computes half-precision matrix products in fp32 and rounds them, which many CPUs do far faster."""
+
+    before_modes = True
+
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        with FastHalfProducts():
+            yield subject
