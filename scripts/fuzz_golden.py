@@ -75,7 +75,7 @@ def raw(data: bytes, rng: random.Random) -> bytes:
 
 def resealed(data: bytes, rng: random.Random) -> bytes:
     """Damage under a valid checksum, as a faulty writer would leave."""
-    offset, length = seal.unseal(data)
+    offset, length, _ = seal.unseal(data)
     body = bytearray(data)
     for _ in range(rng.choice([1, 1, 3, 100])):
         if rng.random() < 0.2:
@@ -96,7 +96,7 @@ def _slots(node: Any) -> Iterator[tuple[Any, Any]]:
 
 def restructured(data: bytes, rng: random.Random) -> bytes:
     """An index that is still JSON, with values replaced, renamed, dropped or repeated."""
-    offset, length = seal.unseal(data)
+    offset, length, _ = seal.unseal(data)
     index = json.loads(data[offset : offset + length])
     for _ in range(rng.choice([1, 1, 1, 2, 4])):
         field = rng.choice([*index, *["tensors"] * len(index)])

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+from typing import NamedTuple
 
 from goldens.base.errors import DamagedGolden
 
@@ -14,6 +15,12 @@ _SEALED_FROM = len(MAGIC) + 32
 RESTORE = "Restore it from version control, or record it again with `goldens record --force`."
 
 
+class Header(NamedTuple):
+    index_offset: int
+    index_length: int
+    version: int
+
+
 def seal(data: bytes, index_offset: int, index_length: int, version: int = VERSION) -> bytes:
     """Fill the user block of a finished HDF5 file."""
     rest = _HEAD.pack(MAGIC, b"", version, len(data), index_offset, index_length).ljust(SIZE, b"\0")[_SEALED_FROM:]
@@ -22,8 +29,8 @@ def seal(data: bytes, index_offset: int, index_length: int, version: int = VERSI
     return b"".join([MAGIC, digest.digest(), rest, memoryview(data)[SIZE:]])
 
 
-def unseal(data: bytes) -> tuple[int, int]:
-    """Verify every byte, and give the index's offset and length."""
+def unseal(data: bytes) -> Header:
+    """Verify every byte, and give the header."""
     if not data.startswith(MAGIC) or len(data) < SIZE:
         raise DamagedGolden(_why_not_a_golden(data))
     _, digest, version, length, index_offset, index_length = _HEAD.unpack_from(data)
@@ -35,9 +42,9 @@ def unseal(data: bytes) -> tuple[int, int]:
         raise DamagedGolden(
             f"has format version {version}, newer than this release's {VERSION}. Upgrade torch-goldens."
         )
-    if version != VERSION or length != len(data):
+    if version < 1 or length != len(data):
         raise DamagedGolden(f"is damaged: its header is wrong. {RESTORE}")
-    return index_offset, index_length
+    return Header(index_offset, index_length, version)
 
 
 def _why_not_a_golden(data: bytes) -> str:

@@ -100,7 +100,7 @@ class FileTest(FolderTest):
             (self.data.replace(b"\n", b"\r\n"), "line ends"),
             (self.data[seal.SIZE :], "another program"),
             (b"text" * 200, "not a golden"),
-            (seal.seal(self.data, *seal.unseal(self.data), version=seal.VERSION + 1), "newer.*Upgrade"),
+            (seal.seal(self.data, *seal.unseal(self.data)[:2], version=seal.VERSION + 1), "newer.*Upgrade"),
             (seal.seal(self.data, len(self.data), 9), "outside the file"),
             (self.with_index(b"{}"), "malformed"),
             (self.with_index(b"[" * 100_000), "nests deeper"),
