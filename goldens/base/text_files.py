@@ -22,17 +22,27 @@ def read_text(path: str | os.PathLike[str], limit: int | None = None) -> str:
 
 
 def iter_text(path: str | os.PathLike[str]) -> Iterator[str]:
-    """Yield the text that `read_text` returns, line by line. A long line comes in pieces, so memory stays bounded."""
+    """Yield the text that `read_text` returns, in pieces of bounded size."""
     # Despite its module, detect_encoding() looks only at the first four bytes, and suits any text.
     with open(path, "rb") as file, io.TextIOWrapper(file, json.detect_encoding(file.peek(4))) as text:
-        line = 1
         try:
-            while piece := text.readline(_LONGEST_PIECE):
+            while piece := text.read(_LONGEST_PIECE):
                 yield piece
-                line += piece[-1] == "\n"
         except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+            place = f"{path}, line {_undecodable_line(text)}" if text.seekable() else path
             bad = error.object[error.start : error.end].hex(" ")
             raise ValueError(
-                f"{path}, line {line}: cannot decode the bytes [{bad}] as {error.encoding.upper()}. Save it as UTF-8."
+                f"{place}: cannot decode the bytes [{bad}] as {error.encoding.upper()}. Save it as UTF-8."
             ) from None
+
+
+def _undecodable_line(text: io.TextIOWrapper) -> int:
+    """Read the file again by lines, which is too slow to do always, and return the number of the one that fails."""
+    text.seek(0)
+    line = 1
+    try:
+        while piece := text.readline(_LONGEST_PIECE):
+            line += piece.endswith("\n")
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+    return line
