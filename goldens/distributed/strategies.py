@@ -15,7 +15,25 @@ from goldens.spec.lanes import Lane
 
 
 class DDP(Parallel):
-    """DistributedDataParallel. `comm_hook(group, bucket)` replaces its averaging of gradients."""
+    """Check a case under DistributedDataParallel, with its batch split over the ranks.
+
+    Args:
+        ranks: The number of processes to start, at least 2. Under torchrun, all of its ranks are used instead.
+        batch_dim: The inputs' batch dimension, or a dict from an input's name ("0" for the first argument) to its
+            batch dimension, or to None if every rank takes it whole.
+        comm_hook: A function `(group, bucket)` that replaces the averaging of gradients.
+        name: The end of the tests' names. Set it to tell two runs of one class apart.
+
+    Raises:
+        GoldenError: An argument is not valid.
+
+    Example:
+        >>> class Net(goldens.GoldenCase, parallel=[DDP(ranks=3)]):
+        ...     def model(self):
+        ...         return nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 4))
+        ...     def inputs(self):
+        ...         return torch.randn(6, 8)
+    """
 
     kind = "ddp"
     shards = False
@@ -36,8 +54,8 @@ class DDP(Parallel):
 
     def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module:
         group = mesh.get_group()
-        # A parameter that takes no part must end with no gradient, as in one process. DDP warns if it finds none
-        # such, and refuses a model with no parameter at all, so it is given one.
+        # find_unused_parameters leaves an unused parameter without a gradient, as in one process. DDP then warns if
+        # every parameter is used, and it refuses a model that has none, so we add one that is never used.
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float64)
         step.register_parameter("unused", nn.Parameter(torch.zeros(1, dtype=dtype, device=mesh.device_type)))
         wrapper = nn.parallel.DistributedDataParallel(step, process_group=group, find_unused_parameters=True)
@@ -47,7 +65,26 @@ class DDP(Parallel):
 
 
 class FSDP2(Parallel):
-    """`fully_shard` on each module that a pattern in `units` names, and then on the whole model."""
+    """Check a case under `fully_shard`, with its batch split over the ranks. On the CPU it needs torch 2.8.
+
+    Args:
+        units: Patterns of modules' names, such as "blocks.*", in which `*` stays between two dots. Each such module is
+            sharded on its own, before the whole model is.
+        ranks: The number of processes to start, at least 2. Under torchrun, all of its ranks are used instead.
+        batch_dim: The inputs' batch dimension, or a dict from an input's name ("0" for the first argument) to its
+            batch dimension, or to None if every rank takes it whole.
+        name: The end of the tests' names. Set it to tell two runs of one class apart.
+
+    Raises:
+        GoldenError: An argument is not valid or, when the test runs, a pattern matches no module.
+
+    Example:
+        >>> class Net(goldens.GoldenCase, parallel=[FSDP2(["0", "2"])]):
+        ...     def model(self):
+        ...         return nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 4))
+        ...     def inputs(self):
+        ...         return torch.randn(6, 8)
+    """
 
     kind = "fsdp2"
 
@@ -76,7 +113,27 @@ class FSDP2(Parallel):
 
 
 class TensorParallel(Parallel):
-    """`plan` maps patterns of modules' names to styles, or is a function that shards `(model, mesh)` in place."""
+    """Check a case with its weights sharded over the ranks. Every rank takes the whole batch.
+
+    Args:
+        plan: A dict from patterns of modules' names to torch's parallel styles, or a function `(model, mesh)` that
+            shards the model in place. In a pattern, `*` stays between two dots.
+        ranks: The number of processes to start, at least 2. Under torchrun, all of its ranks are used instead.
+        name: The end of the tests' names. Set it to tell two runs of one class apart.
+
+    Raises:
+        GoldenError: An argument is not valid or, when the test runs, a pattern matches no module or the function
+            returns another module.
+
+    Example:
+        >>> from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+        >>> plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        >>> class Net(goldens.GoldenCase, parallel=[TensorParallel(plan)]):
+        ...     def model(self):
+        ...         return nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 4))
+        ...     def inputs(self):
+        ...         return torch.randn(6, 8)
+    """
 
     kind = "tensor_parallel"
 
@@ -104,7 +161,7 @@ class TensorParallel(Parallel):
 
 
 def _matching(model: nn.Module, patterns: Iterable[str]) -> dict[str, str]:
-    """Each named module's last pattern. As in torch's plans, `*` stays between two dots."""
+    """Map each matched module's name to the last pattern that matches it. `*` stays between two dots."""
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     found: dict[str, str] = {}
     for pattern in patterns:

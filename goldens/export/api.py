@@ -1,4 +1,4 @@
-"""From a model to a program's text and files."""
+"""Turn a model into a program's text and files."""
 
 import importlib
 import os
@@ -20,11 +20,26 @@ from goldens.export.trace import Flat
 def export_model(
     model: Any, target: str, *inputs: Tensor
 ) -> tuple[str, dict[str, int], dict[str, int], dict[str, Tensor]]:
-    """Return `(program, input_sizes, output_sizes, state)` for inputs of these shapes and dtypes.
+    """Turn a model's forward pass into a C file, a WebGPU module or a JSON manifest.
 
-    `model` is an nn.Module, an object with `forward` or a callable, and returns a tensor or a sequence of them.
-    `target` is "json" (or ""), "clang" or "webgpu". The sizes map input0, ... and output0, ... to bytes, and `state`
-    holds a copy of the weights, ready for safetensors. Raises ExportError rather than return a wrong program.
+    Args:
+        model: An `nn.Module` in eval mode, an object with `forward`, or a callable. It takes tensors, and returns a
+            tensor or a flat sequence of them.
+        target: "clang", "webgpu", or "json" (also "").
+        *inputs: Example inputs. They fix the program's shapes and dtypes.
+
+    Returns:
+        `(program, input_sizes, output_sizes, state)`. `program` is the source text. The sizes map `input0`, ... and
+        `output0`, ... to bytes. `state` is a copy of the weights, ready for safetensors.
+
+    Raises:
+        ExportError: The target is unknown, or the model cannot be traced or uses an operator or a dtype that the
+            target lacks. The message lists every obstacle and its module.
+
+    Example:
+        >>> program, input_sizes, output_sizes, state = export_model(nn.Linear(8, 2), "clang", torch.randn(1, 8))
+        >>> input_sizes, output_sizes, sorted(state)
+        ({'input0': 32}, {'output0': 8}, ['bias', 'weight'])
     """
     chosen = find_target(target)
     program = lower(Flat(model), inputs, chosen.name, chosen.dtypes, prefix="model.")
@@ -34,7 +49,7 @@ def export_model(
 
 
 def lower_case(model: nn.Module, inputs: Sequence[Tensor], target: Target) -> Program:
-    """Lower what a case hands to a back end: a wrapper whose child `model` is the user's, and so gives the names."""
+    """Lower the module that a case hands to a back end. Weights keep the names that they have in its child `model`."""
     wraps = [name for name, _ in model.named_children()] == ["model"]
     return lower(Flat(model), inputs, target.name, target.dtypes, prefix="model.model." if wraps else "model.")
 

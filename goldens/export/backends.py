@@ -1,4 +1,8 @@
-"""The runtimes that a case can be held to. Each has a `name` and `run(model, inputs)`, and needs nothing else."""
+"""The runtimes that a case can be held to.
+
+A back end is any object with a `name` and `run(model, inputs)`. `model` is an fp32 CPU module in eval mode, `inputs`
+are its positional tensors, and `run` returns the outputs as CPU tensors.
+"""
 
 import io
 import os
@@ -24,11 +28,24 @@ from goldens.export.trace import example_inputs, quiet_torch, summary, trace
 
 
 class TorchExport:
-    """torch.export's program, saved and loaded again."""
+    """A back end that runs the program of `torch.export`, after saving it and loading it again.
+
+    Example:
+        >>> class Net(goldens.GoldenCase, backends=[TorchExport()]):
+        ...     def model(self):
+        ...         return nn.Linear(8, 2)
+        ...     def inputs(self):
+        ...         return torch.randn(4, 8)
+    """
 
     name = "torch_export"
 
     def run(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Export `model`, run it on the positional tensors `inputs`, and return its outputs.
+
+        Raises:
+            ExportError: The model cannot be traced, saved, loaded or run.
+        """
         exported = trace(model, inputs, decompose=False)
         archive = io.BytesIO()
         try:
@@ -41,11 +58,27 @@ class TorchExport:
 
 
 class OnnxRuntime:
-    """torch.onnx's model, run by ONNX Runtime on the CPU."""
+    """A back end that converts the model with `torch.onnx`, and runs it in ONNX Runtime on the CPU.
+
+    Its test skips unless `onnx`, `onnxscript` and `onnxruntime` are installed.
+
+    Example:
+        >>> class Net(goldens.GoldenCase, backends=[OnnxRuntime()]):
+        ...     def model(self):
+        ...         return nn.Linear(8, 2)
+        ...     def inputs(self):
+        ...         return torch.randn(4, 8)
+    """
 
     name = "onnx"
 
     def run(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Export `model`, run it on the positional tensors `inputs`, and return its outputs.
+
+        Raises:
+            Unavailable: One of the ONNX packages is not installed.
+            ExportError: The model cannot be converted or run.
+        """
         packages = ("onnx", "onnxscript", "onnxruntime")
         *_, runtime = (optional_module(name, " ".join(packages)) for name in packages)
         exported = trace(model, inputs, decompose=False)
@@ -68,7 +101,20 @@ class OnnxRuntime:
 
 
 class C:
-    """The "clang" target, built by $CC (else cc, gcc or clang) with `flags`, and run as a process of its own."""
+    """A back end that exports the model to C, compiles it, and runs it as a process of its own.
+
+    The compiler is `$CC`, else `cc`, `gcc` or `clang`. Its test skips if there is none.
+
+    Args:
+        flags: The compiler's options, as one string or as a list.
+
+    Example:
+        >>> class Net(goldens.GoldenCase, backends=[C("-O3 -march=native")]):
+        ...     def model(self):
+        ...         return nn.Linear(8, 2)
+        ...     def inputs(self):
+        ...         return torch.randn(4, 8)
+    """
 
     name = "c"
 
@@ -76,6 +122,12 @@ class C:
         self.flags = shlex.split(flags) if isinstance(flags, str) else list(flags)
 
     def run(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Export `model`, run it on the positional tensors `inputs`, and return its outputs.
+
+        Raises:
+            Unavailable: There is no C compiler.
+            ExportError: The model cannot be exported or compiled, or the program fails.
+        """
         compiler = find_compiler()
         program = lower_case(model, inputs, TARGETS["clang"])
         with tempfile.TemporaryDirectory() as name:
@@ -90,11 +142,27 @@ class C:
 
 
 class WebGPU:
-    """The "webgpu" target's module, run by Node with the npm package `webgpu`."""
+    """A back end that exports the model to a WebGPU module, and runs it under Node.
+
+    Its test skips without `safetensors`, Node, the npm package `webgpu`, and a GPU or a software driver.
+
+    Example:
+        >>> class Net(goldens.GoldenCase, backends=[WebGPU()]):
+        ...     def model(self):
+        ...         return nn.Linear(8, 2)
+        ...     def inputs(self):
+        ...         return torch.randn(4, 8)
+    """
 
     name = "webgpu"
 
     def run(self, model: nn.Module, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Export `model`, run it on the positional tensors `inputs`, and return its outputs.
+
+        Raises:
+            Unavailable: safetensors, Node, its package or a device is missing.
+            ExportError: The model cannot be exported, or the program fails.
+        """
         node = find_node()
         program = lower_case(model, inputs, TARGETS["webgpu"])
         arrays = [{"bool": "Int8", "int64": "BigInt64"}.get(v.dtype, v.dtype.title()) + "Array" for v in program.inputs]
@@ -135,7 +203,7 @@ def _check(what: str, process: subprocess.CompletedProcess[str]) -> None:
 
 
 def _main_source(program: Program) -> str:
-    """A main() that moves each tensor between its array and the file of the same name."""
+    """Return a C main() that reads each input from the file of its name, runs the net, and writes each output."""
     buffers = [view.buffer for view in program.inputs + program.outputs]
     arrays = "".join(f"static {c_type(each.dtype)} {each.name}[{max(each.count, 1)}];\n" for each in buffers)
     moves = [

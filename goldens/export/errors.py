@@ -4,7 +4,15 @@ from goldens.base.errors import GoldenError
 
 
 class ExportError(GoldenError):
-    """The model cannot be exported to this target, or the exported program failed."""
+    """The model cannot be exported to this target, or the exported program failed. It is a `GoldenError`.
+
+    Example:
+        >>> try:
+        ...     export_model(lambda x: x.sort().values, "clang", torch.randn(4))
+        ... except ExportError as error:
+        ...     print(str(error).splitlines()[0])
+        Cannot export this model to clang:
+    """
 
 
 class UnsupportedUse(Exception):

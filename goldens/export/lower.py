@@ -23,7 +23,7 @@ _EVAL_ADVICE = "If the model is in training mode, call model.eval() first."
 
 
 def lower(module: nn.Module, inputs: Sequence[Tensor], target: str, dtypes: Collection[str], prefix: str) -> Program:
-    """`prefix` is what wrappers put before the names of the user's modules and weights."""
+    """Trace and lower a model. `prefix` is what wrappers put before the names of the user's modules and weights."""
     module, real_names = with_plain_names(module)
 
     def weight_name(traced: str) -> str:
@@ -141,7 +141,7 @@ class _Lowering:
             self.values[node] = views if isinstance(node.meta.get("val"), (tuple, list)) else views[0]
 
     def _apply(self, node: Node) -> list[Any]:
-        """The node's results. After a problem they are stand-ins, so that the search for more can go on."""
+        """Return the node's results. If it cannot be lowered, return placeholders, so later obstacles are found too."""
         name, owner = str(node.target), self._owner(node)
         results = [_like(value) if isinstance(value, Tensor) else None for value in _examples(node)]
         given = {dtype_name(v.dtype) for n in node.all_input_nodes for v in _examples(n) if isinstance(v, Tensor)}
@@ -193,7 +193,7 @@ class _Lowering:
 
 
 def _verified(node: Node, lowered: list[View], expected: list[Any]) -> list[View]:
-    """A rule may leave out trailing results, but what the graph reads must be as torch describes it."""
+    """Check that each result that the graph reads is as torch describes it. A rule may omit trailing results."""
     several = isinstance(node.meta["val"], (tuple, list))
     used: list[Any] = [user.args[1] for user in node.users if user.users] if several else [0]
     for number in used:

@@ -21,7 +21,7 @@ def plan_scratch(kernels: list[Kernel]) -> list[Buffer]:
         output = kernel.output
         if output.name:
             continue
-        # One dtype a buffer keeps C's aliasing rules. A kernel never writes where it reads, as WebGPU demands.
+        # C's aliasing rules need one dtype for each buffer. WebGPU forbids a kernel to write where it reads.
         free = [slot for slot, end in busy_until.items() if end < step and slot.dtype == output.dtype]
         if free:
             slot = min(free, key=lambda slot: (slot.count < output.count, abs(slot.count - output.count)))

@@ -59,7 +59,7 @@ class View:
         return self.buffer.dtype
 
     def meta(self) -> torch.Tensor:
-        """A tensor with this layout and no data, on which torch does the arithmetic of views."""
+        """Return a tensor with this layout and no data, so that torch can work out a view's shape and strides."""
         storage = torch.empty(max(self.buffer.count, 1), dtype=getattr(torch, self.dtype), device="meta")
         return storage.as_strided(self.shape, self.strides, self.offset)
 
@@ -137,7 +137,7 @@ class Program:
     inputs: list[View]
     outputs: list[View]
     weights: list[Buffer]
-    # Shared by the intermediates, which bear the name of the one that they live in.
+    # Memory that the intermediates share. Each intermediate has the name of the scratch buffer that holds it.
     scratch: list[Buffer]
     kernels: list[Kernel]
     state: dict[str, torch.Tensor]

@@ -95,7 +95,7 @@ def quiet_torch() -> Iterator[None]:
 
 
 def example_inputs(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Dense copies: torch.export takes a tensor that is passed twice for one input, and models write to theirs."""
+    """Return dense copies, since torch.export merges a tensor that is passed twice, and a model may write to one."""
     for number, value in enumerate(inputs):
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             kind = value.layout if isinstance(value, Tensor) else type(value).__name__

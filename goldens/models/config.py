@@ -11,7 +11,32 @@ from goldens.models.flat_yaml import read_settings
 
 @dataclass(frozen=True)
 class GPTConfig:
-    """The shape of a GPT. `d_qkv` is the width of one head."""
+    """The shape of a `GPT`. Every field is required.
+
+    Args:
+        vocab_size: The number of token ids.
+        seq_len: The length of the longest input.
+        d_model: The width of the residual stream.
+        d_ffn: The width inside each SwiGLU layer.
+        d_qkv: The width of one attention head.
+        n_heads: The number of heads in a block.
+        n_layers: The number of blocks.
+        attn_dropout: The dropout probability of the attention weights.
+        dropout: The dropout probability after the embeddings, attention and SwiGLU.
+        tie_weights: Whether the head shares the token embedding's matrix.
+
+    Raises:
+        TypeError: A field has the wrong type.
+        ValueError: A size is below 1, or a probability is outside 0 to 1.
+
+    Example:
+        >>> config = GPTConfig(
+        ...     vocab_size=256, seq_len=16, d_model=32, d_ffn=48, d_qkv=8, n_heads=4, n_layers=2,
+        ...     attn_dropout=0.0, dropout=0.1, tie_weights=False,
+        ... )
+        >>> config.n_heads * config.d_qkv
+        32
+    """
 
     vocab_size: int
     seq_len: int
@@ -31,7 +56,20 @@ class GPTConfig:
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "GPTConfig":
-        """Read a file that sets every field once. Any fault in it is a ValueError that names the file."""
+        """Read a config from a YAML file that has one `key: value` line for each field.
+
+        Args:
+            path: A file of at most 65,536 characters, in UTF-8, UTF-16 or UTF-32.
+
+        Raises:
+            OSError: The file cannot be opened.
+            ValueError: The file is not valid YAML, a key is unknown, missing or repeated, or a value is not valid.
+                The message names the file.
+
+        Example:
+            >>> GPTConfig.from_yaml("data/configs/tiny.yaml").n_layers
+            2
+        """
         settings = read_settings(Path(path), get_type_hints(cls))
         try:
             return cls(**settings)

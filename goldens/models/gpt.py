@@ -62,7 +62,18 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """Pre-norm blocks of causal attention and SwiGLU over token and position embeddings."""
+    """A decoder-only transformer: token and position embeddings, then pre-norm blocks of attention and SwiGLU.
+
+    Args:
+        config: The model's shape. It is kept as `model.config`.
+
+    Example:
+        >>> model = GPT(GPTConfig.from_yaml("data/configs/tiny.yaml"))
+        >>> tokens = torch.randint(0, 256, (2, 16))
+        >>> model(tokens).shape
+        torch.Size([2, 16, 256])
+        >>> loss = model(tokens[:, :-1], targets=tokens[:, 1:])
+    """
 
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
@@ -80,7 +91,19 @@ class GPT(nn.Module):
             self.head.weight = self.token_embedding.weight
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
-        """Return logits `[batch, length, vocab_size]`, or with `targets` the mean cross-entropy."""
+        """Return the logits or, given `targets`, their mean cross-entropy.
+
+        Args:
+            tokens: Token ids, `[batch, length]`.
+            targets: The id to predict at each position, in the same shape. They are not shifted. Positions that hold
+                -100 are left out of the loss.
+
+        Returns:
+            Logits `[batch, length, vocab_size]`, or a scalar loss. An fp16 or bf16 model returns its loss in fp32.
+
+        Raises:
+            ValueError: `tokens` is not 2-D or is longer than `seq_len`, or `targets` has another shape.
+        """
         self._check_shapes(tokens, targets)
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         x = self.dropout(self.token_embedding(tokens) + self.position_embedding(positions))

@@ -17,7 +17,7 @@ _CPU_HALF_MATMUL = cpu_half_matmul_dtypes()
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:
-    """The dtype to multiply in: fp32 where torch's half-precision matmul would be a slow fallback."""
+    """Return the dtype to multiply in: fp32 where torch's half-precision matmul is a slow fallback, else `x`'s."""
     if x.device.type != "cpu" or x.dtype not in (torch.float16, torch.bfloat16):
         return x.dtype
     # torch.compile cannot trace the oneDNN switch.
@@ -57,7 +57,7 @@ def _through_activation(grad: Tensor, output: Tensor, activation: str, overwrite
 
 
 class _Stack(torch.autograd.Function):
-    """Takes the activation's name, the layer count, the input, every weight, and then every bias or none."""
+    """All layers as one node. Its arguments are the activation, the layer count, the input, the weights and biases."""
 
     @staticmethod
     def forward(ctx: Any, activation: str, layers: int, x: Tensor, *parameters: Tensor) -> Tensor:
@@ -100,7 +100,24 @@ class _Stack(torch.autograd.Function):
 
 
 class MLP(nn.Module):
-    """Linear layers of the given widths. The activation follows every layer, the last included."""
+    """A stack of linear layers that runs as one autograd node. The interface follows apex's.
+
+    It has no second derivative, and does not work under `torch.func` transforms.
+
+    Args:
+        mlp_sizes: The input's width, and then each layer's.
+        bias: Whether the layers have biases.
+        activation: "relu", "sigmoid" or "none". It follows every layer, the last included.
+
+    Raises:
+        TypeError: `activation` is unknown, or a size is not a whole number.
+        ValueError: There are fewer than two sizes, or one is below 1.
+
+    Example:
+        >>> mlp = MLP([8, 32, 4], activation="sigmoid")
+        >>> mlp(torch.randn(5, 8)).shape
+        torch.Size([5, 4])
+    """
 
     def __init__(self, mlp_sizes: Sequence[int], bias: bool = True, activation: str = "relu") -> None:
         super().__init__()
@@ -123,19 +140,34 @@ class MLP(nn.Module):
     # Looked up on each use: a stored list would go stale when a parameter is replaced.
     @property
     def weights(self) -> tuple[Tensor, ...]:
+        """The parameters `weight_0`, `weight_1` and so on, each `[out, in]`."""
         return tuple(getattr(self, f"weight_{index}") for index in range(self.num_layers))
 
     @property
     def biases(self) -> tuple[Tensor, ...]:
+        """The parameters `bias_0`, `bias_1` and so on, or none with `bias=False`."""
         return tuple(getattr(self, f"bias_{index}") for index in range(self.num_layers)) if self.bias else ()
 
     def reset_parameters(self) -> None:
+        """Draw normal weights with variance 2 / (in + out), and normal biases with variance 1 / out."""
         for weight in self.weights:
             nn.init.normal_(weight, std=math.sqrt(2 / sum(weight.shape)))
         for bias in self.biases:
             nn.init.normal_(bias, std=math.sqrt(1 / len(bias)))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Apply every layer.
+
+        Args:
+            x: A tensor `[..., mlp_sizes[0]]` with any strides.
+
+        Returns:
+            A tensor `[..., mlp_sizes[-1]]`.
+
+        Raises:
+            TypeError: `x` and the weights differ in dtype, outside autocast.
+            ValueError: The last dimension of `x` is not `mlp_sizes[0]`.
+        """
         width = self.mlp_sizes[0]
         if x.dim() == 0 or x.shape[-1] != width:
             raise ValueError(f"the input's last dimension must be {width}, but its shape is {list(x.shape)}")

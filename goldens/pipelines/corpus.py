@@ -36,11 +36,31 @@ def get_dataloader(
     epochs: int | None = None,
     num_workers: int = 0,
 ) -> "TextLoader":
-    """Return a loader of int64 `X, Y`, each `[bsz, seq_len]`, with `Y` one token ahead of `X`.
+    """Return a loader of next-token batches, streamed from text files in bounded memory.
 
-    `files` are read as one text, in bounded memory; the default is a short packaged text. `tokenizer` maps a string
-    to token ids; the default gives UTF-8 bytes. The loader is endless unless `epochs` is given, and then its last
-    batch may be smaller. The batches are the same on every machine and for any `num_workers`.
+    Args:
+        seq_len: The number of tokens in a row.
+        bsz: The number of rows in a batch.
+        files: A path or several, read as one text. The default is a short packaged story.
+        tokenizer: A function from a string to token ids, or a Hugging Face tokenizer. The default gives UTF-8 bytes.
+            It is called on pieces of up to 65,536 characters, so turn off special tokens that it would add to each.
+        seed: Chooses the shuffled order, which is the same on every machine and torch version.
+        shuffle: Whether to shuffle the files, and the rows within a buffer of about a million tokens.
+        epochs: How many passes to make. With None the loader is endless. Otherwise its last batch may be smaller.
+        num_workers: The number of background processes. It does not change the batches.
+
+    Returns:
+        A `DataLoader` of int64 `X, Y`, each `[bsz, seq_len]`, with `Y` one token ahead. `next(loader)` works too.
+
+    Raises:
+        OSError: A file cannot be opened.
+        ValueError: A number is out of range, a file is empty or is not text, or the text is shorter than one row.
+        TypeError: `tokenizer` is not callable, or does not return a flat sequence of integers.
+
+    Example:
+        >>> x, y = next(get_dataloader(seq_len=16, bsz=4))
+        >>> x.shape, torch.equal(x[:, 1:], y[:, :-1])
+        (torch.Size([4, 16]), True)
     """
     require_integers(1, seq_len=seq_len, bsz=bsz, epochs=1 if epochs is None else epochs)
     require_integers(0, seed=seed, num_workers=num_workers)

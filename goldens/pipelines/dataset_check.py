@@ -9,9 +9,9 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from goldens.pipelines.faults import PipelineFault, describe_error, enabled_checks, require_integers
-from goldens.pipelines.probe import Origin, Probe
 from goldens.pipelines.reading import Reader, declared_length, is_map_style
 from goldens.pipelines.samples import Trait, digest, find_nan, is_distinctive, traits
+from goldens.pipelines.watched_loader import Origin, WatchedLoader
 from goldens.pipelines.worker_check import WorkerEvidence
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,20 @@ _PATIENCE = 64
 
 @dataclass(frozen=True)
 class DatasetReport:
-    """What `test_dataset` read. For a loader, a sample is a batch."""
+    """What `test_dataset` read. For a loader, a sample is a batch.
+
+    Attributes:
+        samples: How many of the requested samples were checked.
+        extra_samples: How many more were read to rule out a fault.
+        errors: How many samples raised. It is 0 unless "error" was allowed.
+        finished: Whether the data ended.
+        seconds: How long each of the requested samples took to arrive.
+
+    Example:
+        >>> report = test_dataset([1.0, 2.0])
+        >>> report.samples, report.finished
+        (2, True)
+    """
 
     samples: int
     extra_samples: int
@@ -47,19 +60,41 @@ def test_dataset(
     *,
     allow: str | Iterable[str] = (),
 ) -> DatasetReport:
-    """Check the first `max_samples` samples of a dataset, or batches of a loader; all of them for None.
+    """Read the start of a dataset or a loader, and fail on anything that would spoil training.
 
-    Calls `callback` on each. Raises an `AssertionError` that names the sample and the cause, unless `allow` names
-    that check: empty, error, nan, keys, dtypes, repeated_batch, repeated_stream, shared_generator or length.
+    The checks are "empty", "error" (a sample raises), "nan", "keys" and "dtypes" (they vary between samples),
+    "repeated_batch", "repeated_stream" and "shared_generator" (workers repeat each other), and "length" (`len()`
+    disagrees with a finished iteration). No worker process is left running.
+
+    Args:
+        ds: A map-style dataset, any iterable, or a `DataLoader`.
+        max_samples: How many samples to check, or batches for a loader. None reads everything.
+        log_interval: Every so many samples, log one's time to the `goldens.pipelines` logger.
+        callback: A function to call on each of those samples.
+        allow: The names of checks to turn off.
+
+    Returns:
+        A `DatasetReport`.
+
+    Raises:
+        AssertionError: A check failed. The message names the sample and the cause.
+        ValueError: A number is out of range, or `allow` names an unknown check.
+        TypeError: `ds` can be neither indexed nor iterated.
+
+    Example:
+        >>> test_dataset([{"x": 1.0}, {"x": float("nan")}])
+        Traceback (most recent call last):
+        goldens.pipelines.faults.PipelineFault: Found NaN in sample 1, at ['x'].
+        If this is intended, pass allow=["nan"].
     """
     require_integers(1, max_samples=1 if max_samples is None else max_samples, log_interval=log_interval)
     checks = enabled_checks(CHECKS, allow)
     # A subclass with its own __iter__ must be read as it is, so its workers need a pass of their own.
     plain_loader = isinstance(ds, DataLoader) and type(ds).__iter__ is DataLoader.__iter__
-    run = _Pass(ds, checks, Probe(ds) if plain_loader else None)
+    run = _Pass(ds, checks, WatchedLoader(ds) if plain_loader else None)
     report = run.check(max_samples, log_interval, callback)
     if isinstance(ds, DataLoader) and not plain_loader and ds.num_workers > 1:
-        _Pass(ds, checks.intersection(_WORKER_CHECKS), Probe(ds)).check(0, log_interval, None)
+        _Pass(ds, checks.intersection(_WORKER_CHECKS), WatchedLoader(ds)).check(0, log_interval, None)
     logger.info("%s", report)
     return report
 
@@ -69,14 +104,16 @@ test_dataset.__test__ = False  # type: ignore[attr-defined]
 
 
 class _Pass:
-    def __init__(self, source: Any, checks: frozenset[str], probe: Probe | None) -> None:
-        self.source, self.checks, self.probe = source, checks, probe
+    """One pass over a dataset or a loader, and what it has seen so far."""
+
+    def __init__(self, source: Any, checks: frozenset[str], watched: WatchedLoader | None) -> None:
+        self.source, self.checks, self.watched = source, checks, watched
         self.is_loader = isinstance(source, DataLoader)
         self.loads_stream = self.is_loader and isinstance(source.dataset, IterableDataset)
         self.length = declared_length(source)
         # A loader over a stream declares two lengths: its own in batches, and the stream's in samples.
-        self.stream_length = declared_length(source.dataset) if self.loads_stream and probe else None
-        watch = probe is not None and source.num_workers > 1 and not checks.isdisjoint(_WORKER_CHECKS)
+        self.stream_length = declared_length(source.dataset) if self.loads_stream and watched else None
+        watch = watched is not None and source.num_workers > 1 and not checks.isdisjoint(_WORKER_CHECKS)
         self.workers = WorkerEvidence(source) if watch else None
         self.first_traits: dict[tuple[bool, str, str], tuple[str, str]] = {}
         self.position = self.counted = self.errors = 0
@@ -86,7 +123,7 @@ class _Pass:
 
     def check(self, count: int | None, log_interval: int, callback: Callable[[Any], object] | None) -> DatasetReport:
         seconds: list[float] = []
-        with Reader(self.probe.loader if self.probe else self.source) as reader:
+        with Reader(self.watched.loader if self.watched else self.source) as reader:
             while not self.finished and (count is None or self.position < count):
                 for sample, elapsed in self._read(reader):
                     if len(seconds) % log_interval == 0:
@@ -115,6 +152,7 @@ class _Pass:
         return any(declared is not None and read >= declared for declared, read in counts)
 
     def _in_doubt(self) -> bool:
+        """Say whether more samples are needed to judge the workers, or a run of equal batches."""
         if self.workers is not None and not self.workers.is_enough():
             return True
         return self.watch_repeats and self.repeats < _PATIENCE and (self.repeats > 1 or self.repeats == self.position)
@@ -134,7 +172,7 @@ class _Pass:
             self.errors += 1
             return []
         elapsed = time.perf_counter() - start
-        sample, origin = sample if self.probe else (sample, Origin(1))
+        sample, origin = sample if self.watched else (sample, Origin(1))
         self._inspect(sample, origin)
         self.position += 1
         self.counted += origin.size
@@ -175,8 +213,8 @@ class _Pass:
             )
 
     def _repeats_are_in_the_data(self) -> bool:
-        """Whether one batch is the whole dataset, or the sampler is crossing a run of equal samples."""
-        length = declared_length(self.source.dataset) if self.probe and not self.loads_stream else None
+        """Say whether equal batches are harmless: one batch is the whole dataset, or only some samples are equal."""
+        length = declared_length(self.source.dataset) if self.watched and not self.loads_stream else None
         if not length:
             return False
         batches = [repr(self._indices(n)) for n in range(self.position - self.repeats, self.position)]
@@ -214,7 +252,7 @@ class _Pass:
         return f"The {'loader' if self.is_loader else 'dataset'} is empty: it yielded nothing."
 
     def _explain(self, error: Exception) -> str:
-        """Word an error. A loader's samples are read again one by one, to find the index."""
+        """Describe an error. A loader's samples are read again one by one, to find the one that raised."""
         name = self._name(self.position)
         for index in self._indices(self.position):
             try:
@@ -232,13 +270,13 @@ class _Pass:
         return text
 
     def _indices(self, position: int) -> list[Any]:
-        return self.probe.indices[position] if self.probe and position < len(self.probe.indices) else []
+        return self.watched.indices[position] if self.watched and position < len(self.watched.indices) else []
 
     def _name(self, position: int) -> str:
         if not self.is_loader:
             return f"sample {position}"
         indices = self._indices(position)
-        if self.loads_stream and self.probe and self.source.num_workers <= 1:
+        if self.loads_stream and self.watched and self.source.num_workers <= 1:
             size = self.source.batch_size or 1
             indices = list(range(position * size, (position + 1) * size))
         listed = ", ".join(map(str, indices[:8])) + (", ..." if len(indices) > 8 else "")

@@ -22,7 +22,26 @@ _CLOSE_SECONDS = 5
 
 
 class ReinforcementLearningTask(Task):
-    """A task that collects its own data by acting in an environment."""
+    """A task that collects its own data by acting in a Gymnasium environment. It needs the `rl` extra.
+
+    Define `get_environment`, `get_actions`, `run_model` and `compute_loss`. A batch is a dict of observation, action,
+    reward, next_observation, terminated and truncated, each `[batch, clip_size, ...]`.
+
+    Args:
+        config: The task's settings. The default is `TaskConfig()`.
+
+    Example:
+        >>> class CartPole(ReinforcementLearningTask):
+        ...     def get_environment(self):
+        ...         return gymnasium.make("CartPole-v1")
+        ...     def get_actions(self, model, states, optimal):
+        ...         logits = model(torch.as_tensor(states))
+        ...         return logits.argmax(-1) if optimal else torch.distributions.Categorical(logits=logits).sample()
+        ...     def run_model(self, model, batch, state):
+        ...         return model(batch["observation"]).log_softmax(-1)
+        ...     def compute_loss(self, model, batch, state, output):
+        ...         return -output.gather(-1, batch["action"][..., None])[..., 0] * batch["reward"]
+    """
 
     @abc.abstractmethod
     def get_environment(self) -> Any:
@@ -30,13 +49,24 @@ class ReinforcementLearningTask(Task):
 
     @abc.abstractmethod
     def get_actions(self, model: Any, states: Any, optimal: bool) -> Any:
-        """Return one action for each environment, given their observations as a NumPy batch.
+        """Return one action for each environment, as a list, an array or a tensor.
 
-        `optimal` asks for the best action in place of a sampled one.
+        Args:
+            model: The policy.
+            states: The environments' observations, as a NumPy batch.
+            optimal: Whether to take the best action in place of a sampled one.
         """
 
     def get_worker_pool(self, force_sync: bool = False) -> Any:
-        """Return a Gymnasium vector environment, which the caller closes. `force_sync` keeps it in this process."""
+        """Return a Gymnasium vector environment of `config.environment.num_workers` copies. The caller closes it.
+
+        Args:
+            force_sync: Whether to keep every environment in this process.
+
+        Raises:
+            ImportError: Gymnasium is not installed.
+            ValueError: The number of workers is negative.
+        """
         vector = _gymnasium().vector
         workers = self.config.environment.num_workers
         workers = DEFAULT_WORKERS if workers is None else workers
@@ -47,18 +77,35 @@ class ReinforcementLearningTask(Task):
     def collect_samples(
         self, model: Any, worker_pool: Any, total_samples: int, *, optimal: bool = False, seed: int | None = None
     ) -> list[Trajectory]:
-        """Reset the pool and take `total_samples` steps in all, without gradients.
+        """Reset the pool, and act in it without gradients.
 
-        A trajectory lists one episode's steps, and may be cut short by the end of collection. A step is a dict of
-        observation, action, reward, next_observation, terminated and truncated. `seed` seeds the environments and,
-        during the call, the global generators of Python, NumPy and torch.
+        Args:
+            model: The policy, which is passed to `get_actions`.
+            worker_pool: A vector environment, in any autoreset mode.
+            total_samples: How many steps to take, over all environments.
+            optimal: Passed to `get_actions`.
+            seed: Seeds the environments and, during the call, the global generators of Python, NumPy and torch.
+
+        Returns:
+            Trajectories. Each lists one episode's steps, and may be cut short by the end of collection. A step is a
+            dict of observation, action, reward, next_observation, terminated and truncated.
+
+        Raises:
+            ValueError: `total_samples` is below 1, or `get_actions` does not return one action for each environment.
         """
         require_integers(1, total_samples=total_samples)
         with torch.no_grad(), contextlib.nullcontext() if seed is None else _seeded(seed):
             return self._collect(model, worker_pool, total_samples, optimal, seed)
 
     def build_rl_dataset(self, samples: Sequence[Trajectory]) -> Dataset:
-        """Cut clips of `config.environment.clip_size` steps. A clip is a step's dict, stacked along time."""
+        """Return a dataset of clips of `config.environment.clip_size` steps. A clip never crosses episodes.
+
+        Args:
+            samples: The trajectories from `collect_samples`. A clip has a step's keys, with values stacked along time.
+
+        Raises:
+            ValueError: No trajectory is as long as one clip, or the clips' size or stride is below 1.
+        """
         return _Clips(samples, self.config.environment.clip_size, self.config.environment.clip_stride)
 
     def _collect(self, model: Any, pool: Any, total: int, optimal: bool, seed: int | None) -> list[Trajectory]:

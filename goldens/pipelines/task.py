@@ -20,7 +20,21 @@ DEFAULT_WORKERS = 2
 
 @dataclass
 class State:
-    """How far training has come."""
+    """How far training has come. A task's `run_model` and `compute_loss` receive it.
+
+    Attributes:
+        num_epochs: Finished passes over the training data.
+        num_steps: Finished training batches.
+        num_samples: The samples in those batches.
+        num_valid_steps: Finished validation batches.
+        num_test_steps: Finished test batches.
+        phase: "train", "valid" or "test".
+
+    Example:
+        >>> state = State.init_state()
+        >>> state.num_steps, state.training
+        (0, True)
+    """
 
     num_epochs: int = 0
     num_steps: int = 0
@@ -31,16 +45,29 @@ class State:
 
     @classmethod
     def init_state(cls) -> "State":
+        """Return the state before any training, with every counter at zero."""
         return cls()
 
     @property
     def training(self) -> bool:
+        """Whether `phase` is "train"."""
         return self.phase == "train"
 
 
 @dataclass(slots=True)
 class DataLoaderConfig:
-    """One phase's loader. None means unset; `shuffle` is then on for training only."""
+    """How a task batches one phase's data.
+
+    Args:
+        batch_size: Samples in a batch. If it is None, `test_task` sets its `default_batch_size` for training, and 1
+            for the other phases.
+        num_workers: Background processes. None means 2.
+        shuffle: Whether to shuffle a map-style dataset. None means only for training.
+        drop_last: Whether to drop an incomplete last batch.
+
+    Example:
+        >>> config = TaskConfig(train_dl=DataLoaderConfig(batch_size=16, num_workers=0))
+    """
 
     batch_size: int | None = None
     num_workers: int | None = None
@@ -50,7 +77,17 @@ class DataLoaderConfig:
 
 @dataclass(slots=True)
 class EnvironmentConfig:
-    """How a reinforcement-learning task collects. With 0 workers, one environment runs in this process."""
+    """How a reinforcement-learning task collects its data.
+
+    Args:
+        num_workers: Environments, each in a process of its own. None means 2. With 0, one runs in this process.
+        total_samples: Steps to take, over all environments.
+        clip_size: Consecutive steps in one training sample.
+        clip_stride: Steps from the start of one clip to the start of the next.
+
+    Example:
+        >>> config = TaskConfig(environment=EnvironmentConfig(total_samples=96, clip_size=4))
+    """
 
     num_workers: int | None = None
     total_samples: int = 64
@@ -60,6 +97,20 @@ class EnvironmentConfig:
 
 @dataclass(slots=True)
 class TaskConfig:
+    """A task's settings, which it keeps as `task.config`.
+
+    Args:
+        train_dl: How to batch the training data.
+        valid_dl: How to batch the validation data.
+        test_dl: How to batch the test data.
+        environment: How a reinforcement-learning task collects.
+        seed: Chooses the batches' order, which is the same on every machine, and seeds collection.
+
+    Example:
+        >>> config = TaskConfig(seed=1)
+        >>> config.train_dl.batch_size = 16
+    """
+
     train_dl: DataLoaderConfig = field(default_factory=DataLoaderConfig)
     valid_dl: DataLoaderConfig = field(default_factory=DataLoaderConfig)
     test_dl: DataLoaderConfig = field(default_factory=DataLoaderConfig)
@@ -97,14 +148,37 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def run_model(self, model: Any, batch: Any, state: State) -> Any:
-        """Return the model's output for one batch."""
+        """Return the model's output for one batch. Every task defines this.
+
+        Args:
+            model: The model under test.
+            batch: One batch of the loader, on the model's device.
+            state: How far training has come.
+        """
 
     @abc.abstractmethod
     def compute_loss(self, model: Any, batch: Any, state: State, output: Any) -> Loss:
-        """Return a tensor, or a dict of named tensors."""
+        """Return the loss, as a tensor or a dict of named tensors. Every task defines this.
+
+        The sum of each tensor's mean is what gets differentiated.
+
+        Args:
+            model: The model under test.
+            batch: The batch that `run_model` received.
+            state: How far training has come.
+            output: What `run_model` returned.
+        """
 
     def get_dataloader(self, dataset: Any, phase: Phase) -> DataLoader:
-        """Batch `dataset` as the config says for `phase`, in the same order on every machine."""
+        """Return a loader that batches `dataset` as the config says, in the same order on every machine.
+
+        Args:
+            dataset: A map-style or iterable dataset. A `DataLoader` is returned as it is.
+            phase: "train", "valid" or "test".
+
+        Raises:
+            ValueError: `phase` is unknown, or its batch size is unset or below 1.
+        """
         if phase not in ("train", "valid", "test"):
             raise ValueError(f'phase must be "train", "valid" or "test", not {phase!r}.')
         if isinstance(dataset, DataLoader):
@@ -126,8 +200,26 @@ class Task(abc.ABC):
 
 
 class SupervisedLearningTask(Task):
-    """A task whose batches come from a dataset. Define `collate_fn(samples)` to batch them in your own way."""
+    """A task whose batches come from a dataset.
+
+    Define `get_dataset`, `run_model` and `compute_loss`. Define `collate_fn(samples)` too, to batch in your own way.
+
+    Args:
+        config: The task's settings. The default is `TaskConfig()`.
+
+    Example:
+        >>> class Regression(SupervisedLearningTask):
+        ...     def get_dataset(self, phase):
+        ...         return torch.utils.data.TensorDataset(torch.randn(64, 8), torch.randn(64, 1))
+        ...     def run_model(self, model, batch, state):
+        ...         return model(batch[0])
+        ...     def compute_loss(self, model, batch, state, output):
+        ...         return (output - batch[1]).square()
+        >>> task = Regression(TaskConfig(train_dl=DataLoaderConfig(batch_size=16)))
+        >>> len(task.get_dataloader(task.get_dataset("train"), "train"))
+        4
+    """
 
     @abc.abstractmethod
     def get_dataset(self, phase: Phase) -> Any:
-        """Return a map-style or iterable dataset, or a ready `DataLoader`."""
+        """Return the data of `phase` ("train", "valid" or "test"): a map-style or iterable dataset, or a loader."""

@@ -25,7 +25,17 @@ _END = object()
 
 @dataclass(frozen=True)
 class TaskReport:
-    """What `test_task` ran: each batch's total loss, and the seconds spent in each stage."""
+    """What `test_task` ran. `print(report)` gives all of it in one line.
+
+    Attributes:
+        trainable_parameters: The number of elements in the parameters that require a gradient.
+        losses: Each batch's total loss.
+        seconds: The time spent in each stage, such as "loader", "run_model" and "backward".
+
+    Example:
+        >>> print(TaskReport(trainable_parameters=9, losses=(0.5,), seconds={"loader": 0.25}))
+        1 batches, 9 trainable parameters, last loss 0.5; loader 0.25 s
+    """
 
     trainable_parameters: int
     losses: tuple[float, ...]
@@ -48,11 +58,41 @@ def test_task(
     *,
     allow: str | Iterable[str] = (),
 ) -> TaskReport:
-    """Run `max_samples` training batches forward and backward, on the model's device, without an optimizer step.
+    """Run a few training batches forward and backward, and fail if the model could not learn from them.
 
-    Fills the unset batch sizes and worker counts in `task.config`. Raises an `AssertionError` that names the stage
-    and the cause, unless `allow` names that check: nonfinite_loss, disconnected_loss, missing_gradient or
-    nonfinite_gradient.
+    The checks are "nonfinite_loss", "disconnected_loss", "missing_gradient" and "nonfinite_gradient". No optimiser
+    step is taken, and the model's mode, gradients and running statistics are restored afterwards. Unset batch sizes
+    and worker counts are filled in, in `task.config`.
+
+    Args:
+        task: A `SupervisedLearningTask` or a `ReinforcementLearningTask`.
+        model: The model to run. Batches are moved to its device. With None, a stand-in returns its arguments, no
+            gradient is checked, and a warning says so.
+        max_samples: How many batches to run.
+        log_interval: Every so many batches, log the loss to the `goldens.pipelines` logger.
+        default_batch_size: The training batch size, if the task's config sets none.
+        allow: The names of checks to turn off.
+
+    Returns:
+        A `TaskReport`.
+
+    Raises:
+        AssertionError: A check failed, a stage raised, or there is no data. The message names the stage and the cause.
+        NotImplementedError: `task` is neither kind of task.
+        TypeError: `model` is not a module.
+        ValueError: A number is out of range, or `allow` names an unknown check.
+
+    Example:
+        >>> class Regression(SupervisedLearningTask):
+        ...     def get_dataset(self, phase):
+        ...         return torch.utils.data.TensorDataset(torch.randn(64, 8), torch.randn(64, 1))
+        ...     def run_model(self, model, batch, state):
+        ...         return model(batch[0])
+        ...     def compute_loss(self, model, batch, state, output):
+        ...         return (output - batch[1]).square()
+        >>> report = test_task(Regression(), nn.Linear(8, 1))
+        >>> report.trainable_parameters, len(report.losses)
+        (9, 3)
     """
     require_task(task)
     require_integers(1, max_samples=max_samples, log_interval=log_interval, default_batch_size=default_batch_size)
@@ -204,7 +244,7 @@ class _Run:
 
 @contextlib.contextmanager
 def _training(model: nn.Module) -> Iterator[None]:
-    """Train for a while, then put back the modes, the gradients and the running statistics."""
+    """Put the model in training mode, and afterwards restore its modes, gradients and running statistics."""
     modes = [(module, module.training) for module in model.modules()]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     statistics = [

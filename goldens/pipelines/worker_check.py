@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from goldens.pipelines.faults import PipelineFault
 from goldens.pipelines.generators import GeneratorState, on_one_sequence
-from goldens.pipelines.probe import WATCHED_BATCHES, Origin, Probe
 from goldens.pipelines.reading import Reader
+from goldens.pipelines.watched_loader import WATCHED_BATCHES, Origin, WatchedLoader
 
 # Samples read from each worker of a stream: always, and while the workers have samples in common.
 _FEW_SAMPLES = 32
@@ -93,7 +93,7 @@ class WorkerEvidence:
         if ours != theirs:
             reordered = collections.Counter(ours) == collections.Counter(theirs)
             return finished and reordered and variety >= max(3, count // 2)
-        # Shards of bare labels can be equal too, but then a lone worker would yield something else.
+        # Correct shards of bare labels can be equal by chance. A single worker then yields another sequence.
         return first.distinctive or self._lone_worker(count) == ours
 
     def _lone_worker(self, limit: int, until: Collection[bytes] = ()) -> list[bytes]:
@@ -101,7 +101,7 @@ class WorkerEvidence:
         digests: list[bytes] = []
         missing = set(until)
         # An error this far in belongs to samples that the user did not ask about.
-        with Reader(Probe(self.loader, num_workers=1).loader) as reader, contextlib.suppress(Exception):
+        with Reader(WatchedLoader(self.loader, num_workers=1).loader) as reader, contextlib.suppress(Exception):
             for _, origin in reader:
                 digests += origin.digests
                 missing.difference_update(origin.digests)
@@ -122,7 +122,10 @@ class WorkerEvidence:
         return None
 
     def _spoils_stream(self, first: _Worker, second: _Worker, ours: _States, theirs: _States) -> bool:
-        """Tell drawing after sharding, which repeats the noise, from drawing before it, which needs one seed."""
+        """Say whether a generator that the workers share does harm in a stream.
+
+        Draws after sharding give every shard the same noise, which is a fault. Draws before sharding need one seed.
+        """
         if not len(set(ours)) == len(ours) > 2:  # It draws now and then, as when it shuffles once a pass.
             return False
         early = second.digests[:_FEW_SAMPLES]
@@ -132,10 +135,10 @@ class WorkerEvidence:
         unsharded = self._lone_worker(_MANY_SAMPLES * len(self.workers), until=early)
         if set(early) <= set(unsharded):
             return False
-        # With other randomness in the samples that comparison says nothing, and only drawing in step is proof.
+        # If the samples hold other randomness, that comparison proves nothing. Then only equal states count.
         return ours[1] == theirs[1] or unsharded[:1] == self.workers[0].digests[:1]
 
 
 def _keeps_drawing(states: _States) -> bool:
-    """False for a generator that is unused, used once to build a table, or reset before every sample."""
+    """Say whether a generator advances. One that is unused, used once or reset before every sample does not."""
     return len(set(states[1:] if len(states) > 2 else states)) > 1

@@ -10,7 +10,7 @@ SLACK = 1.1
 
 
 def allowed_ratio(*, stored: float | None = None, limit: float | None = None) -> float:
-    """The largest ratio that passes: the stored one plus 10%, or the declared limit, whichever is less.
+    """Return the largest ratio that passes: the stored one plus 10%, or the declared limit if that is lower.
 
     Pass it to `time_ratio` as `limit`, so that timing goes on until `gate` can decide.
     """
@@ -25,7 +25,7 @@ def allowed_ratio(*, stored: float | None = None, limit: float | None = None) ->
 def gate(
     measured: TimeRatio, *, stored: float | None = None, limit: float | None = None
 ) -> Literal["ok", "slower", "inconclusive"]:
-    """Only an interval that lies wholly on one side of the allowed ratio decides."""
+    """Return "ok" or "slower" if the whole interval lies on one side of the allowed ratio, else "inconclusive"."""
     allowed = allowed_ratio(stored=stored, limit=limit)
     if measured.low > allowed:
         return "slower"

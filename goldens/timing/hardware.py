@@ -12,7 +12,7 @@ from goldens.base.torch_private import cpu_half_matmul_dtypes
 
 
 def hardware_kind(device: str | torch.device) -> str:
-    """A key that is equal on equal machines, and holds no host name or serial number."""
+    """Return a name that is equal on equal machines. It holds no host name or serial number."""
     device = torch.device(device)
     if device.type == "cuda":
         if not torch.cuda.is_available():
@@ -38,7 +38,7 @@ def _cpu_model() -> str:
 
 
 def model_in_cpuinfo(text: str) -> str:
-    """The first processor's name and model numbers. Virtual machines blur the name, and Arm has none."""
+    """Return the first processor's name and model numbers. The name alone is vague in a VM, and absent on Arm."""
     lines = (line.partition(":") for line in text.split("\n\n")[0].splitlines())
     fields = {key.strip(): value.strip() for key, _, value in lines}
     numbers = "-".join(fields[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in fields)

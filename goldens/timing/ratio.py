@@ -27,7 +27,14 @@ _LONGEST_BATCH_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class TimeRatio:
-    """The median of candidate time over baseline time, its 99% confidence interval, and the pairs timed."""
+    """How long a candidate took, relative to a baseline.
+
+    Attributes:
+        ratio: The median of candidate time over baseline time. Below 1, the candidate is faster.
+        low: The lower end of the median's 99% confidence interval.
+        high: The upper end.
+        pairs: How many pairs of samples were timed.
+    """
 
     ratio: float
     low: float
@@ -45,10 +52,31 @@ def time_ratio(
     device: str | torch.device = "cpu",
     limit: float | None = None,
 ) -> TimeRatio:
-    """Time two callables in turns on `device`. A ratio below 1 means that the candidate is faster.
+    """Measure how long one function takes relative to another, by timing them in turns.
 
-    Timing stops once the interval lies on one side of `limit`, or without a limit once it is 2% wide. Otherwise it
-    stops after about ten seconds, but never before 12 pairs. Warm-up calls, and so compilation, do not count.
+    Timing stops once the confidence interval lies on one side of `limit` or, without a limit, once it is 2% wide.
+    Otherwise it stops after about ten seconds or 1,000 pairs, but never before 12 pairs. Warm-up calls, and so
+    compilation, do not count.
+
+    Args:
+        candidate: The function to judge. It takes no arguments.
+        baseline: The function to compare it with.
+        device: The device whose queued work must finish before a clock is read.
+        limit: The ratio that you mean to compare the result with, such as 1.1 for 10% slower.
+
+    Returns:
+        An object with the median `ratio`, its 99% confidence interval `low` to `high`, and the number of `pairs`
+        timed. A ratio below 1 means that the candidate is faster.
+
+    Raises:
+        TypeError: `candidate` or `baseline` is not callable.
+        ValueError: `limit` is not a positive, finite number.
+        Unavailable: `device` is CUDA, and there is none.
+
+    Example:
+        >>> x = torch.randn(128, 128)
+        >>> measured = time_ratio(lambda: x[:4] @ x, lambda: (x @ x)[:4], limit=1.1)
+        >>> assert measured.low <= 1.1, measured  # Fails only if the candidate is surely too slow.
     """
     for name, workload in (("candidate", candidate), ("baseline", baseline)):
         if not callable(workload):
@@ -72,7 +100,7 @@ def ratio_of_timers(
     limit: float | None = None,
     budget_seconds: float = _BUDGET_SECONDS,
 ) -> TimeRatio:
-    """`time_ratio` for workloads that time themselves: each call runs one sample and returns its seconds."""
+    """Do what `time_ratio` does, for workloads that time themselves: each call returns one sample's seconds."""
     _check_limit(limit)
     for _ in range(_WARM_UP_PAIRS):
         candidate()
@@ -80,7 +108,7 @@ def ratio_of_timers(
     ratios: list[float] = []
     spent = 0.0
     while True:
-        # Whichever runs second finds other caches and clocks, so we only ever stop after both orders.
+        # Running second changes a workload's caches and clock speed, so each round times both orders.
         seconds = candidate(), baseline(), baseline(), candidate()
         if not all(0 < sample < math.inf for sample in seconds):
             raise ValueError(f"a sample must take a positive time, but these took {seconds} s. Time more work.")
@@ -95,7 +123,7 @@ def ratio_of_timers(
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
-    """Bounds on the median of any distribution, which hold at every sample size at once.
+    """Return a confidence interval for the median of any distribution. It holds however often it is computed.
 
     Each sample falls below the true median like a fair coin. With k of n below, the odds of "a coin of unknown bias"
     over "a fair coin" are 2^n / ((n + 1) C(n, k)). That is a martingale, so by Ville's inequality it ever reaches
@@ -113,7 +141,7 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
 
 
 def elapsed(workload: Callable[[], object], device: torch.device, calls: int = 1) -> float:
-    """The seconds that `calls` calls take, with the work that they queue on `device`."""
+    """Return the seconds that `calls` calls take, including the work that they queue on `device`."""
     if device.type == "cuda":
         return _elapsed_on_cuda(workload, device, calls)
     synchronize = torch.get_device_module(device).synchronize
@@ -139,7 +167,7 @@ def _elapsed_on_cuda(workload: Callable[[], object], device: torch.device, calls
 
 
 def _calls_per_sample(candidate: Callable[[], object], baseline: Callable[[], object], device: torch.device) -> int:
-    """One count for both: a longer batch runs on warmer caches, which would bias the ratio."""
+    """Return how many calls make one sample. Both workloads share it, since a longer batch has warmer caches."""
     calls = 1
     while True:
         faster, slower = sorted(_best_of_three(workload, device, calls) for workload in (candidate, baseline))
@@ -150,7 +178,7 @@ def _calls_per_sample(candidate: Callable[[], object], baseline: Callable[[], ob
 
 def _best_of_three(workload: Callable[[], object], device: torch.device, calls: int) -> float:
     first = elapsed(workload, device, calls)
-    if first >= _BUDGET_SECONDS / _MIN_PAIRS:  # Too slow to be an interruption, and too dear to repeat.
+    if first >= _BUDGET_SECONDS / _MIN_PAIRS:  # An interruption cannot explain this, and a repeat is costly.
         return first
     return min(first, elapsed(workload, device, calls), elapsed(workload, device, calls))
 

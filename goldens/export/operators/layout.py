@@ -30,7 +30,7 @@ def _empty(step: Step, *_layout: Any, **_options: Any) -> View:
 @rule("arange.start_step")
 def _arange(step: Step, start: float, _end: float, stride: float = 1, **_options: Any) -> View:
     if step.dtype in FLOATS and (start % 1 or stride % 1):
-        # Counting from the element nearest zero avoids a cancellation that torch, in double precision, never sees.
+        # Count from the element nearest zero, to avoid cancellation. torch avoids it by using double precision.
         origin = min(max(round(-start / stride), 0), step.shape[0])
         return step.result(lambda index: (index[0] - origin).to(step.dtype) * stride + (start + origin * stride))
     return step.result(lambda index: index[0].to(step.dtype) * stride + start)

@@ -27,7 +27,7 @@ def packaged(name: str) -> str:
 
 @functools.cache
 def _helpers(file: str) -> dict[str, str]:
-    """A file of helpers has one to a paragraph, after its heading, and each comes before its callers."""
+    """Read a file of helper functions. After its heading, each is one paragraph, and comes before its callers."""
     return {_HELPER_CALL.findall(text)[0]: text.strip() for text in packaged(file).split("\n\n")[1:]}
 
 

@@ -1,4 +1,4 @@
-"""A twin of the user's DataLoader whose batches say where they came from.
+"""A copy of the user's DataLoader that reports, with each batch, which worker and which samples made it.
 
 Only the sampler, `collate_fn` and `worker_init_fn` are wrapped. The dataset stays as it is, because
 `worker_init_fn` reaches it through `get_worker_info()`.
@@ -28,7 +28,7 @@ class Origin:
     generators: list[dict[str, GeneratorState]] = field(default_factory=list)
 
 
-class Probe:
+class WatchedLoader:
     """`loader` yields `(batch, Origin)`. For a map-style dataset, `indices[n]` lists the samples of batch `n`."""
 
     def __init__(self, original: DataLoader, num_workers: int | None = None) -> None:
@@ -86,7 +86,7 @@ class _Watcher:
     def collate(self, fetched: Any) -> tuple[Any, Origin]:
         samples = fetched if self.batched and isinstance(fetched, list | tuple) else [fetched]
         origin = Origin(len(samples))
-        # The default hides differences: it promotes dtypes and drops extra keys. Another may exist to even them out.
+        # The default collation hides varying dtypes and extra keys. A custom one may be meant to even them out.
         if self.collate_fn is default_collate:
             origin.traits = [traits(sample) for sample in samples]
         worker = get_worker_info()
