@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
@@ -9,9 +10,10 @@ import jinja2
 
 from goldens.base.wording import printable
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.judge.outcome import Verdict
 from goldens.report.data import counts
 from goldens.report.plot import large_plot, small_plot, times
-from goldens.spec.lanes import PRECISIONS
+from goldens.spec.lanes import PRECISIONS, Column
 
 K = TypeVar("K")
 
@@ -24,7 +26,7 @@ def render_html(checks: Sequence[Checked]) -> str:
         f"{count} {'could not run' if status == ERROR else status}" for status, count in counts(checks).items() if count
     ]
     labels = dict.fromkeys(check.label for check in checks)
-    lanes = sorted((label for label in labels if label.count(" ") == 1), key=_lane_order)
+    lanes = _lanes(labels)
     page = _template().render(
         title=f"goldens: {', '.join(tally) or 'nothing was checked'}",
         lanes=lanes,
@@ -77,15 +79,19 @@ def _entry(check: Checked) -> object:
     result = check.result
     if check.status == SKIPPED:
         return check.status, check.message
-    if result is not None and result.verdict in ("math", "structure", "setup"):
+    if result is not None and result.verdict in (Verdict.MATH, Verdict.STRUCTURE, Verdict.SETUP):
         evidence = (result.verdict, result.culprit, *_places(check), *result.changes, *result.findings)
         return check.status, check.case, evidence
     return check.status, check.case, check.label if check.status == PASSED else "", check.message
 
 
-def _lane_order(label: str) -> tuple[str, int]:
-    device, _, precision = label.partition(" ")
-    return device, PRECISIONS.index(precision) if precision in PRECISIONS else len(PRECISIONS)
+def _lanes(labels: Iterable[str]) -> list[Column]:
+    """Return, in the grid's order, the labels that name a lane and nothing more."""
+    lanes = []
+    for label in labels:
+        with suppress(ValueError):
+            lanes.append(Column.parse(label))
+    return sorted(lanes, key=lambda lane: (lane.device_type or "", PRECISIONS.index(lane.precision)))
 
 
 def _word(check: Checked) -> str:
@@ -97,7 +103,9 @@ def _word(check: Checked) -> str:
 
 def _places(check: Checked) -> list[tuple[str, str]]:
     """Return a heading and a text for the source line and the operation that a failure points to."""
-    named = ((name.capitalize(), getattr(check.result, name, None)) for name in ("location", "operation"))
+    if check.result is None:
+        return []
+    named = (("Location", check.result.location), ("Operation", check.result.operation))
     return [(heading, text) for heading, text in named if text is not None]
 
 

@@ -10,9 +10,9 @@ from goldens.base.wording import module_label
 from goldens.judge.blame import first_to_differ
 from goldens.judge.compare import Finding
 from goldens.judge.outcome import Outcome
-from goldens.spec import keys
+from goldens.spec.keys import Kind
 
-_GROUPS = {keys.OUTPUT: "outputs", keys.GRAD: "gradients", keys.INPUT_GRAD: "gradients", keys.BUFFER: "buffers"}
+_GROUPS = {Kind.OUTPUT: "outputs", Kind.GRAD: "gradients", Kind.INPUT_GRAD: "gradients", Kind.BUFFER: "buffers"}
 _FLOOR = -3
 """Errors below a thousandth of the tolerance are all drawn alike."""
 
@@ -141,8 +141,8 @@ def _points(outcome: Outcome) -> list[_Point]:
         ]
     prefix = f"{outcome.culprit}." if outcome.culprit else ""
     failed = [finding for finding in outcome.findings if not finding.ok and outcome.culprit is not None]
-    marked = next((finding for finding in failed if keys.name_of(finding.key).startswith(prefix)), None)
-    return [_Point(f.key, _GROUPS[keys.kind_of(f.key)], f, f is marked) for f in outcome.findings]
+    marked = next((finding for finding in failed if finding.key.name.startswith(prefix)), None)
+    return [_Point(f.key, _GROUPS[f.key.kind], f, f is marked) for f in outcome.findings]
 
 
 def _binned(points: Sequence[_Point], most: int) -> list[_Point]:
