@@ -19,6 +19,7 @@ from goldens.report.html import render_html
 from goldens.report.listing import describe_golden
 from goldens.report.text import describe, describe_difference
 from goldens.spec.events import Call, Event
+from goldens.spec.keys import Key
 from goldens.workflows.auditing import audit
 from goldens.workflows.measuring import measure
 from suite.unit.support.folders import small_case, small_net
@@ -42,7 +43,7 @@ class Page(HTMLParser):
 
 
 def outcome(verdict, **fields):
-    return Outcome("Net", "cpu fp32", verdict, "2.6.0", "2.13.0", **fields)
+    return Outcome("Net", FP32, verdict, "2.6.0", "2.13.0", **fields)
 
 
 def strict(text):
@@ -63,7 +64,7 @@ class Json(unittest.TestCase):
         self.assertEqual((first["module"], first["phase"]), ("1", "output"))
 
     def test_infinities_are_null(self):
-        findings = [Finding("output", math.inf, 1.0, "3 NaN"), Finding("grad w", 2.0, math.inf)]
+        findings = [Finding(Key.parse("output"), math.inf, 1.0, "3 NaN"), Finding(Key.parse("grad w"), 2.0, math.inf)]
         checks = [Checked("Net", "cpu fp32", FAILED, "", outcome("precision", findings=findings))]
         rows = strict(as_json(checks))["checks"][0]["result"]["tensors"]
         self.assertEqual([(r["ok"], r["error"], r["allowed"]) for r in rows], [(False, None, 1.0), (True, 2.0, None)])
@@ -99,6 +100,15 @@ class Html(unittest.TestCase):
         self.assertIn("culprit: module 3", page.texts)
         self.assertEqual(page.values("class").count("over"), 1)
 
+    def test_a_failure_shows_its_line_and_operation_if_it_has_them(self):
+        def page(*results):
+            return Page([Checked("Net", f"cpu fp{32 << n}", FAILED, "", result) for n, result in enumerate(results)])
+
+        located = outcome("math", location="<b>/net\n.py:12", operation="aten.add")
+        self.assertLessEqual({"Location: ", r"<b>/net\n.py:12", "Operation: ", "aten.add"}, set(page(located).texts))
+        self.assertNotIn("place", page(outcome("math")).values("class"))
+        self.assertLessEqual({"aten.add", "aten.mul"}, set(page(located, replace(located, operation="aten.mul")).texts))
+
     def test_one_bad_layer_in_thousands_is_drawn(self):
         layers = [
             Layer(Event(Call(f"m{n}", 0, ""), "output", ""), Finding("", 50.0 if n in (1234, 4001) else 0.1, 1.0))
@@ -109,7 +119,7 @@ class Html(unittest.TestCase):
         self.assertLess(len(page.source), 30_000)
 
     def test_a_large_suite_gives_a_small_page(self):
-        result = outcome("ok", findings=[Finding(f"grad {n}.weight", n / 2000, 1.0) for n in range(500)])
+        result = outcome("ok", findings=[Finding(Key.parse(f"grad {n}.weight"), n / 2000, 1.0) for n in range(500)])
         checks = [Checked(f"Net{n // 8}", f"lane {n % 8}", PASSED, "ok", result) for n in range(240)]
         self.assertLess(len(render_html(checks)), 300_000)
 
@@ -168,7 +178,7 @@ class Names(unittest.TestCase):
 
 class Length(unittest.TestCase):
     def test_a_failure_has_at_most_25_lines_and_ends_with_the_next_step(self):
-        findings = [Finding(f"grad layer\n{n}", 2.0, 1.0) for n in range(1000)]
+        findings = [Finding(Key.parse(f"grad layer\n{n}"), 2.0, 1.0) for n in range(1000)]
         for verdict in ("math", "precision", "changed", "structure", "setup"):
             for count in range(0, 40, 3):
                 words = ["two\nlines"] * count
