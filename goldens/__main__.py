@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 from goldens import __version__
 from goldens.base.errors import GoldenError
+from goldens.base.wording import printable_lines
+from goldens.cli import reports, stopping
 
 # Each module has add_arguments(parser) and run(options) -> exit status. Only the one that is asked for is imported.
 COMMANDS = {
@@ -25,7 +27,32 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+    """Run the command with these arguments, by default the process's own, and return its exit status."""
+    with stopping.handling_signals(restore=argv is not None):
+        try:
+            options = _parse(list(sys.argv[1:] if argv is None else argv))
+            with stopping.responding(stopping.Response.RAISE):
+                status = options.run(options)
+        except KeyboardInterrupt:
+            status = None
+        except GoldenError as error:
+            print(f"goldens: {printable_lines(str(error))}", file=sys.stderr)
+            status = 2
+        except BrokenPipeError:  # The reader left, as `head` does. Python would complain again on flushing at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            status = 2
+        except Exception:  # Python's own status would be 1, which means that a check failed.
+            traceback.print_exc()
+            status = 2
+        if status is None or stopping.received():
+            line, status = stopping.farewell()
+            print(line, file=sys.stderr)
+        return status
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    if arguments[:1] == ["check"]:
+        reports.discard_early(arguments[1:])
     parser = argparse.ArgumentParser(prog="goldens", description="Golden-output regression tests for PyTorch.")
     parser.add_argument("--version", action="version", version=f"goldens {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -37,21 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             command.set_defaults(run=module.run)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A case's name may be in an alphabet that the terminal lacks.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        return options.run(options)
-    except GoldenError as error:
-        print(f"goldens: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("goldens: interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # The reader left, as `head` does. Python would complain again on flushing at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 2
-    except Exception:  # Python's own status would be 1, which means that a check failed.
-        traceback.print_exc()
-        return 2
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    return options
 
 
 if __name__ == "__main__":

@@ -2,14 +2,15 @@
 
 import argparse
 import hashlib
+import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from goldens.base.errors import GoldenError
-from goldens.numerics.summary import dtype_name
-from goldens.spec.lanes import DTYPES, PRECISIONS, Lane, device_name
-
-_TORCH_NAMES = {dtype_name(dtype): name for name, dtype in DTYPES.items()}
+from goldens.cli.catalogue import Entry, Test
+from goldens.harness.selection import is_chosen_lane, precision_named
+from goldens.spec.lanes import device_name
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,12 @@ class Shard:
 
 
 def add_cases(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("cases", nargs="*", metavar="CASE", help="a case's or class's name; * is a wildcard")
+    parser.add_argument(
+        "cases",
+        nargs="*",
+        metavar="CASE",
+        help="a case's or class's name, where * is a wildcard; or a path or a node id",
+    )
 
 
 def add_lanes(parser: argparse.ArgumentParser) -> None:
@@ -32,16 +38,30 @@ def add_lanes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", action="append", type=precision, help="only this dtype, such as fp32")
 
 
-def selects(options: argparse.Namespace, lane: Lane) -> bool:
-    """Whether the arguments of `add_lanes` let a lane through."""
-    on_device = not options.device or lane.device in options.device or lane.device_type in options.device
-    return on_device and (not options.dtype or lane.precision in options.dtype)
+def chosen_tests(options: argparse.Namespace, entries: Sequence[Entry]) -> dict[str, list[Test]]:
+    """Each case's tests that --device, --dtype and --shard let through."""
+    chosen = {
+        entry.name: tests
+        for entry in entries
+        if (tests := [test for test in entry.tests if is_chosen_lane(test.lane, options.device, options.dtype)])
+    }
+    if not chosen:
+        lanes = dict.fromkeys(f"{test.lane.device} {test.lane.precision}" for entry in entries for test in entry.tests)
+        raise GoldenError(f"No lane matches --device and --dtype. The chosen cases have {', '.join(lanes)}.")
+    return {name: tests for name, tests in chosen.items() if options.shard.holds(name)}
+
+
+def is_whole_project(options: argparse.Namespace) -> bool:
+    return not (options.cases or options.device or options.dtype or options.shard.count > 1)
 
 
 def add_scale(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-j", "--jobs", type=_jobs, default=1, metavar="N", help="run N cases at a time")
     parser.add_argument(
         "--shard", type=_shard, default=Shard(1, 1), metavar="I/N", help="run part I of N, counting from 1"
+    )
+    parser.add_argument(
+        "--timeout", type=_seconds, default=math.inf, metavar="SECONDS", help="end a case that takes longer than this"
     )
 
 
@@ -53,10 +73,16 @@ def device(text: str) -> str:
 
 
 def precision(text: str) -> str:
-    name = _TORCH_NAMES.get(text.removeprefix("torch."), text)
-    if name not in PRECISIONS:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(PRECISIONS)}")
-    return name
+    try:
+        return precision_named(text)
+    except GoldenError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]*\.?[0-9]+", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds. Give one above 0, such as 300.")
+    return float(text)
 
 
 def _jobs(text: str) -> int:

@@ -1,29 +1,27 @@
 """`goldens audit`: plant faults to see what a golden can catch."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 from unittest import SkipTest
 
 from goldens.base.errors import GoldenError, ImpossibleLane, Unavailable
 from goldens.base.wording import counted
 from goldens.cli import arguments
-from goldens.cli.catalogue import Entry, read_catalogue
-from goldens.cli.pool import Job, Pool, Runner
-from goldens.cli.summary import print_problems, printable_lines, problem_count, skip_lines
+from goldens.cli.catalogue import read_catalogue, read_requirements
+from goldens.cli.pool import Pool
 from goldens.cli.worker import Emit
 from goldens.harness.declared import Declared
 from goldens.harness.discovery import Found
 from goldens.harness.fixtures import with_fixtures
 from goldens.harness.golden_case import has_model
+from goldens.harness.requirements import NOTHING_COMPARED, Attempt, device_words, required_words
+from goldens.harness.summary import error_lines, skip_lines
 from goldens.judge.sensitivity import Audit
 from goldens.report.audit import LEGEND, describe_audit
-from goldens.spec.lanes import Lane, require_device, required
+from goldens.spec.lanes import Lane, require_device
 from goldens.store.paths import project_root
 from goldens.workflows.auditing import audit
 from goldens.workflows.checking import load_golden, precheck
-
-Ending = Audit | SkipTest | GoldenError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,40 +31,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    required()  # A mistyped GOLDENS_REQUIRE is said once, before any work.
-    endings: dict[str, Ending] = {}
-
-    def audit_one(name: str, lanes: list[Lane], runner: Runner) -> None:
-        endings[name] = runner.attempt(_audit_case, name, lanes)
-
-    with Pool(options.jobs) as pool:
+    with Pool(options.jobs, options.timeout) as pool:
         catalogue = read_catalogue(pool.first, project_root(Path.cwd()), options.cases)
-        print_problems(catalogue)
-        chosen = {entry.name: lanes for entry in catalogue.entries if (lanes := _lanes(entry, options))}
-        if not chosen:
-            known = dict.fromkeys(str(test.lane) for entry in catalogue.entries for test in entry.tests)
-            raise GoldenError(f"No lane matches --device and --dtype. The chosen cases have {', '.join(known)}.")
-        names = list(filter(options.shard.holds, chosen))
-        pool.run(catalogue.source, [Job(name, partial(audit_one, name, chosen[name])) for name in names])
-    audits = [ending for name in names if isinstance(ending := endings[name], Audit)]
-    skips = [(name, str(ending)) for name in names if isinstance(ending := endings[name], SkipTest)]
-    errors = [printable_lines(str(ending)) for name in names if isinstance(ending := endings[name], GoldenError)]
-    blind = sum(len(found.blind) for found in audits)
-    totals = f"{counted(len(audits), 'case')} audited, {counted(blind, 'blind module')}"
-    totals += f"; {len(errors)} could not be audited" * bool(errors) + problem_count(catalogue)
-    parts = [*map(describe_audit, audits), LEGEND * bool(audits), "\n".join(skip_lines(skips, "audit")), *errors]
-    print("\n\n".join([*filter(None, parts), totals]))
-    return 2 if errors or catalogue.problems else int(blind > 0)
-
-
-def _lanes(entry: Entry, options: argparse.Namespace) -> list[Lane]:
-    eager = dict.fromkeys(test.lane for test in entry.tests if test.label == str(test.lane))
-    return [lane for lane in eager if arguments.selects(options, lane)]
+        catalogue.print_problems()
+        requirements = read_requirements(pool.first)
+        chosen = arguments.chosen_tests(options, catalogue.entries)
+        lanes = {
+            name: list(dict.fromkeys(test.lane for test in tests if not test.via)) for name, tests in chosen.items()
+        }
+        endings = pool.attempt_each(catalogue.source, _audit_case, lanes)
+    audits = [ending for ending in endings.values() if isinstance(ending, Audit)]
+    skips = [(name, str(ending)) for name, ending in endings.items() if isinstance(ending, SkipTest)]
+    errors = {name: ending for name, ending in endings.items() if isinstance(ending, GoldenError)}
+    unmet = requirements.unmet(
+        Attempt(lane.device, "", isinstance(ending, Audit) and str(lane) in ending.caught, name in errors)
+        for name, ending in endings.items()
+        for lane in lanes[name]
+    )
+    unreached = sum(len(found.blind) for found in audits)
+    totals = f"{counted(len(audits), 'case')} audited, {counted(unreached, 'unreached module')}"
+    totals += f"; {len(errors)} could not be audited" * bool(errors) + catalogue.problem_count()
+    totals += "; GOLDENS_REQUIRE was not met" * bool(unmet) + f"; {NOTHING_COMPARED}" * (not audits)
+    parts = [*map(describe_audit, audits), LEGEND * bool(audits), "\n".join(skip_lines(skips, "audit"))]
+    print("\n\n".join([*filter(None, parts), *error_lines(errors), *unmet, totals]))
+    return 2 if errors or unmet or catalogue.problems else int(unreached > 0)
 
 
 def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:
-    def action(declared: Declared) -> Audit:
-        case, usable, reason = declared.case, [], ""
+    def audit_usable_lanes(declared: Declared) -> Audit:
+        case, usable, reasons = declared.case, [], []
         golden = load_golden(case, declared.path)
         if not has_model(found.owner):
             raise SkipTest("its golden is data, with no model to plant a fault in")
@@ -76,11 +69,11 @@ def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:
                 precheck(case, golden, lane)
                 usable.append(lane)
             except (Unavailable, ImpossibleLane) as error:
-                if isinstance(error, Unavailable) and lane.device_type in required():
-                    raise GoldenError(f"{case.name}: GOLDENS_REQUIRE names {lane.device_type}, but {error}") from None
-                reason = reason or str(error)
+                if isinstance(error, Unavailable) and (named := device_words(lane.device) & required_words()):
+                    raise GoldenError(f"{case.name}: GOLDENS_REQUIRE names {min(named)}, but {error}") from None
+                reasons.append(str(error))
         if not usable:
-            raise SkipTest(reason)
+            raise SkipTest(reasons[0] if reasons else "only eager runs are audited")
         return audit(case, golden, usable)
 
-    return with_fixtures(found, action)
+    return with_fixtures(found, audit_usable_lanes)

@@ -15,15 +15,14 @@ from unittest import SkipTest
 import torch
 
 from goldens.base.errors import GoldenError
-from goldens.base.wording import printable
+from goldens.base.wording import printable, printable_lines
 from goldens.capture.compiled import compiled
 from goldens.capture.subject import Subject, with_subject
-from goldens.cli import arguments
+from goldens.cli import arguments, stopping
 from goldens.cli.catalogue import Catalogue, Entry, Source, find_case, read_catalogue
 from goldens.cli.git import resolve_revision
 from goldens.cli.pool import close_all
 from goldens.cli.revision import Tree, extract
-from goldens.cli.summary import print_problems, printable_lines, problem_count
 from goldens.cli.worker import Crashed, Emit, Worker
 from goldens.harness.fixtures import with_fixtures
 from goldens.spec import keys
@@ -53,17 +52,22 @@ def run(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="goldens-bench-") as scratch, ExitStack() as stack:
         copy = Path(scratch).resolve()
         extract(root, commit, copy)
+        Tree(root, copy).require_same_commands(options.against)
         new, old = _Side("the work tree", Tree(root, root)), _Side(options.against, Tree(root, copy))
         stack.callback(close_all, [new.worker, old.worker])
         old.worker.start()  # Both import torch at once.
         current, earlier = new.catalogue(options.cases), old.catalogue(None)
-        print_problems(current)
+        current.print_problems()
         for entry in current.entries:
-            for verdict, text in _bench(entry, lane, (new, current), (old, earlier)):
-                counts[verdict] += 1
-                print(printable_lines(text), flush=True)
+            try:
+                for verdict, text in _bench(entry, lane, (new, current), (old, earlier)):
+                    counts[verdict] += 1
+                    print(printable_lines(text), flush=True)
+            except KeyboardInterrupt:
+                stopping.say_where(f"timing {printable(entry.name)}")
+                raise
     totals = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
-    print(printable(f"against {options.against} ({commit[:10]}): {totals}{problem_count(current)}"))
+    print(printable(f"against {options.against} ({commit[:10]}): {totals}{current.problem_count()}"))
     if set(counts) == {_SKIPPED}:
         raise GoldenError("Nothing was timed. Choose a case, a lane and a revision that go together.")
     return 2 if counts[_ERROR] or current.problems else 1 if counts[_SLOWER] else 0

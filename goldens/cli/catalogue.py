@@ -1,12 +1,19 @@
 """A project's cases as plain data. Only workers import test files, since an import can crash or print."""
 
+import os
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from goldens.base.errors import GoldenError
+from goldens.base.wording import counted, printable, printable_lines
+from goldens.cli import stopping
 from goldens.cli.worker import Crashed, Emit, Worker
+from goldens.harness.classes import tests_of
 from goldens.harness.discovery import Found, Project, discover
+from goldens.harness.requirements import Requirements
+from goldens.harness.selection import named_files, select
 from goldens.spec.lanes import Lane
 from goldens.timing.cases import FORWARD, STEP
 
@@ -16,15 +23,21 @@ class Source:
     """All that a worker needs to find the same cases."""
 
     root: Path
+    named: tuple[Path, ...] = ()
+    """Files that the command line names."""
     crashing: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
 class Test:
-    index: int
+    method: str
     lane: Lane
+    via: str
     label: str
-    timed: bool
+
+    @property
+    def timed(self) -> bool:
+        return self.via in (f"{FORWARD} time", f"{STEP} time")
 
 
 @dataclass(frozen=True)
@@ -38,11 +51,27 @@ class Entry:
 class Catalogue:
     source: Source
     entries: list[Entry]
-    problems: list[str]
-    skipped: list[str]
+    project: Project
+    """Without its cases, which cannot leave the worker."""
+
+    @property
+    def problems(self) -> list[str]:
+        return self.project.problems
+
+    @property
+    def skipped(self) -> list[str]:
+        return self.project.skipped
+
+    def print_problems(self) -> None:
+        for line in self.skipped + self.problems:
+            print(f"goldens: {printable_lines(line)}", file=sys.stderr)
+
+    def problem_count(self) -> str:
+        """Follows a command's totals, so that its last line never looks well when the exit status is not."""
+        return f"; {counted(len(self.problems), 'problem')} in the test files" if self.problems else ""
 
 
-_projects: dict[Source, Project] = {}
+_projects: dict[Source, tuple[Project, dict[str, Found]]] = {}
 
 
 def read_catalogue(worker: Worker, root: Path, patterns: Sequence[str] | None) -> Catalogue:
@@ -50,47 +79,61 @@ def read_catalogue(worker: Worker, root: Path, patterns: Sequence[str] | None) -
     crashes: dict[Path, str] = {}
     while True:
         imported: list[Path] = []
-        source = Source(root, tuple(crashes))
+        source = Source(root, named_files(patterns or (), root), tuple(crashes))
         try:
             return worker.call(_catalogue, source, patterns, list(crashes.values()), on_event=imported.append)
-        except Crashed as crash:
-            if not imported:
+        except (Crashed, KeyboardInterrupt) as crash:
+            label = os.path.relpath(imported[-1], root) if imported else None
+            if isinstance(crash, KeyboardInterrupt) or stopping.received():
+                stopping.say_where(f"importing {printable(label or 'torch')}")
+                raise KeyboardInterrupt from None
+            if label is None:
                 raise GoldenError(
                     f"A worker process {crash} as it started. Its own words, if any, are above."
                 ) from None
-            crashes[imported[-1]] = f"{imported[-1].relative_to(root)} failed to import: its process {crash}"
+            crashes[imported[-1]] = f"{label} failed to import: its process {crash}"
+
+
+def read_requirements(worker: Worker) -> Requirements:
+    """Call this after `read_catalogue`: test files may bring back ends and devices of their own."""
+    return worker.call(_requirements)
 
 
 def find_case(source: Source, name: str) -> Found:
     """In a worker: the case of that name."""
-    project = _project(source, lambda file: None)
-    for found in project.cases:
-        if found.declared.case.name == name:
-            return found
+    project, by_name = _project(source, lambda file: None)
+    if name in by_name:
+        return by_name[name]
     causes = "".join(f"\n{problem}" for problem in project.problems)
     raise GoldenError(f"{name} was not found when the test files were imported again. Give it a fixed name.{causes}")
 
 
-def _project(source: Source, importing: Emit) -> Project:
+def _project(source: Source, importing: Emit) -> tuple[Project, dict[str, Found]]:
     def wanted(file: Path) -> bool:
         importing(file)
         return file not in source.crashing
 
     if source not in _projects:
-        _projects[source] = discover(source.root, wanted)
+        project = discover(source.root, wanted, source.named)
+        _projects[source] = project, {found.declared.case.name: found for found in project.cases}
     return _projects[source]
 
 
 def _catalogue(emit: Emit, source: Source, patterns: Sequence[str] | None, crashes: list[str]) -> Catalogue:
-    project = _project(source, emit)
+    project, _ = _project(source, emit)
     project.problems += [crash for crash in crashes if crash not in project.problems]
-    cases = project.cases if patterns is None else project.select(patterns)
-    return Catalogue(source, list(map(_entry, cases)), project.problems, project.skipped)
+    cases = project.cases if patterns is None else select(project, patterns)
+    return Catalogue(source, list(map(_entry, cases)), replace(project, cases=[]))
+
+
+def _requirements(emit: Emit) -> Requirements:
+    return Requirements.read(search=False)
 
 
 def _entry(found: Found) -> Entry:
     tests = [
-        Test(index, check.lane, check.label, check.via in (f"{FORWARD} time", f"{STEP} time"))
-        for index, check in enumerate(found.declared.checks)
+        Test(test.name, test.check.lane, test.check.via, test.check.label)
+        for test in tests_of(found.owner, found.declared)
+        if found.only is None or test.name in found.only
     ]
     return Entry(found.declared.case.name, found.declared.path, tests)

@@ -6,17 +6,16 @@ from pathlib import Path
 from unittest import SkipTest
 
 from goldens.base.errors import GoldenError
-from goldens.base.wording import printable
 from goldens.capture.deployed import FlatModel
 from goldens.capture.subject import Subject, with_subject
 from goldens.cli.catalogue import read_catalogue
-from goldens.cli.pool import Pool, Runner
-from goldens.cli.summary import print_problems, short_path
-from goldens.cli.worker import Crashed, Emit
+from goldens.cli.pool import Pool
+from goldens.cli.worker import Emit
 from goldens.export.api import write_program
 from goldens.export.targets import TARGETS
 from goldens.harness.discovery import Found
 from goldens.harness.fixtures import with_fixtures
+from goldens.harness.running import short_path
 from goldens.spec.lanes import Lane
 from goldens.store.paths import file_stem, project_root
 
@@ -24,31 +23,34 @@ from goldens.store.paths import file_stem, project_root
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", metavar="CASE", help="the name of one case")
     parser.add_argument("--target", required=True, choices=list(TARGETS), help="the kind of program")
-    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="where to write (default: here)")
+    parser.add_argument("--out", type=_folder, default=".", metavar="DIR", help="where to write (default: here)")
 
 
 def run(options: argparse.Namespace) -> int:
     with Pool() as pool:
         catalogue = read_catalogue(pool.first, project_root(Path.cwd()), [options.case])
-        print_problems(catalogue)
+        catalogue.print_problems()
         names = [entry.name for entry in catalogue.entries]
-        if len(names) > 1 and options.case not in names:
-            raise GoldenError(printable(f"{options.case!r} matches {', '.join(names)}. Name one of them."))
-        name = options.case if options.case in names else names[0]
-        try:
-            lines = Runner(pool.first, catalogue.source, 1).run(_export, name, options.target, options.out.resolve())
-        except Crashed as crash:
-            raise GoldenError(printable(f"{name}: its process {crash}")) from None
-        except SkipTest as reason:
-            raise GoldenError(printable(f"{name} is skipped, so it was not exported: {reason}")) from None
-    print("\n".join(lines))
+        if len(names) > 1:
+            raise GoldenError(f"{options.case!r} matches {', '.join(names)}. Name one of them.")
+        (ending,) = pool.attempt_each(catalogue.source, _export, {names[0]: options}).values()
+    if isinstance(ending, SkipTest):
+        raise GoldenError(f"{names[0]} is skipped, so it was not exported: {ending}")
+    if isinstance(ending, GoldenError):
+        raise ending
+    print("\n".join(ending))
     return 0
 
 
-def _export(emit: Emit, found: Found, target: str, folder: Path) -> list[str]:
+def _folder(text: str) -> Path:
+    """Absolute, since a case's fixtures may change the working directory."""
+    return Path(text).resolve()
+
+
+def _export(emit: Emit, found: Found, options: argparse.Namespace) -> list[str]:
     def write(subject: Subject) -> list[Path]:
         model = FlatModel(subject)
-        return write_program(model, model.example_inputs, target, folder, file_stem(subject.case.name))
+        return write_program(model, model.example_inputs, options.target, options.out, file_stem(subject.case.name))
 
     lane = Lane("cpu", "fp32")
     files = with_fixtures(found, lambda declared: with_subject(replace(declared.case, train=False), lane, write))

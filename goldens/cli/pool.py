@@ -1,11 +1,13 @@
 """Spreads a command's cases over worker processes."""
 
+import math
 import queue
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 from unittest import SkipTest
 
@@ -13,10 +15,13 @@ import torch
 from tqdm import tqdm
 
 from goldens.base.errors import GoldenError
+from goldens.cli import stopping
 from goldens.cli.catalogue import Source, find_case
 from goldens.cli.worker import Crashed, Emit, Worker
 
 T = TypeVar("T")
+
+NOT_STARTED = "not run, because the command was stopped first"
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,14 @@ class Runner:
     worker: Worker
     source: Source
     sharers: int
+    timeout: float = math.inf
 
     def run(self, function: Callable[..., Any], name: str, *arguments: Any, on_event: Emit = lambda event: None) -> Any:
         """Call `function(emit, found, *arguments)` in the worker, for the case of that name."""
-        return self.worker.call(_on_case, self.source, name, self.sharers, function, arguments, on_event=on_event)
+        if self.timeout < math.inf:  # Starting a process and importing the test files is not the case's time.
+            self.worker.call(_load, self.source, name)
+        call = (self.source, name, self.sharers, function, arguments)
+        return self.worker.call(_on_case, *call, on_event=on_event, timeout=self.timeout)
 
     def attempt(self, function: Callable[..., T], name: str, *arguments: Any) -> T | SkipTest | GoldenError:
         """As `run`, but a skip, an error or a crash is returned, so that the other cases go on."""
@@ -52,8 +61,9 @@ class Job:
 class Pool:
     """Workers start when first used, and are all gone when the `with` block ends."""
 
-    def __init__(self, size: int = 1) -> None:
-        self.size = size
+    def __init__(self, size: int = 1, timeout: float = math.inf) -> None:
+        """`timeout` is the most seconds that one job may take."""
+        self.size, self.timeout = size, timeout
         self.first = Worker()
         self._workers = [self.first]
 
@@ -64,13 +74,31 @@ class Pool:
         close_all(self._workers)
 
     def run(self, source: Source, jobs: Sequence[Job]) -> None:
+        """Run the jobs. After a signal, the running ones fail, the others are left out, and this returns."""
         together = [job for job in jobs if not job.alone]
         count = max(1, min(self.size, len(together)))
         self._workers += [Worker() for _ in range(count - len(self._workers))]
-        with tqdm(total=len(jobs), unit="case", leave=False, file=sys.stderr, disable=not sys.stderr.isatty()) as bar:
-            self._drain(together, [Runner(worker, source, count) for worker in self._workers[:count]], bar)
+        with (
+            stopping.responding(stopping.Response.WIND_DOWN),
+            tqdm(total=len(jobs), unit="case", leave=False, file=sys.stderr, disable=not sys.stderr.isatty()) as bar,
+        ):
+            self._drain(
+                together, [Runner(worker, source, count, self.timeout) for worker in self._workers[:count]], bar
+            )
             close_all(self._workers[1:])
-            self._drain([job for job in jobs if job.alone], [Runner(self.first, source, 1)], bar)
+            self._drain([job for job in jobs if job.alone], [Runner(self.first, source, 1, self.timeout)], bar)
+
+    def attempt_each(
+        self, source: Source, function: Callable[..., T], arguments: Mapping[str, Any], alone: Collection[str] = ()
+    ) -> dict[str, T | SkipTest | GoldenError]:
+        """Call `function(emit, found, argument)` for each case that `arguments` names, and return how each ended."""
+        endings: dict[str, T | SkipTest | GoldenError] = dict.fromkeys(arguments, GoldenError(NOT_STARTED))
+
+        def attempt(name: str, runner: Runner) -> None:
+            endings[name] = runner.attempt(function, name, arguments[name])
+
+        self.run(source, [Job(name, partial(attempt, name), name in alone) for name in arguments])
+        return endings
 
     def _drain(self, jobs: Sequence[Job], runners: Sequence[Runner], bar: tqdm) -> None:
         waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -79,7 +107,7 @@ class Pool:
 
         def drive(runner: Runner) -> None:
             with suppress(queue.Empty):
-                while not runner.worker.cancelled:
+                while not (runner.worker.cancelled or stopping.received()):
                     job = waiting.get_nowait()
                     bar.set_postfix_str("".join(filter(str.isprintable, job.name)))
                     job.work(runner)
@@ -102,6 +130,10 @@ def close_all(workers: Sequence[Worker]) -> None:
             stack.callback(worker.close)
         for worker in workers:
             worker.ask_to_stop()
+
+
+def _load(emit: Emit, source: Source, name: str) -> None:
+    find_case(source, name)
 
 
 def _on_case(emit: Emit, source: Source, name: str, sharers: int, function: Callable[..., Any], arguments: Any) -> Any:

@@ -11,7 +11,7 @@ from goldens.base.errors import GoldenError
 from goldens.base.wording import counted
 from goldens.cli.catalogue import Catalogue, read_catalogue
 from goldens.cli.pool import Pool
-from goldens.cli.summary import print_problems, short_path
+from goldens.harness.running import short_path
 from goldens.store.paths import goldens_folder, is_root, project_root
 
 # A younger temporary file may belong to a recorder that is still writing.
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with Pool() as pool:
         catalogue = read_catalogue(pool.first, project_root(Path.cwd()), None)
-    print_problems(catalogue)
+    catalogue.print_problems()
     if catalogue.problems or catalogue.skipped:
         raise GoldenError(
             "Not every case is known, so no golden can be called unowned, and nothing was deleted. "

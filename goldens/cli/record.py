@@ -1,31 +1,25 @@
 """`goldens record`: record the goldens that are missing or out of date."""
 
 import argparse
-from collections import Counter
-from dataclasses import replace
+import os
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
-from unittest import SkipTest
 
-from goldens.base.errors import GoldenError, Unavailable
-from goldens.base.wording import counted
+from goldens.base.errors import GoldenError
+from goldens.base.wording import PytestAdvice
 from goldens.cli import arguments
-from goldens.cli.catalogue import read_catalogue
-from goldens.cli.pool import Job, Pool, Runner
-from goldens.cli.summary import print_problems, printable_lines, problem_count, short_path, skip_lines
+from goldens.cli.catalogue import read_catalogue, read_requirements
+from goldens.cli.pool import Pool
 from goldens.cli.worker import Emit
-from goldens.harness.declared import Declared
 from goldens.harness.discovery import Found
 from goldens.harness.fixtures import with_fixtures
-from goldens.spec.lanes import require_device, required
+from goldens.harness.marks import may_have_fixtures
+from goldens.harness.running import RecordFlags, record_case
+from goldens.harness.summary import recording_lines
+from goldens.spec.lanes import require_device
 from goldens.store.paths import project_root
-from goldens.workflows.recording import Recording, record
-
-_FLAGS = ("dry_run", "force", "accept_precision", "calibrate", "timings")
-_WOULD = {"new": "would be new", "changed": "would change"}
-
-Ending = Recording | SkipTest | GoldenError
+from goldens.workflows.recording import Recording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,26 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    required()  # A mistyped GOLDENS_REQUIRE is said once, before any work.
-    flags = {flag: getattr(options, flag) for flag in _FLAGS}
-    endings: dict[str, Ending] = {}
-
-    def record_one(name: str, runner: Runner) -> None:
-        endings[name] = runner.attempt(_record_case, name, flags)
-
-    with Pool(options.jobs) as pool:
+    flags = RecordFlags(**{flag.name: getattr(options, flag.name) for flag in fields(RecordFlags)})
+    with Pool(options.jobs, options.timeout) as pool:
+        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), options.cases)
+        catalogue.print_problems()
+        read_requirements(pool.first)  # A mistyped word is said once, before any work.
         if options.calibrate:
             pool.first.call(_require_device, options.calibrate)
-        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), options.cases)
-        print_problems(catalogue)
         entries = [entry for entry in catalogue.entries if options.shard.holds(entry.name)]
-        jobs = [
-            Job(entry.name, partial(record_one, entry.name), options.timings and any(t.timed for t in entry.tests))
-            for entry in entries
-        ]
-        pool.run(catalogue.source, jobs)
-    ordered = {entry.name: endings[entry.name] for entry in entries}
-    print("\n".join(_lines(ordered, _WOULD if options.dry_run else {})) + problem_count(catalogue))
+        timed = {entry.name for entry in entries if options.timings and any(test.timed for test in entry.tests)}
+        endings = pool.attempt_each(catalogue.source, _record_case, {entry.name: flags for entry in entries}, timed)
+    print("\n".join(recording_lines(endings, options.dry_run)) + catalogue.problem_count())
     if catalogue.problems or any(isinstance(ending, GoldenError) for ending in endings.values()):
         return 2
     return int(any(isinstance(ending, Recording) and ending.failing for ending in endings.values()))
@@ -68,37 +53,11 @@ def _require_device(emit: Emit, device: str) -> None:
     require_device(device)
 
 
-def _record_case(emit: Emit, found: Found, flags: dict[str, Any]) -> Recording:
-    def action(declared: Declared) -> Recording:
-        try:
-            recording = record(declared.case, declared.path, **flags)
-        except Unavailable as error:
-            # A case for a device that this machine lacks skips, as its tests do. Without a golden they would fail.
-            devices = {check.lane.device_type for check in declared.checks}
-            if devices & required() or not declared.path.exists():
-                raise GoldenError(f"{declared.case.name} cannot be recorded on this machine: {error}") from None
-            raise SkipTest(str(error)) from None
-        if recording.status == "unchanged":
-            return recording
-        wrote = f"{'would write' if flags['dry_run'] else 'wrote'} {short_path(declared.path)}"
-        return replace(recording, details=[*recording.details, wrote])
-
-    return with_fixtures(found, action)
-
-
-def _lines(endings: dict[str, Ending], wording: dict[str, str]) -> list[str]:
-    recordings = [
-        replace(e, status=wording.get(e.status, e.status)) for e in endings.values() if isinstance(e, Recording)
-    ]
-    skips = [(name, str(ending)) for name, ending in endings.items() if isinstance(ending, SkipTest)]
-    errors = [
-        printable_lines(str(ending) if name in str(ending) else f"{name}: {ending}")
-        for name, ending in endings.items()
-        if isinstance(ending, GoldenError)
-    ]
-    counts = Counter(recording.status for recording in recordings)
-    counts["not matching the reference"] = sum(recording.failing for recording in recordings)
-    counts["skipped"], counts["could not be recorded"] = len(skips), len(errors)
-    totals = ", ".join(f"{count} {word}" for word, count in counts.items() if count) or "nothing to record"
-    news = [str(recording) for recording in recordings if recording.status != "unchanged" or recording.details]
-    return [*news, *skip_lines(skips, "recording"), *errors, f"{counted(len(endings), 'case')}: {totals}"]
+def _record_case(emit: Emit, found: Found, flags: RecordFlags) -> Recording:
+    recording = with_fixtures(found, partial(record_case, flags=flags))
+    file, name = found.places[0]
+    if recording.status == "unchanged" or not may_have_fixtures(file):
+        return recording
+    command = PytestAdvice(f"{os.path.relpath(file)}::{name}").record(recording.case, ())
+    remark = f"pytest's fixtures did not run. If the model depends on them, use: {command}"
+    return replace(recording, details=[*recording.details, remark])

@@ -1,15 +1,12 @@
-"""A process that runs users' code, so that the command outlives a crash."""
+"""Calls functions in another process, so that the command outlives a crash in a user's code."""
 
-import faulthandler
-import multiprocessing
-import os
+import math
+import queue
 import signal
-import sys
-import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any, TypeVar
 from unittest import SkipTest
 
@@ -17,47 +14,55 @@ import torch
 
 from goldens.base.errors import GoldenError
 from goldens.capture.user_code import describe_exception
+from goldens.cli import stopping
+from goldens.harness.process import Channel, Process, describe_exit
 
 T = TypeVar("T")
 Emit = Callable[[Any], Any]
 
-_POLL_SECONDS = 0.1
-_GRACE_SECONDS = 3.0
 _EVENT, _RETURNED, _RAISED = range(3)
-_starting = threading.Lock()
 
 
 class Crashed(GoldenError):
-    """The worker died. Its text completes "its process ...". The next call starts another."""
+    """The worker died or was ended. The text completes "its process ...". The next call starts another."""
 
 
 class Worker:
     def __init__(self, path: list[str] | None = None, prepare: Callable[[], None] | None = None) -> None:
         """`path` is the process's sys.path from its very start, in place of ours. `prepare` runs there first."""
         self._path, self._prepare = path, prepare
-        self._process: Any = None
+        self._process: Process | None = None
         self._busy = False
         self.cancelled = False
         """Set from another thread, to make a running call raise KeyboardInterrupt."""
 
-    def call(self, function: Callable[..., T], *arguments: Any, on_event: Emit = lambda event: None) -> T:
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        on_event: Emit = lambda event: None,
+        timeout: float = math.inf,
+    ) -> T:
         """Run `function(emit, *arguments)` there. What it emits reaches `on_event`, even if it then crashes."""
-        conversation = self.converse(function, *arguments)
+        conversation = self.converse(function, *arguments, timeout=timeout)
         try:
             while True:
                 on_event(next(conversation))
         except StopIteration as end:
             return end.value
 
-    def converse(self, function: Callable[..., T], *arguments: Any) -> Generator[Any, Any, T]:
+    def converse(
+        self, function: Callable[..., T], *arguments: Any, timeout: float = math.inf
+    ) -> Generator[Any, Any, T]:
         """Yield each event of `function(emit, *arguments)`. There, `emit` waits, and returns what is sent back."""
-        self.start()
+        if cause := stopping.received():
+            raise Crashed(f"was stopped by {cause.name}")
+        process, started = self.start(), time.monotonic()
         self._busy = True
         message = (function, arguments)
         while True:
-            with suppress(OSError):  # A dead worker shows on receiving.
-                self._connection.send(message)
-            kind, value, usable = self._receive()
+            process.send(message)
+            kind, value, usable = self._receive(process, started, timeout)
             if kind != _EVENT:
                 break
             message = yield value
@@ -68,103 +73,54 @@ class Worker:
             raise value
         return value
 
-    def start(self) -> None:
-        if self._process is not None:
-            return
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        # Not a daemon: those may not have children, as data loaders and ranks are.
-        process = context.Process(target=_serve, args=(theirs, self._prepare), daemon=False)
-        with _starting, theirs:
-            ours = sys.path
-            sys.path = ours if self._path is None else self._path
-            try:
-                process.start()
-            finally:
-                sys.path = ours
-        self._process = process
+    def start(self) -> Process:
+        self._process = self._process or Process(partial(_serve, self._prepare), self._path)
+        return self._process
 
     def ask_to_stop(self) -> None:
-        """Lets several workers wind down at once, before each is closed."""
-        if self._process is not None and not self._connection.closed:
-            self._connection.close()
-            if self._busy and self._process.is_alive() and os.name == "posix":
-                os.kill(self._process.pid, signal.SIGINT)
+        """Lets several idle workers wind down at once, before each is closed."""
+        if self._process and not self._busy:
+            self._process.ask_to_stop()
 
-    def close(self) -> int | None:
-        """End the process and all that it started, and return its exit code."""
-        process = self._process
-        if process is None:
-            return None
-        try:
-            self.ask_to_stop()
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while process.is_alive() and time.monotonic() < deadline:
-                time.sleep(0.01)
-        finally:
-            _kill_group(process.pid)
-            process.kill()
-            process.join()
-            self._process = None
-        return process.exitcode
+    def close(self) -> int:
+        """End the process and all that it started, and return its exit status."""
+        process, busy = self._process, self._busy
+        self._process, self._busy = None, False
+        # A busy process is killed: a library might swallow a milder request, and the golden would still be written.
+        return process.close(gently=not busy) if process else 0
 
-    def _receive(self) -> tuple[int, Any, bool]:
-        with suppress(EOFError, OSError):
-            while not self.cancelled:
-                # A forked child of the case keeps the pipe open, so silence may mean death.
-                alive = self._process.is_alive()
-                if self._connection.poll(_POLL_SECONDS):
-                    return self._connection.recv()
-                if not alive:
-                    break
+    def _receive(self, process: Process, started: float, timeout: float) -> tuple[int, Any, bool]:
+        while not (self.cancelled or stopping.received() or time.monotonic() - started > timeout):
+            try:
+                return process.receive()
+            except queue.Empty:
+                continue
+            except EOFError:
+                self._busy = False
+                raise Crashed(describe_exit(self.close())) from None
+        cause = stopping.received()
+        if not self.cancelled and cause != signal.SIGINT:
+            process.print_stack()
+        self.close()
         if self.cancelled:
             raise KeyboardInterrupt
-        self._busy = False
-        raise Crashed(_cause(self.close() or 0))
+        raise Crashed(f"was stopped by {cause.name}" if cause else f"ran past --timeout {timeout:g}")
 
 
-def _cause(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"was killed by {name}" + (", perhaps for want of memory" if name == "SIGKILL" else "")
-
-
-def _kill_group(leader: int) -> None:
-    if os.name == "posix":
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(leader, signal.SIGKILL)
-
-
-def _die_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(5 * _POLL_SECONDS)
-    _kill_group(os.getpid())
-
-
-def _serve(connection: Connection, prepare: Callable[[], None] | None) -> None:
-    if os.name == "posix":
-        os.setsid()  # Its own group, so that the cases' children can be ended with it.
-        parent = multiprocessing.parent_process()
-        threading.Thread(target=_die_with_parent, args=(parent and parent.pid,), daemon=True).start()
-    os.dup2(2, 1)  # The command's stdout is its report alone, whatever a model prints.
-    sys.stdout = sys.stderr
-    faulthandler.enable(all_threads=False)
-    if prepare:
-        prepare()
-
+def _serve(prepare: Callable[[], None] | None, channel: Channel) -> None:
     def emit(event: Any) -> Any:
+        channel.send((_EVENT, event, True))
         try:
-            connection.send((_EVENT, event, True))
-            return connection.recv()
-        except (EOFError, OSError):  # The command has left. Only this exception passes through unittest.
+            return channel.receive()
+        except EOFError:  # The command has left. Only this exception passes through unittest.
             raise KeyboardInterrupt from None
 
-    with suppress(EOFError, OSError, KeyboardInterrupt):
+    if prepare:
+        prepare()
+    with suppress(KeyboardInterrupt):
         while True:
-            function, arguments = connection.recv()
-            ending = _ending(function, emit, *arguments)
-            connection.send((*ending, _is_usable()))
+            function, arguments = channel.receive()
+            channel.send((*_ending(function, emit, *arguments), _is_usable()))
 
 
 def _ending(function: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:

@@ -10,6 +10,7 @@ from torch import nn
 from goldens.base.errors import CaseError, Unavailable
 from goldens.distributed import launch, world
 from goldens.distributed.checking import check_on_ranks
+from goldens.distributed.rank import Job
 from goldens.distributed.splitting import BatchDim
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
@@ -59,4 +60,4 @@ class Parallel(abc.ABC):
         refuse_draws(case, golden, self.name)
         if world.exists():
             return check_on_ranks(case, golden, lane, self, world.join())
-        return launch.check(launch.Job.of(owner, case.name, lane, self.name, golden), self.ranks)
+        return launch.check(Job.of(owner, case.name, lane, self.name, golden), self.ranks)

@@ -1,52 +1,102 @@
-"""A rank that `launch` started: it reads jobs from standard input and answers on standard output."""
+"""What a rank that `launch` started does: it answers one job after another."""
 
-import importlib
-import importlib.util
 import os
-import pickle
-import queue
-import signal
 import sys
-import threading
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from types import ModuleType
-from typing import IO, Any, NoReturn
+from typing import Any, NoReturn
 from unittest import SkipTest
 
 import torch.distributed as dist
 
 from goldens.base.errors import CaseError, GoldenError
+from goldens.base.wording import Advice, advising, current_advice
 from goldens.capture.user_code import describe_exception
 from goldens.distributed import world
-from goldens.distributed.launch import Job, Stopped
+from goldens.harness.classes import declared_by, info_of, places_of
 from goldens.harness.declared import Declared
 from goldens.harness.discovery import Found
 from goldens.harness.fixtures import with_fixtures
-from goldens.harness.golden_case import declared_by
+from goldens.harness.importing import import_file
+from goldens.harness.process import Channel
+from goldens.judge.golden import Golden
+from goldens.spec.lanes import Lane
 
 
-def _module(job: Job) -> ModuleType:
-    if job.module != "__main__" and (job.module in sys.modules or _importable(job.module)):
-        return importlib.import_module(job.module)
-    # A script, or a file that the test runner loaded by its path.
-    name = f"goldens_case_{abs(hash(job.file))}"
-    if name not in sys.modules:
-        spec: Any = importlib.util.spec_from_file_location(name, job.file)
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
-    return sys.modules[name]
+@dataclass(frozen=True)
+class Job:
+    """One check. It gives the case by name, because a case holds functions, which cannot be sent to a process."""
+
+    module: str
+    file: Path
+    owner: str
+    case: str
+    lane: Lane
+    via: str
+    golden: Golden
+    search_path: list[str]
+    folder: str
+    advice: Advice | None
+
+    @classmethod
+    def of(cls, owner: type, case: str, lane: Lane, via: str, golden: Golden) -> "Job":
+        info = info_of(owner)
+        assert info
+        # A class that a function made is known by the variable that holds it.
+        name = next((name for file, name in places_of(owner) if file == info.file), owner.__qualname__)
+        if _variable(sys.modules.get(info.module), name) is not owner or not info.file.is_file():
+            raise CaseError(f"{case}: the ranks import the case, so define its class at the top level of a file.")
+        return cls(info.module, info.file, name, case, lane, via, golden, sys.path, os.getcwd(), current_advice())
 
 
-def _importable(name: str) -> bool:
-    try:
-        return importlib.util.find_spec(name) is not None
-    except ModuleNotFoundError:
-        return False
+@dataclass(frozen=True)
+class Stopped:
+    """The message of a rank that is about to exit."""
+
+    message: str
+
+
+def serve(store: Path, channel: Channel) -> NoReturn:
+    """Join the other ranks through the file `store`, and answer jobs until the parent leaves."""
+
+    def leave() -> NoReturn:
+        """Exit even in the middle of a collective operation."""
+        with suppress(OSError):
+            store.unlink(missing_ok=True)
+            store.parent.rmdir()
+        os._exit(1)
+
+    def abort(message: str) -> NoReturn:
+        channel.send(Stopped(message))
+        os._exit(world.ABORTED)
+
+    channel.on_abandon = leave
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    world.start(store=dist.FileStore(str(store), size), rank=rank, world_size=size)
+    ranks = world.join(abort=abort)
+    while True:
+        try:
+            job = channel.receive()
+        except EOFError:
+            leave()
+        try:
+            with ranks.in_step(job.case), advising(job.advice):
+                outcome = _outcome(job)
+            channel.send(outcome)
+        except (GoldenError, SkipTest) as error:
+            channel.send(error)
+        except Exception as error:
+            channel.send(CaseError(f"{job.case}: on the ranks, it raised {describe_exception(error)}"))
+
+
+def _variable(module: object, dotted_name: str) -> Any:
+    return reduce(lambda holder, name: getattr(holder, name, None), dotted_name.split("."), module)
 
 
 def _outcome(job: Job) -> object:
-    """The check's result or error. The class's fixtures run here too, since its hooks may need them."""
+    """The check's result or error. The class's fixtures run here too, since its functions may need them."""
 
     def run(declared: Declared) -> object:
         check = next(check for check in declared.checks if (check.lane, check.via) == (job.lane, job.via))
@@ -57,59 +107,8 @@ def _outcome(job: Job) -> object:
 
     sys.path[:] = job.search_path
     os.chdir(job.folder)
-    owner: Any = _module(job)
-    for name in job.owner.split("."):
-        owner = getattr(owner, name, None)
-    for declared in declared_by(owner) if owner else []:
+    owner = _variable(import_file(job.file, job.module), job.owner)
+    for declared in declared_by(owner):
         if declared.case.name == job.case:
-            return with_fixtures(Found(declared, owner, Path(job.file)), run)
+            return with_fixtures(Found(declared, owner), run)
     raise CaseError(f"{job.case}: the ranks import the case, but importing {job.file} does not declare it.")
-
-
-def _listen(pipe: IO[bytes], jobs: "queue.SimpleQueue[Job]", store: Path) -> None:
-    """Ends this rank when its parent is gone, even in the middle of a collective operation."""
-    try:
-        while True:
-            jobs.put(pickle.load(pipe))
-    finally:
-        with suppress(OSError):
-            store.unlink(missing_ok=True)
-            store.parent.rmdir()
-        os._exit(1)
-
-
-def main(store: Path) -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets it too, and ends the ranks.
-    questions, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    # The model's own prints and breakpoints must not touch these pipes.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(questions, jobs, store), daemon=True).start()
-
-    def answer(value: object) -> None:
-        sys.stdout.flush()
-        answers.write(pickle.dumps(value))
-        answers.flush()
-
-    def abort(message: str) -> NoReturn:
-        answer(Stopped(message))
-        os._exit(world.ABORTED)
-
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    world.start(store=dist.FileStore(str(store), size), rank=rank, world_size=size)
-    ranks = world.join(abort=abort)
-    while True:
-        job = jobs.get()
-        try:
-            with ranks.in_step(job.case):
-                outcome = _outcome(job)
-            answer(outcome)
-        except (GoldenError, SkipTest) as error:
-            answer(error)
-        except Exception as error:
-            answer(CaseError(f"{job.case}: on the ranks, it raised {describe_exception(error)}"))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,6 +36,25 @@ def require_devices(device_type: str, ranks: int) -> None:
         raise Unavailable(f"{ranks} ranks need a {device_type} device each, and there are {count}")
 
 
+def own_device(device_type: str, rank: int, exchange: Callable[[Any], list[Any]]) -> str:
+    """This rank's device. Every rank calls this, and all raise Unavailable unless each has a device to itself.
+
+    A rank may see every device of its machine, as under torchrun, or only its own, as under SLURM.
+    """
+    module = torch.get_device_module(device_type)
+    count = module.device_count()
+    index = int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", rank))) % max(count, 1)
+    visible = tuple(sorted((name, value) for name, value in os.environ.items() if name.endswith("_VISIBLE_DEVICES")))
+    places = exchange((socket.gethostname(), visible, index) if count else None)
+    if None not in places and len(set(places)) < len(places):
+        # Under control groups every rank calls its own device 0, so only the hardware can tell them apart.
+        properties = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
+        places = exchange((socket.gethostname(), str(getattr(properties, "uuid", index))))
+    if (found := len(set(places) - {None})) < len(places):
+        raise Unavailable(f"{len(places)} ranks need a {device_type} device each, and there are {found}")
+    return f"{device_type}:{index}"
+
+
 def _abort(message: str) -> NoReturn:
     sys.stdout.flush()
     print(f"\ngoldens: {message}", file=sys.stderr, flush=True)
@@ -50,11 +70,7 @@ class World:
         self._meshes: dict[str, Any] = {}
 
     def device(self, device_type: str) -> str:
-        if device_type == "cpu":
-            return device_type
-        index = int(os.environ.get("LOCAL_RANK", self.rank))
-        require_devices(device_type, max(self.exchange(index)) + 1)
-        return f"{device_type}:{index}"
+        return device_type if device_type == "cpu" else own_device(device_type, self.rank, self.exchange)
 
     def mesh(self, device_type: str) -> Any:
         from torch.distributed.device_mesh import DeviceMesh

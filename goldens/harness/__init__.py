@@ -1,1 +1,1 @@
-"""The test frameworks: the TestCase, discovery and fixtures."""
+"""Runs cases as tests: the TestCase, discovery, fixtures, worker processes and the pytest plugin."""

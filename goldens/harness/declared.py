@@ -1,25 +1,23 @@
 """A case as a test class declares it: its golden's place and every check that it asks for."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from unittest import SkipTest
 
-from goldens.base.errors import CaseError, GoldenError, ImpossibleLane, Unavailable
+from goldens.base.errors import CaseError
 from goldens.capture.deployed import Backend
-from goldens.judge.checked import FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
-from goldens.spec.lanes import Lane, require_device, required
+from goldens.spec.lanes import Lane
 from goldens.timing.cases import TimingResult, check_timing, timed
-from goldens.workflows.checking import Result, check_lane, load_golden
+from goldens.workflows.checking import Result, check_lane
 
 
 @dataclass(frozen=True)
 class Check:
-    """One test."""
+    """One lane of a case, run in one way. In a GoldenCase, each check is a test."""
 
     lane: Lane
     via: str
@@ -37,16 +35,30 @@ class Check:
 
 @dataclass(frozen=True)
 class Declared:
+    """A case, the file that it is held to, and its checks."""
+
     case: Case
     path: Path
     checks: list[Check]
 
 
-def checks_of(case: Case, backends: list[Backend]) -> list[Check]:
+def checks_of(case: Case, backends: Sequence[Backend] = ()) -> list[Check]:
+    """Every check of a case that runs in this process."""
+    if not isinstance(backends, list | tuple) or not all(
+        not isinstance(backend, type) and isinstance(getattr(backend, "name", None), str) and hasattr(backend, "run")
+        for backend in backends
+    ):
+        raise CaseError(
+            f"{case.name}: backends must be a list of objects with a name and run(), such as [goldens.export.C()]."
+        )
+    if backends and case.train:
+        raise CaseError(
+            f"{case.name}: back ends run the forward pass in eval mode. List them on a case without train=True."
+        )
     lanes = case.lanes
     checks = [Check(lane, "", partial(check_lane, case, lane=lane)) for lane in lanes]
     if case.compile:
-        # fp64 needs the widening mode, and no mode may be active in a compiled run.
+        # fp64 needs the mode that promotes each operation, and no mode may be active in a compiled run.
         narrow = [lane for lane in lanes if lane.precision != "fp64"]
         checks += [Check(lane, "compiled", partial(check_lane, case, lane=lane, compiled=True)) for lane in narrow]
     deployed = Lane("cpu", "fp32")
@@ -68,25 +80,3 @@ def parallel_checks_of(case: Case, parallel: object, owner: type) -> list[Check]
         for way in parallel
         for lane in case.lanes
     ]
-
-
-def run_check(declared: Declared, check: Check) -> Checked:
-    """Raises GoldenError when nothing could be compared and that is no reason to skip."""
-    case = declared.case
-    ended = partial(Checked, case.name, check.label)
-    needed = required()
-    # Read first: a missing golden is a failure even in a lane that would skip.
-    golden = load_golden(case, declared.path)
-    absent = check.lane.device_type
-    try:
-        require_device(check.lane.device)
-        absent = check.via.lower()
-        result = check.run(golden)
-    except Unavailable as error:
-        if absent in needed:
-            raise GoldenError(f"{case.name} [{check.label}]: GOLDENS_REQUIRE names {absent}, but {error}") from None
-        return ended(SKIPPED, str(error))
-    except (ImpossibleLane, SkipTest) as error:
-        return ended(SKIPPED, str(error))
-    status = {"ok": PASSED, "inconclusive": SKIPPED}.get(result.verdict, FAILED)
-    return ended(status, str(result), result if isinstance(result, Result) else None)

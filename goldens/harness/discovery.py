@@ -1,31 +1,36 @@
-"""Finds the cases that a project's test files declare."""
+"""Finds the cases that a project's test files declare: the same ones that unittest would run."""
 
-import importlib
 import os
-import sys
+import unittest
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from unittest import SkipTest
 
-from goldens.base.errors import GoldenError
+from goldens.base.errors import CaseError, GoldenError
 from goldens.capture.user_code import describe_exception
+from goldens.harness.classes import declared_by, info_of, require_own_file, tests_of
 from goldens.harness.declared import Declared
-from goldens.harness.golden_case import GoldenCase, declared_by, incompleteness, require_own_file
-from goldens.spec import keys
-from goldens.spec.case import suggestion
-from goldens.store.paths import is_root, project_root
+from goldens.harness.importing import find_test_files, import_folder, import_test_file
+from goldens.harness.marks import refuse_parametrize
+from goldens.store.paths import project_root
 
-_NOT_SOURCE = frozenset({"__pycache__", "node_modules", "site-packages", "build", "dist"})
+_IMPORT_HINT = (
+    ". If that is your own code, install it with `pip install -e .` or add its folder to PYTHONPATH. "
+    "If pytest's settings make it importable, run `pytest` and `pytest --goldens-record` instead."
+)
 
 
 @dataclass(frozen=True)
 class Found:
+    """A case, and the class that declares it."""
+
     declared: Declared
-    owner: type[GoldenCase]
-    file: Path
-    """The test file whose import gives the case."""
+    owner: type[unittest.TestCase]
+    places: Sequence[tuple[Path, str]] = ()
+    """Each test file that holds the class, with the class's name there."""
+    only: frozenset[str] | None = None
+    """The test methods that were chosen, if not all."""
 
 
 @dataclass
@@ -36,83 +41,103 @@ class Project:
     """Files that failed to import and cases that cannot run. With any, `cases` may be incomplete."""
     skipped: list[str] = field(default_factory=list)
     """Files that skipped themselves on import, whose cases are unknown."""
-
-    def select(self, patterns: Sequence[str]) -> list[Found]:
-        """A pattern is a case's name or a class's (for all its variants), and may hold `*`."""
-
-        def named(found: Found, pattern: str) -> bool:
-            name = found.declared.case.name
-            return keys.matches(pattern, name) or keys.matches(f"{pattern}.*", name)
-
-        names = [found.declared.case.name for found in self.cases]
-        cause = "".join(f"\n{problem}" for problem in self.problems + self.skipped)
-        if not names:
-            raise GoldenError(f"No GoldenCase was found in the test*.py and *_test.py files under {self.root}.{cause}")
-        for pattern in patterns:
-            if not any(named(found, pattern) for found in self.cases):
-                hint = (
-                    suggestion(pattern, names)
-                    or f" The cases are {', '.join(names[:10])}{', ...' * (len(names) > 10)}."
-                )
-                raise GoldenError(f"No case matches {pattern!r}.{hint}{cause}")
-        return [found for found in self.cases if not patterns or any(named(found, pattern) for pattern in patterns)]
+    files: list[Path] = field(default_factory=list)
+    """Every test file."""
+    unimportable: dict[Path, str] = field(default_factory=dict)
+    """The files that raised ImportError, each with its entry in `problems`. pytest may be able to import them."""
+    owned: set[Path] = field(default_factory=set)
+    """The goldens of all declared cases, also of those that no test runs."""
 
 
-def discover(start: Path | None = None, wanted: Callable[[Path], bool] = lambda file: True) -> Project:
-    """Import every wanted test file of the project that holds `start`, by default the working directory."""
+def discover(
+    start: Path | None = None, wanted: Callable[[Path], bool] = lambda file: True, extra: Sequence[Path] = ()
+) -> Project:
+    """Import the `wanted` test files of the project that holds `start`, and the `extra` files whatever their names."""
     project = Project(project_root(start or Path.cwd()))
-    classes: dict[type[GoldenCase], Path] = {}
-    for file in filter(wanted, _test_files(project.root)):
-        label = file.relative_to(project.root)
+    project.files = list(dict.fromkeys([*find_test_files(project.root), *extra]))
+    places: dict[type[unittest.TestCase], list[tuple[Path, str]]] = {}
+    for file in filter(wanted, project.files):
         try:
-            for owner in case_classes(import_file(file, project.root)):
-                classes.setdefault(owner, file)
+            module = import_test_file(file, project.root)
+            project.owned.update(declared.path for value in vars(module).values() for declared in declared_by(value))
+            for owner, name in _classes_in(module, file):
+                places.setdefault(owner, []).append((file, name))
         except (KeyboardInterrupt, MemoryError):
             raise
         except BaseException as error:  # pytest's skip and sys.exit() are not Exceptions.
-            if isinstance(error, SkipTest) or type(error).__name__ == "Skipped":
-                project.skipped.append(f"{label} skipped itself: {error}")
-            else:
-                project.problems.append(f"{label} failed to import: {describe_exception(error)}")
-    for owner, file in classes.items():
-        if "test_is_complete" in vars(owner):
-            project.problems.append(str(incompleteness(owner)))
-        for declared in declared_by(owner):
-            try:
-                require_own_file(owner, declared)
-            except GoldenError as error:
-                project.problems.append(str(error))
-                continue
-            if not any(found.declared.path == declared.path for found in project.cases):
-                project.cases.append(Found(declared, owner, file))
+            _note_failure(project, file, error)
+    _add_cases(project, places)
+    project.problems = list(dict.fromkeys(project.problems))
     return project
 
 
-def case_classes(module: ModuleType) -> list[type[GoldenCase]]:
-    return [value for value in vars(module).values() if isinstance(value, type) and issubclass(value, GoldenCase)]
+def _classes_in(module: ModuleType, file: Path) -> Iterator[tuple[type[unittest.TestCase], str]]:
+    """The case classes that unittest loads from a module, each with its name there."""
+    names = {value: name for name, value in vars(module).items() if info_of(value)}
+    if not hasattr(module, "load_tests"):
+        yield from names.items()
+        return
+    loader = unittest.TestLoader()
+    if file.name == "__init__.py":
+        suite = loader.discover(str(file.parent), top_level_dir=str(import_folder(file)))
+    else:
+        suite = loader.loadTestsFromModule(module)
+        if loader.errors:
+            raise CaseError(f"its load_tests() raised {str(loader.errors[0]).strip().splitlines()[-1]}")
+    yield from ((owner, names.get(owner, owner.__name__)) for owner in dict.fromkeys(_classes_of(suite)))
 
 
-def import_file(file: Path, root: Path) -> ModuleType:
-    """Import a file under the name that unittest and pytest give it, with the root importable as under `python -m`."""
-    top = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-    for folder in (root, top):
-        if str(folder) not in sys.path:
-            sys.path.insert(0, str(folder))
-    name = ".".join(file.relative_to(top).with_suffix("").parts)
-    module = importlib.import_module(name)
-    if Path(module.__file__ or "").resolve() != file.resolve():
-        raise ImportError(f"the module name {name} is taken by {module.__file__}. Rename one, or add __init__.py files")
-    return module
+def _classes_of(tests: unittest.TestSuite | unittest.TestCase) -> Iterator[type[unittest.TestCase]]:
+    if isinstance(tests, unittest.TestSuite):
+        for test in tests:
+            yield from _classes_of(test)
+    elif info_of(type(tests)):
+        yield type(tests)
 
 
-def _test_files(root: Path) -> Iterator[Path]:
-    for folder, children, files in os.walk(root):
-        children[:] = sorted(child for child in children if _holds_own_source(Path(folder, child)))
-        for name in sorted(files):
-            if name.endswith("_test.py") or (name.startswith("test") and name.endswith(".py")):
-                yield Path(folder, name)
+def _note_failure(project: Project, file: Path, error: BaseException) -> None:
+    label = os.path.relpath(file, project.root)
+    if isinstance(error, unittest.SkipTest) or type(error).__name__ == "Skipped":
+        project.skipped.append(f"{label} skipped itself: {error}")
+        return
+    cause = str(error) if isinstance(error, GoldenError) else describe_exception(error)
+    project.problems.append(f"{label} failed to import: {cause}{_IMPORT_HINT * isinstance(error, ModuleNotFoundError)}")
+    if isinstance(error, ImportError):
+        project.unimportable[file] = project.problems[-1]
 
 
-def _holds_own_source(folder: Path) -> bool:
-    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
-    return not (folder.name.startswith(".") or folder.name in _NOT_SOURCE or is_environment or is_root(folder))
+def _add_cases(project: Project, places: dict[type[unittest.TestCase], list[tuple[Path, str]]]) -> None:
+    by_golden: dict[Path, list[Found]] = {}
+    for owner, held in places.items():
+        if (info := info_of(owner)) and info.incomplete:
+            project.problems.append(info.incomplete)
+        for declared in declared_by(owner):
+            project.owned.add(declared.path)
+            try:
+                refuse_parametrize(owner)
+                require_own_file(owner, declared)
+            except GoldenError as error:
+                project.problems.append(str(error))
+            else:
+                if tests_of(owner, declared):
+                    by_golden.setdefault(declared.path, []).append(Found(declared, owner, held))
+    by_name: dict[str, list[Found]] = {}
+    for first, *others in by_golden.values():
+        rivals = [other for other in others if not _is_second_import(first, other)]
+        everywhere = [place for found in (first, *others) for place in found.places]
+        first = replace(first, places=everywhere)
+        by_name.setdefault(first.declared.case.name, []).extend([first, *rivals])
+    # The commands know a case by its name, so they could run only one of two that share it.
+    for name, (first, *rivals) in by_name.items():
+        if rivals:
+            where = " and ".join(f"{found.places[0][1]} in {found.places[0][0]}" for found in (first, *rivals))
+            project.problems.append(f"Two cases are named {name!r}, {where}. Give each a name= of its own.")
+        else:
+            project.cases.append(first)
+
+
+def _is_second_import(first: Found, second: Found) -> bool:
+    """Whether one statement made both classes, because its file was imported under two names."""
+    ours, theirs = info_of(first.owner), info_of(second.owner)
+    assert ours and theirs
+    return (ours.file, ours.line) == (theirs.file, theirs.line) and ours.module != theirs.module

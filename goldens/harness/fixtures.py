@@ -6,62 +6,69 @@ from typing import Any, TypeVar
 
 from goldens.base.errors import CaseError, GoldenError
 from goldens.capture.user_code import describe_exception
-from goldens.harness.declared import Check, Declared, run_check
+from goldens.harness.classes import tests_of
+from goldens.harness.declared import Declared
 from goldens.harness.discovery import Found
-from goldens.harness.golden_case import tests_of, with_action
+from goldens.harness.marks import marked_skip
+from goldens.harness.session import CallingSession, Session, in_session
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 
 T = TypeVar("T")
+_EXPECTED = "expected failure"
 _UNEXPECTED = "a test that is marked expectedFailure passed"
 
 
-def with_fixtures(found: Found, action: Callable[[Declared], T]) -> T:
-    """Call `action` between the case's set-up and tear-down. Raises SkipTest if the class skips."""
+def with_fixtures(found: Found, function: Callable[[Declared], T]) -> T:
+    """Call `function` on the case between its set-up and its tear-down. Raises SkipTest if the class skips."""
     name = found.declared.case.name
-    test = next((test for test, generated in tests_of(found.owner, found.declared).items() if generated), None)
+    test = next((test for test in tests_of(found.owner, found.declared) if test.generated), None)
     if test is None:
         raise CaseError(f"{name}: the class overrides every lane's test, so nothing runs its model(). Leave one.")
-    values: list[T] = []
-    instance = with_action(found.owner, test, lambda declared, _: values.append(action(declared)))
-    log = _Log(name)
-    unittest.TestSuite([instance]).run(log)
+    session, log, instance = CallingSession(function), _Log(name), found.owner(test.name)
+    _run(found, [instance], session, log)
+    if session.error and not session.values:
+        raise GoldenError(str(session.error))
     status, message = log.outside or log.endings.get(id(instance), (PASSED, ""))
     if status == SKIPPED:
         raise unittest.SkipTest(message)
-    if not values or (status != PASSED and not message.endswith(_UNEXPECTED)):
-        raise GoldenError(message or f"{name}: a decorator kept {test} from running.")
-    return values[0]
+    if not session.values or (status != PASSED and not message.endswith(_UNEXPECTED)):
+        raise GoldenError(message or f"{name}: a decorator kept {test.name} from running.")
+    return session.values[0]
 
 
-def run_checks(found: Found, indices: Collection[int], report: Callable[[int, Checked], None]) -> None:
-    """Run some of a case's checks, each as its own test, and report each as it ends. A later report wins."""
-    name, checks = found.declared.case.name, found.declared.checks
-    tests = list(tests_of(found.owner, found.declared))
-    results: dict[str, Checked] = {}
-    pending = list(indices)
-
-    def run(declared: Declared, check: Check) -> None:
-        results[check.label] = run_check(declared, check)
+def run_tests(found: Found, methods: Collection[str], report: Callable[[str, Checked], None]) -> None:
+    """Run some of a case's test methods, and report each by name as it ends. A later report replaces an earlier one."""
+    name = found.declared.case.name
+    labels = {test.name: test.check.label for test in tests_of(found.owner, found.declared)}
+    session, results = Session(), dict[str, Checked]()
 
     def ended(test: unittest.TestCase) -> None:
-        index = pending.pop(0)
-        label = checks[index].label
-        checked = results.get(label, Checked(name, label, PASSED, f"{name} [{label}]: ok, by the class's own test"))
-        # A tear-down that raises must not hide a failed check.
-        if id(test) in log.endings and checked.status != FAILED:
-            checked = Checked(name, label, *log.endings[id(test)])
-        elif checked.status == FAILED and getattr(test, "__unittest_expecting_failure__", False):
-            checked = Checked(name, label, SKIPPED, "expected failure")
-        results[label] = checked
-        report(index, checked)
+        method = test._testMethodName
+        own = Checked(name, labels[method], PASSED, f"{name} [{labels[method]}]: ok, by the class's own test")
+        checked = session.results[-1] if session.results else own
+        session.results.clear()
+        status, message = log.endings.get(id(test), (checked.status, checked.message))
+        # The check's own report stands, and a tear-down that raises must not hide its failure.
+        if message == _EXPECTED or not (checked.status in (FAILED, ERROR) or checked.status == status):
+            checked = Checked(name, labels[method], status, message)
+        results[method] = checked
+        report(method, checked)
 
     log = _Log(name, ended)
-    instances = [with_action(found.owner, tests[index], run) for index in indices]
-    unittest.TestSuite(instances).run(log)
+    _run(found, [found.owner(method) for method in methods], session, log)
     if log.outside:
-        standing = [index for index in indices if index in pending or results[checks[index].label].status != FAILED]
-        for index in pending or standing[-1:]:
-            report(index, Checked(name, checks[index].label, *log.outside))
+        not_run = [method for method in methods if method not in results]
+        not_failed = [method for method, checked in results.items() if checked.status != FAILED]
+        for method in not_run or not_failed[-1:]:
+            report(method, Checked(name, labels[method], *log.outside))
+
+
+def _run(found: Found, tests: list[unittest.TestCase], session: Session, log: "_Log") -> None:
+    if reason := marked_skip(found.owner):  # As under pytest, no fixture runs.
+        log.outside = SKIPPED, reason
+        return
+    with in_session(session):
+        unittest.TestSuite(tests).run(log)
 
 
 class _Log(unittest.TestResult):
@@ -78,8 +85,8 @@ class _Log(unittest.TestResult):
     def _note(self, status: str, message: str) -> None:
         if self.running is None:
             self.outside = self.outside or (status, message)
-        else:
-            self.endings.setdefault(id(self.running), (status, message))
+        elif self.endings.get(id(self.running), (SKIPPED,))[0] == SKIPPED:  # The first failure stands.
+            self.endings[id(self.running)] = status, message
 
     def startTest(self, test: unittest.TestCase) -> None:
         self.running = test
@@ -89,7 +96,8 @@ class _Log(unittest.TestResult):
         self.ended(test)
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
-        self.running = test if isinstance(test, unittest.TestCase) else None  # Python 3.12.1 omits startTest here.
+        if self.running is None and isinstance(test, unittest.TestCase):  # Python 3.12.1 omits startTest here.
+            self.running = test
         self._note(SKIPPED, reason)
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
@@ -101,7 +109,7 @@ class _Log(unittest.TestResult):
             self._note(ERROR, f"{self.case}: {source} raised {describe_exception(error)}")
 
     def addFailure(self, test: unittest.TestCase, err: Any) -> None:
-        if isinstance(err[1].__context__, GoldenError):  # The adapter words these as failures.
+        if isinstance(err[1].__context__, GoldenError):  # GoldenCase reports an error in a declaration as a failure.
             self._note(ERROR, str(err[1].__context__))
         else:
             self._note(FAILED, f"{self.case}: {describe_exception(err[1])}")
@@ -111,7 +119,7 @@ class _Log(unittest.TestResult):
             self._note(FAILED, f"{self.case}: {describe_exception(err[1])}")
 
     def addExpectedFailure(self, test: unittest.TestCase, err: Any) -> None:
-        self._note(SKIPPED, "expected failure")
+        self._note(SKIPPED, _EXPECTED)
 
     def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
         self._note(FAILED, f"{self.case}: {_UNEXPECTED}")

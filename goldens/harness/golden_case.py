@@ -1,190 +1,184 @@
-"""GoldenCase: a unittest.TestCase with one test per lane."""
+"""GoldenCase: a unittest.TestCase with one test for each lane."""
 
-import dataclasses
-import difflib
 import re
-import sys
 import unittest
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from goldens.base.errors import CaseError, GoldenError
-from goldens.harness.declared import Check, Declared, checks_of, parallel_checks_of, run_check
-from goldens.judge.checked import FAILED, SKIPPED
-from goldens.spec.case import HOOKS, Case, suggestion
+from goldens.base.wording import advising
+from goldens.harness.classes import (
+    CaseClass,
+    LaneTest,
+    command_advice,
+    declared_by,
+    describe_class,
+    info_of,
+    register,
+    require_own_file,
+)
+from goldens.harness.declared import Declared, checks_of, parallel_checks_of
+from goldens.harness.marks import marked_skip, refuse_parametrize
+from goldens.harness.options import CASE_OPTIONS, ClassOptions, named_variants, reject_typos
+from goldens.harness.requirements import Attempt
+from goldens.harness.session import Session, current_session, in_session
+from goldens.harness.unittest_run import note_attempt
+from goldens.judge.checked import ERROR, FAILED, SKIPPED
+from goldens.spec.case import HOOKS, Case
 from goldens.store.paths import golden_path
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["GoldenCase", "declared_by", "has_model"]
 __unittest = True  # Keeps this file's frames out of unittest's tracebacks.
-
-_CLASS_OPTIONS = ("variants", "backends", "parallel")
-_OPTIONS = (*(field.name for field in dataclasses.fields(Case) if field.name not in HOOKS), *_CLASS_OPTIONS)
-_classes: "weakref.WeakSet[type[GoldenCase]]" = weakref.WeakSet()
-
-
-Action = Callable[[Declared, Check], None]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Test:
-    declared: Declared
-    variant: Any
-    generated: bool
-    """False where the class writes a test of that name itself."""
 
 
 class GoldenCase(unittest.TestCase):
-    """Define `model()` and `inputs()`. Options are class keywords, and subclasses inherit them."""
+    """A test class that holds a model to its golden, with one test for each lane: a device and a precision.
+
+    Example::
+
+        class Net(goldens.GoldenCase, train=True):
+            def model(self):
+                return nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 4))
+
+            def inputs(self):
+                return torch.randn(16, 8)
+
+    `goldens record` writes its golden to data/goldens/. After that, unittest, pytest and `goldens check` all run
+    test_cpu_fp64, test_cpu_fp32 and so on. A lane whose device is absent skips, and a missing golden fails. `setUp`,
+    skip decorators and `mock.patch` work as on any TestCase, also while recording.
+
+    Methods to define:
+        model(): Build the module or function to test. It is called afresh for each run, with seeded randomness.
+        inputs(): Return a tensor, a tuple of arguments, or a dict of keyword arguments.
+        reference(): Optional. Build a plain model that gives the truth, for a kernel that cannot run in fp64.
+        weight_map(weights): Optional. Turn the reference's weights into the model's.
+        outputs(output, inputs): Optional. Choose what is compared.
+        loss(output, inputs): Optional. Return the scalar to differentiate, in place of seeded upstream gradients.
+        cast(key, dtype): Optional. Return the dtype that one input or weight takes in a lane.
+
+    Class keywords, which subclasses inherit (except for `name`):
+        name: The case's name, by default the class's. No two cases of a project may share one.
+        variants: A list of values, or a dict from a name to a value. Each is a case with a golden of its own, and
+            `self.variant` holds its value.
+        backends: Back ends to hold to the same golden, such as `[goldens.export.OnnxRuntime()]`.
+        parallel: Parallel runs to hold to the same golden, such as `[goldens.distributed.DDP()]`.
+        train, weights, gradients, dtypes, devices and the rest: The options of `goldens.Case`.
+
+    Raises:
+        GoldenError: When the class is defined, if a keyword is unknown or not valid, if an option is written as an
+            attribute, or if a method's name looks like a misspelling of one above.
+    """
 
     variant: Any = None
-    """With `variants={name: value}`, the value of the variant that is running."""
+    """With `variants=`, the value of the variant that is running."""
 
     _golden_options: ClassVar[dict[str, Any]] = {}
-    _golden_cases: ClassVar[list[Declared]] = []
-    _golden_tests: ClassVar[dict[str, "_Test"]] = {}
     _golden_needs: ClassVar[tuple[str, ...]] = ("model", "inputs")
-    _golden_action: "Action | None" = None
-    """What a command runs in place of the assertion, inside the same fixtures."""
+    _golden_info: ClassVar[CaseClass]
 
     def __init__(self, methodName: str = "runTest") -> None:
         super().__init__(methodName)
-        if test := self._golden_tests.get(methodName):  # Set this early so that setUp sees it.
+        if test := lane_test_of(self):  # Set this early, so that setUp sees it.
             self.variant = test.variant
 
+    def __init_subclass__(cls, **options: "Unpack[ClassOptions]") -> None:
+        super().__init_subclass__()
+        reject_typos(cls, options)
+        cls._golden_options = {**_inherit(cls), **options}
+        info = cls._golden_info = describe_class(cls, cls._golden_options.get("name", cls.__name__))
+        if "_golden_base" in vars(cls):  # One of the library's own classes, which test modules import.
+            return
+        if missing := [f"{hook}()" for hook in cls._golden_needs if getattr(cls, hook, None) is None]:
+            problem = info.incomplete = f"{cls.__name__} tests nothing: define {' and '.join(missing)}."
+            _add_test(cls, "test_is_complete", lambda self: self.fail(problem))
+        else:
+            _add_cases(cls, info)
+
+    def __call__(self, result: unittest.TestResult | None = None) -> unittest.TestResult | None:
+        test = lane_test_of(self)
+        if current_session() or test is None or not isinstance(result, unittest.TestResult):
+            return super().__call__(result)
+        session = Session(prints_timings=True)
+        with in_session(session):
+            ended = super().__call__(result)
+        note_attempt(result, Attempt.of(test.check.lane.device, test.check.via, next(iter(session.results), None)))
+        return ended
+
     def _golden_hooks(self) -> dict[str, Callable[..., Any]]:
-        """A base class that asks its users for other methods makes the case's hooks from them."""
+        """The functions of the case. A base class that asks its users for other methods makes them from those."""
         return {hook: getattr(self, hook) for hook in HOOKS if hasattr(type(self), hook)}
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__()
-        _reject_typos(cls, options)
-        inherited: dict[str, Any] = {}
-        for base in reversed([base for base in cls.__mro__[1:] if issubclass(base, GoldenCase)]):
-            inherited |= {name: value for name, value in base._golden_options.items() if name != "name"}
-            for test in base._golden_tests:
-                if test not in vars(cls):
-                    setattr(cls, test, None)
-            if "test_is_complete" in vars(base):  # It has a subclass, so it is a base and not a slip.
-                delattr(base, "test_is_complete")
-        cls._golden_options, cls._golden_cases, cls._golden_tests = inherited | options, [], {}
-        if "_golden_base" in vars(cls):  # One of the library's own, which test modules import.
-            return
-        if problem := incompleteness(cls):
-            _add_test(cls, "test_is_complete", lambda self: self.fail(problem))
-            return
-        for label, variant in _variants(cls).items():
-            instance = cls()
-            instance.variant = variant
-            declared = _declare(instance, label)
-            cls._golden_cases.append(declared)
-            prefix = re.sub(r"\W", "_", f"{label}_") if label else ""
-            for index, check in enumerate(declared.checks):
-                name = f"test_{prefix}{check.method_suffix}"
-                if name in cls._golden_tests:
-                    raise CaseError(
-                        f"{cls.__name__}: two of its variants, devices, back ends or parallel runs "
-                        "give one test name. Rename one."
-                    )
-                cls._golden_tests[name] = _Test(declared, variant, name not in vars(cls) or vars(cls)[name] is None)
-                _add_test(cls, name, _test_of(label, index, declared.path))
-        _classes.add(cls)
+
+def lane_test_of(instance: unittest.TestCase) -> LaneTest | None:
+    """The check that a test runs, or None if it is an ordinary test."""
+    info = info_of(type(instance))
+    return info.tests.get(instance._testMethodName) if info else None
 
 
-def incompleteness(cls: type[GoldenCase]) -> str | None:
-    missing = [f"{hook}()" for hook in cls._golden_needs if getattr(cls, hook, None) is None]
-    return f"{cls.__name__} tests nothing: define {' and '.join(missing)}." if missing else None
-
-
-def has_model(cls: type[GoldenCase]) -> bool:
+def has_model(cls: type) -> bool:
     """False for a case whose golden is data."""
-    return "model" in cls._golden_needs
+    return issubclass(cls, GoldenCase) and "model" in cls._golden_needs
 
 
-def declared_by(cls: type[GoldenCase]) -> list[Declared]:
-    return cls._golden_cases
+def _inherit(cls: type[GoldenCase]) -> dict[str, Any]:
+    """Return the options of the class's bases, and hide their tests, since the class may have other lanes."""
+    inherited: dict[str, Any] = {}
+    for base in reversed(cls.__mro__[1:]):
+        if issubclass(base, GoldenCase) and (info := info_of(base)):
+            inherited |= {name: value for name, value in base._golden_options.items() if name != "name"}
+            for test in info.tests.keys() - vars(cls).keys():
+                setattr(cls, test, None)
+            if info.incomplete:
+                info.incomplete = None
+                delattr(base, "test_is_complete")
+    return inherited
 
 
-def tests_of(cls: type[GoldenCase], declared: Declared) -> dict[str, bool]:
-    """The test method of each of a case's checks, in their order, with whether it is the generated one."""
-    return {name: test.generated for name, test in cls._golden_tests.items() if test.declared is declared}
-
-
-def with_action(cls: type[GoldenCase], test: str, action: Action) -> GoldenCase:
-    """A test that hands its case, bound to the instance that setUp prepared, to `action`."""
-    instance = cls(test)
-    instance._golden_action = action
-    return instance
-
-
-def require_own_file(cls: type[GoldenCase], declared: Declared) -> None:
-    """Two classes of one name would overwrite each other's golden."""
-    for other in list(_classes):
-        module = sys.modules.get(other.__module__)
-        imported_twice = other.__module__ != cls.__module__ and _source_file(other) == _source_file(cls)
-        if other is cls or imported_twice or not any(rival.path == declared.path for rival in other._golden_cases):
-            continue
-        if module and any(value is other for value in vars(module).values()):
-            raise CaseError(
-                f"Two cases are named {declared.case.name!r}, in {_source_file(cls)} and in {_source_file(other)}, "
-                "and would share one golden. Rename one, or give it name=."
-            )
-
-
-def _source_file(cls: type) -> Path:
-    return Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "interactive").resolve()
-
-
-def _reject_typos(cls: type, options: Mapping[str, Any]) -> None:
-    for name in options:
-        if name in HOOKS:
-            raise CaseError(f"{cls.__name__}: {name} is a method, not a class keyword. Write `def {name}(self...)`.")
-        if name not in _OPTIONS:
-            hint = suggestion(name, _OPTIONS) or f" The options are {', '.join(_OPTIONS)}."
-            raise CaseError(f"{cls.__name__}: there is no option {name!r}.{hint}")
-    for name, value in vars(cls).items():
-        if name in _OPTIONS and not callable(value):
-            raise CaseError(
-                f"{cls.__name__}: options are class keywords, so the attribute {name} would do nothing. "
-                f"Write `class {cls.__name__}(..., {name}=...)`."
-            )
-        if callable(value) and name not in HOOKS and not name.startswith("_"):
-            undefined = [hook for hook in HOOKS if not hasattr(cls, hook)]
-            if close := difflib.get_close_matches(name, undefined, n=1, cutoff=0.87):
+def _add_cases(cls: type[GoldenCase], info: CaseClass) -> None:
+    labels: dict[Path, str] = {}
+    for label, variant in named_variants(info.name, cls._golden_options.get("variants")).items():
+        instance = cls()
+        instance.variant = variant
+        declared = _declare(instance, label)
+        if (rival := labels.setdefault(declared.path, label)) != label:
+            raise CaseError(f"{info.name}: the variants {rival!a} and {label!a} would share one golden. Rename one.")
+        tests = info.tests_by_case[declared.case.name] = []
+        for index, check in enumerate(declared.checks):
+            if check.label in [earlier.label for earlier in declared.checks[:index]]:
                 raise CaseError(
-                    f"{cls.__name__}: did you mean {close[0]}() rather than {name}()? If not, name it _{name}()."
+                    f"{info.name}: two of its devices, back ends or parallel runs both give the test "
+                    f"{check.label!r}. Remove one, or give it another name."
                 )
+            name = _unused_name(info, label, check.method_suffix)
+            tests.append(LaneTest(name, declared, check, variant, generated=vars(cls).get(name) is None))
+            info.tests[name] = tests[-1]
+            _add_test(cls, name, _test_method(label, index, declared.path))
+        info.cases.append(declared)
+        register(cls, declared)
 
 
-def _variants(cls: type[GoldenCase]) -> Mapping[str, Any]:
-    name, variants = cls._golden_options.get("name", cls.__name__), cls._golden_options.get("variants")
-    if variants is not None and not (
-        isinstance(variants, Mapping) and variants and all(isinstance(v, str) and v for v in variants)
-    ):
-        raise CaseError(f"{name}: variants must be a dict from a name to the value that self.variant takes.")
-    return variants or {"": None}
+def _unused_name(info: CaseClass, label: str, suffix: str) -> str:
+    """Variants such as "+1" and "-1" look alike in a method's name, so the later one is numbered."""
+    prefix = re.sub(r"\W", "_", f"test_{label}_") if label else "test_"
+    name, number = f"{prefix}{suffix}", 1
+    while name in info.tests:
+        number += 1
+        name = f"{prefix}{number}_{suffix}"
+    return name
 
 
-def _declare(instance: GoldenCase, label: str) -> Declared:
-    """One variant's case, whose hooks are the methods of `instance`."""
-    cls = type(instance)
-    options = dict(cls._golden_options)
-    name, backends = options.pop("name", cls.__name__), options.pop("backends", [])
-    options.pop("variants", None)
-    if not isinstance(backends, list | tuple) or not all(
-        not isinstance(backend, type) and isinstance(getattr(backend, "name", None), str) and hasattr(backend, "run")
-        for backend in backends
-    ):
-        raise CaseError(
-            f"{name}: backends must be a list of objects with a name and run(), such as [goldens.export.C()]."
-        )
-    if backends and options.get("train"):
-        raise CaseError(f"{name}: back ends run the forward pass in eval mode. List them on a case without train=True.")
-    parallel = options.pop("parallel", [])
-    hooks: dict[str, Any] = instance._golden_hooks()
-    case = Case(f"{name}.{label}" if label else name, **hooks, **options)
-    checks = checks_of(case, list(backends)) + parallel_checks_of(case, parallel, cls)
-    return Declared(case, golden_path(case.name, _source_file(cls)), checks)
+def _declare(instance: GoldenCase, label: str, path: Path | None = None) -> Declared:
+    """One variant's case, whose functions are the methods of `instance`."""
+    cls, options = type(instance), instance._golden_options
+    name = f"{cls._golden_info.name}.{label}" if label else cls._golden_info.name
+    arguments = {option: options[option] for option in CASE_OPTIONS if option in options}
+    case = Case(**instance._golden_hooks() | arguments | {"name": name})
+    checks = checks_of(case, options.get("backends", [])) + parallel_checks_of(case, options.get("parallel", []), cls)
+    return Declared(case, path or golden_path(case.name, cls._golden_info.source), checks)
 
 
 def _add_test(cls: type, name: str, test: Callable[[GoldenCase], None]) -> None:
@@ -193,23 +187,25 @@ def _add_test(cls: type, name: str, test: Callable[[GoldenCase], None]) -> None:
         setattr(cls, name, test)
 
 
-def _test_of(label: str, index: int, path: Path) -> Callable[[GoldenCase], None]:
+def _test_method(label: str, index: int, path: Path) -> Callable[[GoldenCase], None]:
     def test(self: GoldenCase, *mocks: object) -> None:  # A mock.patch on the class passes its mock to every test.
-        __tracebackhide__ = True  # The same for pytest.
+        __tracebackhide__ = True  # Keeps this frame out of pytest's tracebacks.
+        cls, session = type(self), current_session() or Session(prints_timings=True)
+        if reason := marked_skip(cls):
+            self.skipTest(reason)
         try:
-            # Declared afresh, so that the hooks see what setUp put on this instance.
-            declared = dataclasses.replace(_declare(self, label), path=path)
-            require_own_file(type(self), declared)
-            if self._golden_action:
-                return self._golden_action(declared, declared.checks[index])
-            checked = run_check(declared, declared.checks[index])
+            # Declared afresh, so that the case's functions see what setUp put on this instance.
+            declared = _declare(self, label, path)
+            refuse_parametrize(cls)
+            require_own_file(cls, declared)
         except GoldenError as error:
-            raise self.failureException(str(error)) from error.__cause__
+            raise self.failureException(str(error)) from None
+        with advising(command_advice(cls)):
+            checked = session.run(declared, declared.checks[index])
         if checked.status == SKIPPED:
             self.skipTest(checked.message)
-        if checked.status == FAILED:
-            self.fail(checked.message)
-        if checked.result is None:
-            print(checked.message)  # A timing test says what it measured and which limit it used.
+        if checked.status in (FAILED, ERROR):
+            cause = session.error.__cause__ if checked.status == ERROR and session.error else None
+            raise self.failureException(checked.message) from cause
 
     return test

@@ -6,6 +6,8 @@ import unicodedata
 from pathlib import Path
 
 ROOT_MARKERS = ("setup.py", "pyproject.toml", ".git")
+FUNCTION_SUFFIX = ".pytest.h5"
+"""Ends the name of a golden that belongs to a pytest function."""
 
 
 def is_root(folder: Path) -> bool:

@@ -1,7 +1,6 @@
 import importlib
 import importlib.util
 import shutil
-import subprocess
 import sys
 import tempfile
 import types
@@ -30,11 +29,6 @@ CASES = [
 
 @unittest.skipUnless(shutil.which("git"), "needs git")
 class Benching(ProjectTest):
-    def commit(self):
-        settings = ["-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=false"]
-        for command in (["init"], ["add", "-A"], ["commit", "-m", "x"]):
-            subprocess.run(["git", *settings, *command], cwd=self.folder, check=True, capture_output=True)
-
     def files(self):
         return {file: file.read_bytes() for file in self.folder.rglob("*") if file.is_file()}
 

@@ -22,9 +22,9 @@ class Ranks(FolderTest):
     def test_a_rank_that_dies_is_an_error_and_none_is_left(self):
         ranks = running_ranks()
         self.assertIs(running_ranks(), ranks)
-        with self.assertRaisesRegex(goldens.GoldenError, "rank 1 of 2 died with exit status 7"):
+        with self.assertRaisesRegex(goldens.GoldenError, "rank 1 of 2 exited with status 7"):
             checked(subjects.Net, "dies")
-        self.assertNotIn(None, [rank.poll() for rank in ranks])
+        self.assertNotIn(None, [rank.exit_status() for rank in ranks])
 
     def test_a_rank_that_raises_while_the_other_waits_is_an_error(self):
         with self.assertRaisesRegex(goldens.GoldenError, "rank 1 of 2 cannot go on: .* ValueError: planted"):
@@ -32,8 +32,8 @@ class Ranks(FolderTest):
 
     def test_ranks_start_again_and_end_with_their_parent(self):
         for rank in running_ranks():
-            rank.stdin.close()  # What the parent's death does.
-            self.assertEqual(rank.wait(60), 1)
+            rank.ask_to_stop()  # What the parent's death does.
+            self.assertEqual(rank.exit_status(60), 1)
         launch.close_all()
 
     def test_under_torchrun_all_get_one_verdict_and_an_error_ends_the_run(self):

@@ -32,9 +32,9 @@ class Declaring(unittest.TestCase):
             "model is a method": {"model": torch.tanh},
             "options are class keywords": {"attributes": {"train": True}},
             "did you mean reference": {"attributes": {"referense": lambda self: None}},
-            "variants must be a dict": {"variants": ["a"]},
+            "variants must be a list": {"variants": "ab"},
             "backends must be a list": {"backends": ["c"]},
-            "give one test name": {"variants": {"a.b": 1, "a-b": 2}},
+            "both give the test 'cpu fp64'": {"devices": ["cpu", "cpu"]},
         }.items():
             with self.subTest(message), self.assertRaisesRegex(GoldenError, message):
                 declare(**arguments)

@@ -56,7 +56,7 @@ class InlineWorker:
 
     cancelled = False
 
-    def call(self, function, *arguments, on_event=lambda event: None):
+    def call(self, function, *arguments, on_event=lambda event: None, timeout=None):
         def copied(value):
             return pickle.loads(pickle.dumps(value))
 
@@ -71,14 +71,35 @@ class InlineWorker:
 
 
 class ProjectTest(FolderTest):
-    """`self.folder` is a project's root."""
+    """Runs in an empty project, `self.folder`, out of reach of the user's git and pytest settings."""
 
     def setUp(self):
         super().setUp()
         (self.folder / "pyproject.toml").touch()
-        environment = mock.patch.dict(os.environ, PYTHONDONTWRITEBYTECODE="1", GOLDENS_REQUIRE="")
-        environment.start()
-        self.addCleanup(environment.stop)
+        environment = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTEST_"))}
+        environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+        environment |= {"GIT_CEILING_DIRECTORIES": str(self.folder.parent)}
+        environment |= {"PYTHONDONTWRITEBYTECODE": "1", "GOLDENS_REQUIRE": ""}
+        patch = mock.patch.dict(os.environ, environment, clear=True)
+        patch.start()
+        self.addCleanup(patch.stop)
+        # A relative entry would lead elsewhere in the project.
+        path = mock.patch.object(sys, "path", list(map(os.path.abspath, sys.path)))
+        path.start()
+        self.addCleanup(path.stop)
+        self.addCleanup(os.chdir, os.getcwd())
+        os.chdir(self.folder)
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
+        done = subprocess.run(["git", *identity, *arguments], capture_output=True, encoding="utf-8")
+        self.assertEqual(done.returncode, 0, done.stderr)
+        return done.stdout
+
+    def commit(self):
+        self.git("init", "-q")
+        self.git("add", ".")
+        self.git("commit", "-qm", "Record goldens")
 
     def write(self, *sources, file="test_scratch.py", header=HEADER):
         path = self.folder / file

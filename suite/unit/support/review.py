@@ -2,11 +2,8 @@
 
 import contextlib
 import io
-import os
-import subprocess
 from dataclasses import replace
 from functools import cache
-from unittest import mock
 
 from torch import nn
 
@@ -15,7 +12,8 @@ from goldens.judge.checked import FAILED, PASSED, Checked
 from goldens.spec.lanes import Lane
 from goldens.workflows.checking import check_lane
 from goldens.workflows.measuring import measure
-from suite.unit.support.folders import WIDE, FolderTest, small_case
+from suite.unit.support.folders import WIDE, small_case
+from suite.unit.support.projects import ProjectTest as ProjectTest
 
 FP64, FP32, BF16 = (Lane("cpu", precision) for precision in ("fp64", "fp32", "bf16"))
 
@@ -56,30 +54,3 @@ class Lambda(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
-
-
-class ProjectTest(FolderTest):
-    """Runs in an empty project, out of reach of the user's git settings."""
-
-    def setUp(self):
-        super().setUp()
-        (self.folder / "pyproject.toml").touch()
-        self.addCleanup(os.chdir, os.getcwd())
-        os.chdir(self.folder)
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-        environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-        environment["GIT_CEILING_DIRECTORIES"] = str(self.folder.parent)
-        patch = mock.patch.dict(os.environ, environment, clear=True)
-        patch.start()
-        self.addCleanup(patch.stop)
-
-    def git(self, *arguments):
-        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]
-        done = subprocess.run(["git", *identity, *arguments], capture_output=True, encoding="utf-8")
-        self.assertEqual(done.returncode, 0, done.stderr)
-        return done.stdout
-
-    def commit(self):
-        self.git("init", "-q")
-        self.git("add", ".")
-        self.git("commit", "-qm", "Record goldens")

@@ -226,4 +226,4 @@ class Command(ProjectTest):
         self.assertIn("Net.healthy: 2 modules, none blind", out)
         self.assertNotIn("cpu bf16", out)
         self.assertIn("skipped 1 audit of Data", out)
-        self.assertIn("2 cases audited, 1 blind module", out)
+        self.assertIn("2 cases audited, 1 unreached module", out)

@@ -1,0 +1,89 @@
+"""The --json, --html and --junit files of `goldens check`. This module imports nothing heavy until it writes one."""
+
+import argparse
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from goldens.base.errors import GoldenError
+from goldens.harness.report_files import discard_report, write_report
+
+if TYPE_CHECKING:
+    from goldens.judge.checked import Checked
+
+STDOUT = "-"
+_SUFFIXES = {"json": (".json",), "html": (".html", ".htm"), "junit": (".xml",)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", metavar="FILE", help="write the results as one page")
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const=STDOUT,
+        type=_json_file,
+        metavar="FILE.json",
+        help="write the results as JSON, to stdout if no file is named",
+    )
+    parser.add_argument("--junit", metavar="FILE", help="write the results as JUnit XML")
+
+
+def files_of(options: argparse.Namespace) -> dict[str, str]:
+    """The file of each kind of report that was asked for."""
+    return {kind: file for kind in _SUFFIXES if (file := getattr(options, kind))}
+
+
+def discard_early(arguments: Sequence[str]) -> None:
+    """Remove old reports before anything can fail, even the arguments or the import of torch.
+
+    Only a file with a report's usual ending is removed here. Any other word may be a case's name, given by mistake.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-h", "--help", nargs="?", const="yes")
+    for kind in _SUFFIXES:
+        parser.add_argument(f"--{kind}", nargs="?")
+    options, _ = parser.parse_known_args(arguments)
+    for kind, file in files_of(options).items():
+        if not options.help and file.lower().endswith(_SUFFIXES[kind]):
+            with suppress(GoldenError):  # `prepare` reports it.
+                discard_report(file)
+
+
+def prepare(files: dict[str, str], cases: Collection[str]) -> None:
+    """Refuse files that cannot take a report, and remove the old reports."""
+    if len(set(files.values())) < len(files):
+        raise GoldenError("Two reports would go to the same place. Give each a file of its own.")
+    for file in files.values():
+        if any(name == file or name.startswith(f"{file}.") for name in cases):
+            raise GoldenError(f"{file!r} is a case, so no report is written there. Name cases before the options.")
+    for file in set(files.values()) - {STDOUT}:
+        discard_report(file)
+
+
+def write(files: dict[str, str], checks: "Sequence[Checked]") -> None:
+    """Write every report that can be written, and then raise GoldenError if one could not."""
+    from goldens.report.data import as_json
+    from goldens.report.html import render_html
+    from goldens.report.junit import as_junit
+
+    renderers = {"json": as_json, "html": render_html, "junit": as_junit}
+    errors = []
+    for kind, file in files.items():
+        text = renderers[kind](checks)
+        try:
+            if file == STDOUT:
+                print(text.rstrip("\n"))
+            else:
+                write_report(file, text)
+        except GoldenError as error:
+            errors.append(str(error))
+    if errors:
+        raise GoldenError("\n".join(errors))
+
+
+def _json_file(text: str) -> str:
+    if text != STDOUT and not text.lower().endswith(".json"):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} does not end in .json. If it is a case, name it first: goldens check CASE --json"
+        )
+    return text

@@ -1,0 +1,86 @@
+"""A session is what a run of tests does with each case: check it, record it, or call a function on it.
+
+A generated test method only hands its case to the current session. The work has to happen inside that method, because
+decorators such as a mock.patch on the class are in force nowhere else.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+from goldens.base.errors import GoldenError
+from goldens.harness.declared import Check, Declared
+from goldens.harness.running import RecordFlags, record_case, run_check
+from goldens.judge.checked import ERROR, FAILED, PASSED, Checked
+from goldens.workflows.recording import Recording
+
+T = TypeVar("T")
+
+
+class Session:
+    """Checks each case, and keeps the results."""
+
+    def __init__(self, prints_timings: bool = False) -> None:
+        self.prints_timings = prints_timings
+        self.results: list[Checked] = []
+        self.error: GoldenError | None = None
+        """The last error that kept a check from running."""
+
+    def run(self, declared: Declared, check: Check) -> Checked:
+        try:
+            checked = self._perform(declared, check)
+        except GoldenError as error:
+            self.error = error
+            checked = Checked(declared.case.name, check.label, ERROR, str(error))
+        self.results.append(checked)
+        return checked
+
+    def _perform(self, declared: Declared, check: Check) -> Checked:
+        checked = run_check(declared, check)
+        if self.prints_timings and checked.status == PASSED and checked.result is None:
+            print(checked.message)  # It says what was measured, and which limit applied.
+        return checked
+
+
+class RecordingSession(Session):
+    """Records each case. A model that does not match its reference fails."""
+
+    def __init__(self, flags: RecordFlags) -> None:
+        super().__init__()
+        self.flags = flags
+        self.recordings: list[Recording] = []
+
+    def _perform(self, declared: Declared, check: Check) -> Checked:
+        recording = record_case(declared, self.flags)
+        self.recordings.append(recording)
+        return Checked(declared.case.name, check.label, FAILED if recording.failing else PASSED, str(recording))
+
+
+class CallingSession(Session, Generic[T]):
+    """Calls a function on each case, and keeps what it returns."""
+
+    def __init__(self, function: Callable[[Declared], T]) -> None:
+        super().__init__()
+        self.function = function
+        self.values: list[T] = []
+
+    def _perform(self, declared: Declared, check: Check) -> Checked:
+        self.values.append(self.function(declared))
+        return Checked(declared.case.name, check.label, PASSED, "")
+
+
+# Not a context variable, because a decorator may run the test in another thread.
+_sessions: list[Session] = []
+
+
+def current_session() -> Session | None:
+    return _sessions[-1] if _sessions else None
+
+
+@contextmanager
+def in_session(session: Session) -> Iterator[None]:
+    _sessions.append(session)
+    try:
+        yield
+    finally:
+        _sessions.remove(session)
