@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from goldens.base.errors import GoldenError
 from goldens.cli.catalogue import Entry, Test
 from goldens.harness.selection import is_chosen_lane, precision_named
-from goldens.spec.lanes import device_name
+from goldens.spec.lanes import Precision, device_name
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def device(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def precision(text: str) -> str:
+def precision(text: str) -> Precision:
     try:
         return precision_named(text)
     except GoldenError as error:

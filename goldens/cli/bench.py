@@ -25,8 +25,8 @@ from goldens.cli.pool import close_all
 from goldens.cli.revision import Tree, extract
 from goldens.cli.worker import Crashed, Emit, Worker
 from goldens.harness.fixtures import with_fixtures
-from goldens.spec import keys
-from goldens.spec.lanes import Lane, require_device
+from goldens.spec.keys import Kind
+from goldens.spec.lanes import FP32, Lane, require_device
 from goldens.store.paths import project_root
 from goldens.timing.cases import passes_of, workload
 from goldens.timing.gate import allowed_ratio, gate
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_cases(parser)
     parser.add_argument("--against", required=True, metavar="REV", help="a git revision, such as HEAD or main")
     parser.add_argument("--device", type=arguments.device, default="cpu", help="default: cpu")
-    parser.add_argument("--dtype", type=arguments.precision, default="fp32", help="default: fp32")
+    parser.add_argument("--dtype", type=arguments.precision, default=FP32, help="default: fp32")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -156,7 +156,7 @@ def _calls_per_sample(new: _Side, old: _Side, part: str) -> int:
 def _serve_samples(emit: Emit, tree: Tree, source: Source, name: str, lane: Lane) -> None:
     def serve(subject: Subject) -> None:
         case = subject.case
-        inputs = {key: t for key, t in subject.setup.items() if keys.kind_of(key) == keys.INPUT and t is not None}
+        inputs = {key: t for key, t in subject.setup.items() if key.kind is Kind.INPUT and t is not None}
         runnable = compiled(subject) if case.compile else subject
         workloads = {part: workload(runnable, part) for part in passes_of(case)}
         for first_run in workloads.values():

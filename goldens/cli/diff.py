@@ -72,5 +72,5 @@ def _committed(root: Path, commit: str, name: str) -> bytes:
 
 def _extent(golden: Golden) -> str:
     """A golden with no counterpart has no widening to flag, so its own widen= is shown."""
-    widen = "".join(f"; WIDENED {pattern} {factor:g}x" for pattern, factor in golden.options["widen"].items())
-    return printable(f"lanes {', '.join(golden.lanes)}{widen}")
+    widen = "".join(f"; WIDENED {pattern} {factor:g}x" for pattern, factor in golden.options.widen.items())
+    return printable(f"lanes {', '.join(golden.precisions)}{widen}")

@@ -16,7 +16,7 @@ from goldens.export.targets import TARGETS
 from goldens.harness.discovery import Found
 from goldens.harness.fixtures import with_fixtures
 from goldens.harness.running import short_path
-from goldens.spec.lanes import Lane
+from goldens.spec.lanes import FP32, Lane
 from goldens.store.paths import file_stem, project_root
 
 
@@ -52,7 +52,7 @@ def _export(emit: Emit, found: Found, options: argparse.Namespace) -> list[str]:
         model = FlatModel(subject)
         return write_program(model, model.example_inputs, options.target, options.out, file_stem(subject.case.name))
 
-    lane = Lane("cpu", "fp32")
+    lane = Lane("cpu", FP32)
     files = with_fixtures(found, lambda declared: with_subject(replace(declared.case, train=False), lane, write))
     lines = [f"wrote {short_path(file)}" for file in files]
     if found.declared.case.train:

@@ -7,10 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from goldens.base.errors import CaseError
-from goldens.capture.deployed import Backend
+from goldens.capture.compiled import Compiled
+from goldens.capture.deployed import Backend, Deployed
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
-from goldens.spec.lanes import Lane
+from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.timing.cases import TimingResult, check_timing, timed
 from goldens.workflows.checking import Result, check_lane
 
@@ -59,10 +60,14 @@ def checks_of(case: Case, backends: Sequence[Backend] = ()) -> list[Check]:
     checks = [Check(lane, "", partial(check_lane, case, lane=lane)) for lane in lanes]
     if case.compile:
         # fp64 needs the mode that promotes each operation, and no mode may be active in a compiled run.
-        narrow = [lane for lane in lanes if lane.precision != "fp64"]
-        checks += [Check(lane, "compiled", partial(check_lane, case, lane=lane, compiled=True)) for lane in narrow]
-    deployed = Lane("cpu", "fp32")
-    checks += [Check(deployed, b.name, partial(check_lane, case, lane=deployed, backend=b)) for b in backends]
+        narrow = [lane for lane in lanes if lane.precision != FP64]
+        checks += [
+            Check(lane, "compiled", partial(check_lane, case, lane=lane, executor=Compiled())) for lane in narrow
+        ]
+    deployed = Lane("cpu", FP32)
+    checks += [
+        Check(deployed, b.name, partial(check_lane, case, lane=deployed, executor=Deployed(b))) for b in backends
+    ]
     checks += [
         Check(lane, f"{part} time", partial(check_timing, case, lane=lane, part=part)) for lane, part in timed(case)
     ]

@@ -11,7 +11,7 @@ from goldens.harness.declared import Declared
 from goldens.harness.discovery import Found
 from goldens.harness.marks import marked_skip
 from goldens.harness.session import CallingSession, Session, in_session
-from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked, Status
 
 T = TypeVar("T")
 _EXPECTED = "expected failure"
@@ -77,12 +77,12 @@ class _Log(unittest.TestResult):
     def __init__(self, case: str, ended: Callable[[unittest.TestCase], None] = lambda test: None) -> None:
         super().__init__()
         self.case, self.ended = case, ended
-        self.endings: dict[int, tuple[str, str]] = {}
-        self.outside: tuple[str, str] | None = None
+        self.endings: dict[int, tuple[Status, str]] = {}
+        self.outside: tuple[Status, str] | None = None
         """How a class's or module's fixture ended, if not well."""
         self.running: unittest.TestCase | None = None
 
-    def _note(self, status: str, message: str) -> None:
+    def _note(self, status: Status, message: str) -> None:
         if self.running is None:
             self.outside = self.outside or (status, message)
         elif self.endings.get(id(self.running), (SKIPPED,))[0] == SKIPPED:  # The first failure stands.

@@ -12,7 +12,7 @@ from goldens.harness.requirements import device_words
 from goldens.numerics.summary import dtype_name
 from goldens.spec import keys
 from goldens.spec.case import suggestion
-from goldens.spec.lanes import DTYPES, PRECISIONS, Lane
+from goldens.spec.lanes import DTYPES, PRECISIONS, Lane, Precision
 
 _NAMES_SHOWN = 10
 
@@ -40,12 +40,12 @@ def named_files(patterns: Sequence[str], root: Path) -> tuple[Path, ...]:
     return tuple(path for path in paths if path.suffix == ".py" and path.is_file())
 
 
-def precision_named(text: str) -> str:
+def precision_named(text: str) -> Precision:
     """The precision that "fp32", "float32" or "torch.float32" names."""
-    name = {dtype_name(dtype): name for name, dtype in DTYPES.items()}.get(text.removeprefix("torch."), text)
+    name = {dtype_name(dtype): str(each) for each, dtype in DTYPES.items()}.get(text.removeprefix("torch."), text)
     if name not in PRECISIONS:
         raise GoldenError(f"{text!r} is not one of {', '.join(PRECISIONS)}")
-    return name
+    return Precision(name)
 
 
 def is_chosen_lane(lane: Lane, devices: Sequence[str] | None, precisions: Sequence[str] | None) -> bool:

@@ -12,6 +12,7 @@ from goldens import GoldenError
 from goldens.cli.git import resolve_revision
 from goldens.judge.difference import difference
 from goldens.report.text import describe_difference
+from goldens.spec.lanes import FP32
 from goldens.store.files import save
 from goldens.workflows.measuring import measure
 from suite.unit.support.folders import WIDE, small_case, small_net
@@ -38,7 +39,7 @@ class Differences(unittest.TestCase):
 
     def test_the_widen_option_is_flagged(self):
         old = small_golden()
-        new = replace(old, options=old.options | {"widen": {"output": 3.0}})
+        new = replace(old, options=replace(old.options, widen={"output": 3.0}))
         self.assertCountEqual(widened(old, new), [("fp64", "output", 3), ("fp32", "output", 3)])
 
     def test_a_slower_stored_time_is_flagged(self):
@@ -47,7 +48,7 @@ class Differences(unittest.TestCase):
 
     def test_a_dropped_lane_is_flagged(self):
         old = small_golden()
-        new = replace(old, lanes=["fp32"])  # The truth's tolerances stay in the file.
+        new = replace(old, precisions=[FP32])  # The truth's tolerances stay in the file.
         self.assertEqual(describe_difference(difference(old, new)), ["DROPPED the fp64 lane"])
         self.assertEqual(describe_difference(difference(new, old)), ["the fp64 lane is new"])
 

@@ -36,7 +36,7 @@ class Listing(unittest.TestCase):
         golden = with_bound(small_golden(), "cuda fp32", "grad 1.bias", 1e9)
         golden = replace(
             golden,
-            options=golden.options | {"widen": {"output": 2.0}},
+            options=replace(golden.options, widen={"output": 2.0}),
             timings={"Some CPU": {"cpu fp32 forward": [0.5, 0.4, 0.6]}},
             notes=["a remark"],
         )

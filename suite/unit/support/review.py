@@ -9,7 +9,7 @@ from torch import nn
 
 from goldens.__main__ import main
 from goldens.judge.checked import FAILED, PASSED, Checked
-from goldens.spec.lanes import Lane
+from goldens.spec.lanes import Column, Lane
 from goldens.workflows.checking import check_lane
 from goldens.workflows.measuring import measure
 from suite.unit.support.folders import WIDE, small_case
@@ -25,7 +25,8 @@ def small_golden():
 
 def with_bound(golden, column, key, factor):
     """The golden with one tolerance multiplied. A new column starts from its precision's."""
-    bounds = dict(golden.bounds[column.rpartition(" ")[2]])
+    column = Column.parse(column)
+    bounds = dict(golden.bounds[column.general])
     bounds[key] = bounds[key]._replace(distance=bounds[key].distance * factor)
     return replace(golden, bounds=golden.bounds | {column: bounds})
 
