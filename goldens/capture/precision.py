@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from goldens.base.torch_private import schema_of, tree_map_only
+from goldens.capture.cuda_fp64 import FORMULAS, by_formula
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 
 _WIDE = (torch.float64, torch.complex128)
@@ -83,7 +84,10 @@ class Promotion(KernelMode):
             given = bind(func, args, kwargs)
             if given["bias"] is None:
                 return grouped_product(given["self"], given["mat2"], given["offs"])
-        result = self.call(func, args, kwargs)
+        if name in FORMULAS and args[0].is_cuda:
+            result = by_formula(name, bind(func, args, kwargs))
+        else:
+            result = self.call(func, args, kwargs)
         targets = [value for key, value in bind(func, args, kwargs).items() if key in written] if written else []
         for tensor in tensors_in([result, targets] if targets else result):
             if _is_narrow(tensor.dtype) and tensor.numel():
