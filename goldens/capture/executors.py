@@ -5,17 +5,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from goldens.base.errors import CaseError
+from goldens.base.torch_private import without_modes
 from goldens.capture import weights
 from goldens.capture.strides import with_strides
 from goldens.capture.subject import Subject
 from goldens.capture.trees import flatten, map_tensors
 from goldens.capture.user_code import user_code
 from goldens.numerics import stream
+from goldens.numerics.draws import draw_into
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
 
@@ -123,12 +124,9 @@ def upstream_gradient(name: str, output: Tensor, seed: int) -> Tensor:
     It is exact in every dtype, never near zero, and not contiguous. All ones, as from `.sum()`, would hide many bugs.
     """
     key = stream.key_of("upstream", seed, name)
-
-    def values(start: int, count: int) -> np.ndarray:
-        bits = (stream.half_words(key, start, count) >> np.uint32(24)).astype(np.float32)
-        return np.where(bits < 128, -128 - bits, bits) / np.float32(256)
-
-    gradient = stream.fill(torch.empty(output.shape, dtype=output.dtype, device=output.device), values)
+    gradient = torch.empty(output.shape, dtype=output.dtype, device=output.device)
+    with without_modes():
+        draw_into(gradient, key, lambda draws: draws.away_from_zero())
     if output.dim() > 1:
         transposed = gradient.mT.contiguous().mT
         if not transposed.is_contiguous():

@@ -10,7 +10,7 @@ from goldens.capture.probes import Probe
 from goldens.capture.run import RunFacts, execute
 from goldens.capture.subject import Subject, with_subject
 from goldens.capture.weights import Jitter
-from goldens.numerics.summary import WHOLE, Summary, summarise
+from goldens.numerics.summary import WHOLE, Request, Summary, summarise_all
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
@@ -30,14 +30,19 @@ class Observation:
 
 
 def summarise_like(key: Key, tensor: Tensor | None, truth: Mapping[Key, Summary]) -> Summary:
-    """A tensor in the form that the truth is stored in."""
-    known = truth.get(key)
-    comparable = known is not None and tensor is not None and known.size == tensor.numel()
-    return summarise(tensor, known.buckets if known and comparable else TINY_BUCKETS, masks=_may_be_mask(key))
+    """Summarise a tensor in the form that the truth is stored in."""
+    return reduced({key: tensor}, truth)[key]
 
 
 def reduced(tensors: Mapping[Key, Tensor | None], truth: Mapping[Key, Summary]) -> dict[Key, Summary]:
-    return {key: summarise_like(key, tensor, truth) for key, tensor in tensors.items()}
+    """Summarise tensors in the forms that the truth is stored in, with one read from their device."""
+
+    def request(key: Key, tensor: Tensor | None) -> Request:
+        known = truth.get(key)
+        comparable = known is not None and tensor is not None and known.size == tensor.numel()
+        return Request(tensor, known.buckets if known and comparable else TINY_BUCKETS, _may_be_mask(key))
+
+    return summarise_all({key: request(key, tensor) for key, tensor in tensors.items()})
 
 
 def observe(
@@ -80,7 +85,9 @@ def _as_truth(tensors: Mapping[Key, Tensor | None], budget: int | None) -> dict[
         whole = budget is None or sizes[key] <= BUCKETS or spent + 8 * sizes[key] <= budget
         buckets[key] = WHOLE if whole else BUCKETS
         spent += 8 * sizes[key] * whole
-    return {
-        key: summarise(tensor, buckets.get(key, TINY_BUCKETS), masks=_may_be_mask(key), norm=True)
-        for key, tensor in tensors.items()
-    }
+    return summarise_all(
+        {
+            key: Request(tensor, buckets.get(key, TINY_BUCKETS), _may_be_mask(key), norm=True)
+            for key, tensor in tensors.items()
+        }
+    )

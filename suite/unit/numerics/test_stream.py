@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from goldens.capture.run import upstream_gradient
+from goldens.capture.executors import upstream_gradient
 from goldens.capture.weights import seed_tensor
 from goldens.numerics import stream
 from suite.unit.support.cases import portable

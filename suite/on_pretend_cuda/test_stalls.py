@@ -1,0 +1,46 @@
+"""A passing check costs a GPU little more than running the model does."""
+
+import torch
+from torch import nn
+
+import goldens
+from suite.pretend_cuda.tools import counting, stand_in_only
+from suite.unit.support.cases import CoreTest
+
+WIDTH = 48
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.drop = nn.RMSNorm(WIDTH, eps=1e-5), nn.Linear(WIDTH, 3 * WIDTH), nn.Dropout(0.1)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.SiLU(), nn.Linear(4 * WIDTH, WIDTH))
+
+    def forward(self, x):
+        x = x + self.drop(nn.functional.scaled_dot_product_attention(*self.qkv(self.norm(x)).chunk(3, -1)))
+        return x + self.mlp(self.norm(x))
+
+
+def build():
+    return nn.Sequential(nn.Embedding(2000, WIDTH), *(Block() for _ in range(8)), nn.Linear(WIDTH, 2000))
+
+
+def tokens():
+    return torch.randint(0, 2000, (2, 8))
+
+
+@stand_in_only
+class StallsTest(CoreTest):
+    def test_reads_and_launches(self):
+        for train in (False, True):
+            case = goldens.Case("Stack", build, tokens, train=train)
+            self.record(case, force=True)
+            for dtype in (torch.float32, torch.float64):
+                with self.subTest(train=train, dtype=dtype):
+                    with counting() as bare:
+                        output = build().to(dtype).cuda().train(train)(tokens().cuda())
+                        output.backward(torch.ones_like(output))
+                    with counting() as checked:
+                        self.verdict("ok", case, dtype, device="cuda")
+                    self.assertIn(checked.reads - bare.reads, (1, 2))
+                    self.assertLessEqual(checked.launches, 2 * bare.launches)
