@@ -93,6 +93,18 @@ def inductor_backend(mode: str) -> Callable[..., Callable[..., Any]]:
     return cast(Any, torch)._TorchCompileInductorWrapper(mode, None, None)
 
 
+def unfrozen_flags() -> AbstractContextManager[Any]:
+    """Allows setting torch.backends' flags, which importing torch's own test utilities forbids."""
+    return getattr(torch.backends, "__allow_nonbracketed_mutation")()
+
+
+def has_triton() -> bool:
+    """Whether Triton is installed and supports the GPU."""
+    from torch.utils._triton import has_triton
+
+    return has_triton()
+
+
 def without_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 

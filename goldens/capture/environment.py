@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from goldens.base.torch_private import unfrozen_flags
 from goldens.numerics import stream
 
 _REDUCED_PRECISION = (
@@ -31,6 +32,7 @@ def reseed(seed: int, purpose: str, device: str) -> None:
 
 @contextmanager
 def isolated(device: str) -> Iterator[None]:
+    """Give a run on `device` torch's default state and exact arithmetic, and put the caller's state back afterwards."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -47,11 +49,20 @@ def isolated(device: str) -> Iterator[None]:
         for kind in ("cpu", "cuda"):
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
+        _follow_lane_device(stack, device)
+        stack.enter_context(exact_arithmetic())
+        yield
+
+
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """Turn off TF32, reduced-precision reductions and cuDNN's benchmarking, which picks kernels by their timing."""
+    with ExitStack() as stack:
         _turn_off_tf32(stack)
         for flag in _REDUCED_PRECISION:
             if hasattr(torch.backends.cuda.matmul, flag):
-                _override(stack, torch.backends.cuda.matmul, flag, False)
-        _override(stack, torch.backends.cudnn, "benchmark", False)
+                stack.enter_context(overridden(torch.backends.cuda.matmul, flag, False))
+        stack.enter_context(overridden(torch.backends.cudnn, "benchmark", False))
         yield
 
 
@@ -61,7 +72,7 @@ def plain_dropout_kernels(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if any(isinstance(module, nn.RNNBase) and module.training and module.dropout for module in model.modules()):
-            _override(stack, torch.backends.cudnn, "enabled", False)
+            stack.enter_context(overridden(torch.backends.cudnn, "enabled", False))
         yield
 
 
@@ -70,13 +81,37 @@ def differentiable_rnns(model: nn.Module) -> Iterator[None]:
     """cuDNN's RNNs have no backward pass in eval mode."""
     with ExitStack() as stack:
         if any(isinstance(module, nn.RNNBase) and not module.training for module in model.modules()):
-            _override(stack, torch.backends.cudnn, "enabled", False)
+            stack.enter_context(overridden(torch.backends.cudnn, "enabled", False))
         yield
 
 
-def _override(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
+@contextmanager
+def overridden(owner: Any, flag: str, value: Any) -> Iterator[None]:
+    """Set one of torch.backends' flags for a block, even where a test suite has frozen them."""
+    before = getattr(owner, flag)
+    _set_flag(owner, flag, value)
+    try:
+        yield
+    finally:
+        _set_flag(owner, flag, before)
+
+
+def _set_flag(owner: Any, flag: str, value: Any) -> None:
+    with unfrozen_flags():
+        setattr(owner, flag, value)
+
+
+def _follow_lane_device(stack: ExitStack, device: str) -> None:
+    """A suite that sets a default device has models that rely on it, so it becomes the lane's device."""
+    default = torch.get_default_device()
+    stack.callback(_restore_default_device, default)
+    if default.type != "cpu":
+        torch.set_default_device(device)
+
+
+def _restore_default_device(default: torch.device) -> None:
+    if torch.get_default_device() != default:
+        torch.set_default_device(None if default.type == "cpu" else default)
 
 
 def _turn_off_tf32(stack: ExitStack) -> None:
@@ -85,14 +120,15 @@ def _turn_off_tf32(stack: ExitStack) -> None:
     paths = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
     pairs = [path.split(".") for path in paths] if hasattr(backends, "fp32_precision") else []
     operations = [getattr(getattr(backends, library), operation) for library, operation in pairs]
-    for operation in operations:
-        stack.callback(_restore_precision, operation, operation.fp32_precision)
+    # An operation inherits from its library and from the global setting, so these are put back first.
+    for owner in [*operations, backends.cudnn, backends] if operations else []:
+        stack.callback(_restore_precision, owner, owner.fp32_precision)
     stack.callback(torch.set_float32_matmul_precision, _read(torch.get_float32_matmul_precision, "highest"))
-    stack.callback(setattr, backends.cudnn, "allow_tf32", _read(lambda: backends.cudnn.allow_tf32, True))
+    stack.callback(_set_flag, backends.cudnn, "allow_tf32", _read(lambda: backends.cudnn.allow_tf32, True))
     torch.set_float32_matmul_precision("highest")
-    backends.cudnn.allow_tf32 = False
+    _set_flag(backends.cudnn, "allow_tf32", False)
     for operation in operations:
-        operation.fp32_precision = "ieee"
+        _set_flag(operation, "fp32_precision", "ieee")
 
 
 def _read(getter: Callable[[], Any], default: Any) -> Any:
@@ -102,8 +138,8 @@ def _read(getter: Callable[[], Any], default: Any) -> Any:
         return default
 
 
-def _restore_precision(operation: Any, precision: str) -> None:
+def _restore_precision(owner: Any, precision: str) -> None:
     # A value that was inherited must stay inherited, or a later global setting would not reach it.
-    operation.fp32_precision = "none"
-    if operation.fp32_precision != precision:
-        operation.fp32_precision = precision
+    _set_flag(owner, "fp32_precision", "none")
+    if owner.fp32_precision != precision:
+        _set_flag(owner, "fp32_precision", precision)

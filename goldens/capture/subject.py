@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
 from goldens.capture import weights
-from goldens.capture.environment import differentiable_rnns, isolated, reseed
+from goldens.capture.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
 from goldens.capture.functions import as_module
 from goldens.capture.precision import true_fp64
 from goldens.capture.randomness import portable_randomness
@@ -94,6 +94,7 @@ def _prepared(case: Case, lane: Lane, reference: bool, jitter: Jitter | None, ca
         with user_code(case, f"moving the model to {lane.device}"):
             module.to(lane.device)
             module.train(case.train)
+        stack.enter_context(exact_arithmetic())  # Again, since model() or what it imports may have turned TF32 on.
         if case.gradients != "none":
             stack.enter_context(differentiable_rnns(module))
         inputs, leaves = builder.place(inputs)

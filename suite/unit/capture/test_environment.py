@@ -110,6 +110,33 @@ class GlobalsTest(CoreTest):
         torch.backends.cudnn.conv.fp32_precision = "ieee"
         self.leaves_no_trace()
 
+    def test_flags_that_a_test_suite_has_frozen(self):
+        # Importing torch.testing._internal.common_utils does this.
+        with mock.patch.dict(vars(torch.backends.m)):
+            torch.backends.disable_global_flags()
+            self.leaves_no_trace()
+            self.record(case := small_case(lambda: nn.GRU(8, 4, 2, dropout=0.5), train=True), force=True)
+            self.passes(case)
+            self.assertTrue(torch.backends.flags_frozen())
+
+    def test_what_building_a_model_turns_on_is_off_for_the_run_and_afterwards(self):
+        def flag(path, value):
+            *owners, name = path.split(".")
+            return lambda: setattr(functools.reduce(getattr, owners, torch.backends), name, value)
+
+        switches = [lambda: torch.set_float32_matmul_precision("high"), flag("cudnn.benchmark", True)]
+        switches += [flag(path, True) for path in FLAGS[:3]] + [flag("cudnn.allow_tf32", True)]
+        if NEW_TF32_API:
+            switches += [flag(path, "tf32") for path in FLAGS[7:11]]
+        exact = with_subject(small_case(), Lane("cpu", "fp32"), lambda _: flags())
+        operations = [*FLAGS[:3], *FLAGS[4:6], "cuda.matmul.fp32_precision", "cudnn.conv.fp32_precision"]
+        for index, switch in enumerate(switches):
+            with self.subTest(index):
+                before, case = flags(), small_case(lambda switch=switch: switch() or small_net())
+                inside = with_subject(case, Lane("cpu", "fp32"), lambda _: flags())
+                self.assertEqual([inside.get(name) for name in operations], [exact.get(name) for name in operations])
+                self.assertEqual(flags(), before)
+
     def test_the_callers_modes_neither_leak_in_nor_get_lost(self):
         self.record(small_case())
         self.addCleanup(torch.set_default_dtype, torch.float32)
