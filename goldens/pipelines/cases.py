@@ -10,6 +10,7 @@ from torch import nn
 
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import without_modes
+from goldens.capture.child_processes import inherited_by_children
 from goldens.capture.randomness import portable_randomness
 from goldens.capture.subject import Subject, with_subject
 from goldens.harness.golden_case import GoldenCase
@@ -33,7 +34,25 @@ class _NoModel:
 
 
 class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients="none"):
-    """Define `dataset()`. The golden is its first `samples=3` samples, or batches if it is a loader."""
+    """A case whose golden is the first samples of a dataset, or the first batches of a loader.
+
+    Define `dataset()`, which returns a map-style dataset, any iterable or a `DataLoader`. To record only a part of each
+    sample, define `outputs(sample, inputs)` too. The data keeps its own dtypes, and there is one lane, `cpu fp32`.
+    Random draws are seeded and portable, in worker processes too.
+
+    Args:
+        samples: How many samples or batches to record; 3 by default. It is a class keyword, like the options of
+            `GoldenCase`.
+
+    Raises:
+        GoldenError: `samples` is not a positive integer, or the class defines `model()`, `inputs()`, `reference()` or
+            `loss()`, which would do nothing.
+
+    Example:
+        >>> class Batches(DatasetCase, samples=5):
+        ...     def dataset(self):
+        ...         return get_dataloader(seq_len=16, bsz=4)
+    """
 
     dataset: Callable[[], Any]
 
@@ -50,12 +69,13 @@ class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients
         super().__init_subclass__(**options)
 
     def _golden_hooks(self) -> Hooks:
-        # The samples are results and not inputs, so a change is measured. No module makes them, so none is blamed.
+        # As outputs, the samples get tolerances and a table of errors. No module makes them, so none is blamed.
         return {"model": _NoModel(), "inputs": self._request, "outputs": self._chosen}
 
     @cached_property
     def _samples(self) -> list[Any]:
-        samples = first_samples(self.dataset(), self._sample_count)
+        with inherited_by_children(portable_randomness):
+            samples = first_samples(self.dataset(), self._sample_count)
         if not samples:
             raise CaseError(f"{type(self).__name__}: dataset() is empty, so there is nothing to record or check.")
         return samples
@@ -70,7 +90,22 @@ class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients
 
 
 class TaskCase(GoldenCase, train=True, gradients="parameters"):
-    """Define `task()` and `model()`. The golden is the first training batch, the output, the loss and the gradients."""
+    """A case whose golden is a task's first training step: the batch, the output, the loss terms and the gradients.
+
+    Define `task()`, which returns a supervised or reinforcement-learning task, and `model()`. To record only a part of
+    the model's output, define `outputs(output, batch)` too. The class keywords are those of `GoldenCase`, with the
+    defaults `train=True` and `gradients="parameters"`.
+
+    Raises:
+        GoldenError: The class defines `inputs()` or `loss()`, which would do nothing.
+
+    Example:
+        >>> class Training(TaskCase):
+        ...     def task(self):
+        ...         return Regression()  # See SupervisedLearningTask.
+        ...     def model(self):
+        ...         return nn.Linear(8, 1)
+    """
 
     task: Callable[[], Any]
     model: Callable[[], nn.Module]
@@ -101,19 +136,20 @@ class TaskCase(GoldenCase, train=True, gradients="parameters"):
             output = task.run_model(model, batch, state)
             return {"model": output, "terms": task.compute_loss(model, batch, state, output)}
 
-        # As a method of the model, and not a module around it, it leaves the weights' names as they are.
+        # A module around the model would change the weights' names, so the step is a method of the model.
         return MethodType(step, model)
 
     @cached_property
     def _batch(self) -> Any:
-        task = self.task()
-        batches = self._acted(task) if isinstance(task, ReinforcementLearningTask) else task_batches(task, None, 1)
+        with inherited_by_children(portable_randomness):
+            task = self.task()
+            batches = self._acted(task) if isinstance(task, ReinforcementLearningTask) else task_batches(task, None, 1)
         if not batches:
             raise CaseError(f"{type(self).__name__}: the training data is empty, or drop_last dropped its only batch.")
         return batches[0]
 
     def _acted(self, task: ReinforcementLearningTask) -> list[Any]:
-        """Each lane's own policy would take other actions, so one fp32 policy acts for all of them."""
+        """Collect a batch with the fp32 policy. If each lane's own policy acted, each would get another batch."""
 
         def collect(policy: Subject) -> list[Any]:
             with portable_randomness():

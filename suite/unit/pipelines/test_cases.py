@@ -1,3 +1,4 @@
+import multiprocessing
 import unittest
 from unittest import mock
 
@@ -39,6 +40,33 @@ class Regression(SupervisedLearningTask):
 
     def compute_loss(self, model, batch, state, output):
         return {"fit": (output - batch[1]).square(), "size": self.penalty * output.square().mean()}
+
+
+def noisy_pair(index):
+    return torch.rand(8) + index, torch.randn(2)
+
+
+def noisy_loader(start_method):
+    return DataLoader(Indexed(noisy_pair), 2, shuffle=True, num_workers=1, multiprocessing_context=start_method)
+
+
+@unittest.skipUnless("forkserver" in multiprocessing.get_all_start_methods(), "this platform can only spawn")
+class StartMethods(FolderTest):
+    """A golden that was recorded with forked workers passes with workers that inherit nothing."""
+
+    def test_a_dataset_whose_loader_is_hidden_in_a_generator(self):
+        def case(start_method):
+            return dataset_case(lambda: (batch for batch in noisy_loader(start_method)))
+
+        goldens.record(case("fork"), self.path)
+        self.assertEqual(goldens.check(case("spawn"), self.path).verdict, "ok")
+
+    def test_a_task(self):
+        def case(start_method):
+            return task_case(type("Noisy", (Regression,), {"get_dataset": lambda *_: noisy_loader(start_method)}))
+
+        goldens.record(case("fork"), self.path, WIDE)
+        self.assertEqual(goldens.check(case("forkserver"), self.path).verdict, "ok")
 
 
 class Datasets(PipelineCase, FolderTest):
