@@ -32,7 +32,7 @@ _ADVICE = "Write one 'key: value' on each line."
 class _Loader(yaml.BaseLoader):
     """Gives a value a tag only if the file does."""
 
-    DEFAULT_SCALAR_TAG = ""
+    DEFAULT_SCALAR_TAG = ""  # type: ignore[misc]  # The stubs call it final, but the resolver reads it from self.
 
 
 class _Fault(Exception):
