@@ -35,7 +35,8 @@ from goldens.store import seal
 from goldens.store.reader import decode
 from goldens.store.writer import encode
 from goldens.workflows.checking import precheck
-from goldens.workflows.measuring import calibrated, measure
+from goldens.workflows.device_calibration import calibrated
+from goldens.workflows.measuring import measure
 from goldens.workflows.observing import observe
 
 ODD_VALUES: list[Any] = [
@@ -129,7 +130,7 @@ def consumer(case: Case, original: Golden) -> Callable[[Golden], None]:
                 precheck(case, golden, lane)
                 comparison = compare(golden, lane, run.tensors, run.ties)
                 findings_table(comparison.findings or compare(original, lane, run.tensors, run.ties).findings, 3)
-                golden.blind_tensors(golden.bounds_for(lane))
+                golden.blind_tensors(golden.column_for(lane))
                 layers = judged_layers(golden, golden.bounds_for(lane), tracers[lane].events, shapes=False)
                 blame(layers, comparison.findings)
         describe_golden(golden)

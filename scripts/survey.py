@@ -163,7 +163,7 @@ def survey_here(name: str, path: Path, seed: int) -> Row:
         return Row(error=str(error))
     golden = load(path)
     for lane in golden.precisions:
-        blind, judged = golden.blind_tensors(golden.widened(Column(lane)))
+        blind, judged = golden.blind_tensors(Column(lane))
         row.blind[lane] = f"{len(blind) / judged:.0%}"
     try_harmless(name, path, row)
     try_faults(name, path, row, seed)

@@ -1,69 +1,51 @@
-"""Watches what every module call receives and produces, forward and backward."""
+"""Summarises what every module call receives and produces, so that a failure can name a culprit."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from goldens.base.torch_private import base_of, version_of, without_modes
-from goldens.capture.probes import Probe
+from goldens.base.torch_private import version_of
+from goldens.capture.boundaries import BoundaryProbe
 from goldens.capture.subject import Subject
-from goldens.capture.trees import leaves
-from goldens.capture.weights import plain_name
 from goldens.numerics.summary import Summary, summarise
 from goldens.spec.events import Call, Event, Phase
 from goldens.spec.keys import Key
 
-# A recurrent cell may be called thousands of times. Its later calls count as one, of which each pass sees the
-# first that it meets: backward starts at the very last.
-MAX_CALLS = 32
 TRACE_BUCKETS = 16
 
 
-@dataclass
-class _Listener:
-    event: Event
-    applies: Callable[[], bool]
+class Tracer(BoundaryProbe):
+    """After a run, `events` holds a small sketch of each tensor that crossed a boundary, in the order of the run."""
 
-
-class Tracer(Probe):
-    """Summarises each tensor that crosses a module's boundary, before an in-place operation can change it."""
+    # A recurrent cell may be called thousands of times. Its later calls count as one, of which each pass sees the
+    # first that it meets: backward starts at the very last.
+    last_call = 32
 
     def __init__(self) -> None:
-        self._reset()
-
-    def _reset(self) -> None:
         self.events: dict[Event, Summary] = {}
-        self._recorded: set[Key] = set()
-        self._counts: Counter[str] = Counter()
-        self._stack: list[Call | None] = []
-        self._in_backward = False
-        self._without_graph: dict[str, list[Call]] = defaultdict(list)
-        self._listeners: dict[tuple[Any, int], list[_Listener]] = {}
-        self._enclosing: dict[Call, list[Call]] = {}
-        self._awaited: dict[Event, tuple[Tensor, int]] = {}
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
-        self._reset()
-        with ExitStack() as stack:
-            stack.callback(self._listeners.clear)
-            for name, module in subject.module.named_modules():
-                # A wrapper has its child's plain name, and scripted modules take no hooks.
-                wraps = any(not plain_name(child) for child, _ in module.named_children())
-                if not wraps and not isinstance(module, torch.jit.ScriptModule):
-                    before = partial(self._before, plain_name(name))
-                    stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                    stack.enter_context(module.register_forward_hook(self._after, always_call=True))
+        self.events = {}
+        self._recorded: set[Key] = set()
+        self._enclosing: dict[Call, list[Call]] = {}
+        self._awaited: dict[Event, tuple[Tensor, int]] = {}
+        with super().attached(subject):
             yield subject
 
-    def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
-        self._in_backward = True
+    def began(self, call: Call, enclosing: list[Call]) -> None:
+        self._enclosing[call] = enclosing
+
+    def awaits(self, event: Event, tensor: Tensor) -> None:
+        if event.produced:
+            self._awaited[event] = (tensor.detach(), version_of(tensor))
+
+    def crossed(self, event: Event, tensor: Tensor) -> None:
+        if event.key not in self._recorded:
+            self._recorded.add(event.key)
+            self.events[event] = summarise(tensor.detach(), TRACE_BUCKETS, masks=True, norm=True)
 
     def after_backward(self) -> None:
         """Record zeros for each input that got no gradient from a module that received one, as after a stray detach.
@@ -78,91 +60,7 @@ class Tracer(Probe):
         reached = {event.call for event in places if event.phase == Phase.GRAD_ENTERED}
         for rank, (event, (tensor, version)) in enumerate(reversed(self._awaited.items()), start=1):
             if event.call in reached and event.key not in self._recorded and version_of(tensor) == version:
-                self._record(event, torch.zeros_like(tensor))
+                self._hand_over(event, torch.zeros_like(tensor))
                 places[event] = (last[event.call], rank)
         self.events = {event: self.events[event] for event in sorted(self.events, key=places.__getitem__)}
-
-    def _begin_call(self, name: str) -> Call | None:
-        if self._in_backward:
-            # Reentrant checkpointing builds a call's graph only now. Other replays add nothing.
-            waiting = self._without_graph[name]
-            return waiting.pop() if len(waiting) == self._counts[name] == 1 and torch.is_grad_enabled() else None
-        self._counts[name] += 1
-        caller = next((call.module for call in reversed(self._stack) if call), "")
-        call = Call(name, min(self._counts[name] - 1, MAX_CALLS), caller)
-        self._enclosing[call] = [outer for outer in self._stack if outer]
-        if not torch.is_grad_enabled():
-            self._without_graph[name].append(call)
-        return call
-
-    def _before(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self._begin_call(name)
-        self._stack.append(call)
-        if call is None:
-            return None
-        views: dict[int, Tensor] = {}
-        args, values = _isolated(args, views), _isolated(tuple(kwargs.values()), views)
-        kwargs = dict(zip(kwargs, values, strict=True))
-        self._watch(call, Phase.ENTERED, Phase.GRAD_RETURNED, dict(enumerate(args)) | kwargs, views)
-        return args, kwargs
-
-    def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
-        call = self._stack.pop()
-        if call is None:
-            return None
-        output = _isolated(output, {})
-        self._watch(call, Phase.RETURNED, Phase.GRAD_ENTERED, output, None)
-        return output
-
-    def _watch(self, call: Call, phase: Phase, grad_phase: Phase, tree: Any, views: dict[int, Tensor] | None) -> None:
-        for path, tensor in leaves(tree):
-            if isinstance(tensor, Tensor):
-                if not self._in_backward:
-                    self._record(Event(call, phase, path), tensor)
-                # An input that could not be isolated gathers gradient from other modules too.
-                if _in_graph(tensor) and (views is None or any(tensor is view for view in views.values())):
-                    self._await_gradient(Event(call, grad_phase, path), tensor)
-
-    def _record(self, event: Event, tensor: Tensor) -> None:
-        if event.key not in self._recorded:
-            self._recorded.add(event.key)
-            with without_modes(), torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
-                self.events[event] = summarise(tensor, TRACE_BUCKETS, masks=True, norm=True)
-
-    def _await_gradient(self, event: Event, tensor: Tensor) -> None:
-        self._listen(tensor, _Listener(event, lambda: True))
-        # Writing to a view drops its node from the graph. Its base's node stays, and gets the same gradient.
-        base, version, values = base_of(tensor), version_of(tensor), tensor.detach()
-        if event.produced:
-            self._awaited[event] = (values, version)
-        same_order = base.stride() == tensor.stride() or (base.is_contiguous() and tensor.is_contiguous())
-        if base is not tensor and _in_graph(base) and base.numel() == tensor.numel() and same_order:
-            self._listen(base, _Listener(event, lambda: version_of(values) != version))
-
-    def _listen(self, tensor: Tensor, listener: _Listener) -> None:
-        node = (tensor.grad_fn, tensor.output_nr)
-        if node not in self._listeners:
-            self._listeners[node] = []
-            tensor.register_hook(partial(self._deliver, self._listeners[node]))
-        # Backward meets the events of one tensor in the reverse of forward's order.
-        self._listeners[node].insert(0, listener)
-
-    def _deliver(self, listeners: list[_Listener], gradient: Tensor | None) -> None:
-        for listener in listeners:
-            if gradient is not None and listener.applies():
-                self._record(listener.event, gradient)
-
-
-def _in_graph(tensor: Tensor) -> bool:
-    return torch.is_grad_enabled() and tensor.grad_fn is not None and tensor.layout is torch.strided
-
-
-def _isolated(value: Any, views: dict[int, Tensor]) -> Any:
-    """Views of the tensors, whose gradients hold only what flows through this boundary and not through a residual."""
-    if type(value) is tuple:
-        return tuple(_isolated(item, views) for item in value)
-    if type(value) is Tensor and _in_graph(value) and not value.is_nested and not vars(value):
-        if id(value) not in views:
-            views[id(value)] = value[...]
-        return views[id(value)]
-    return value
+        self._awaited.clear()

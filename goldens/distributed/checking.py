@@ -13,12 +13,14 @@ from goldens.numerics.summary import Summary
 from goldens.spec.case import Case
 from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
+from goldens.workflows.binding import bound
 from goldens.workflows.checking import Result, check_lane, judge
 from goldens.workflows.observing import Observation
 
 
 def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
     """Every rank calls this, and every rank gets the same result."""
+    case, golden = bound(case, golden)
     disagreements: list[str] = []
     executor = OnRank(engine, world, golden.tensors)
 

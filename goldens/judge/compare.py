@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from goldens.judge.golden import Bounds, Golden
+from goldens.judge.steps import ROUNDING_EXCESS
 from goldens.numerics.summary import Gap, Summary, gap
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
 
 _WRONG_SCALE = "wrong scale"
-_ROUNDING_EXCESS = 4
-"""How far over its tolerance another kernel's rounding may plausibly put a tensor."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Finding:
     @property
     def beyond_rounding(self) -> bool:
         """Whether it fails in a way that points to a bug, which calibration should not absorb unasked."""
-        return self.excess > _ROUNDING_EXCESS or self.remark == _WRONG_SCALE
+        return self.excess > ROUNDING_EXCESS or self.remark == _WRONG_SCALE
 
 
 @dataclass(frozen=True)
@@ -114,12 +113,18 @@ def compare(
     found: Mapping[Key, Summary],
     ties: list[list[str]],
     kinds: tuple[Kind, ...] = keys.RESULTS,
+    *,
+    as_fp32: bool = False,
 ) -> Comparison:
-    """`kinds` says which results the run was meant to give: an exported model has outputs only."""
+    """Compare a run with a golden.
+
+    `kinds` says which results the run was meant to give: an exported model has outputs only. With `as_fp32`, an fp64
+    run is held to fp32's tolerances.
+    """
     bounds, precision = golden.bounds_for(lane), lane.precision
     given = golden.of_kind(*keys.SETUP)
-    if precision == FP64 and Column(FP32) in golden.bounds and _changed_values(given, found, bounds):
-        precision, bounds = FP32, golden.bounds_for(Lane(lane.device, FP32))
+    if precision == FP64 and (as_fp32 or (Column(FP32) in golden.bounds and _changed_values(given, found, bounds))):
+        precision, bounds = FP32, golden.fp32_bounds(lane.device)
 
     def changed_forms(*wanted: Kind) -> list[str]:
         present = {key: summary for key, summary in found.items() if key.kind in wanted}
@@ -140,3 +145,20 @@ def compare(
         if not setup and truth.values is not None and key in found
     ]
     return Comparison(setup, [], findings, precision)
+
+
+def compare_on_device(
+    golden: Golden, lane: Lane, found: Mapping[Key, Summary], ties: list[list[str]], kinds: tuple[Kind, ...]
+) -> tuple[Comparison, str]:
+    """As `compare`, with a remark if fp32's tolerances applied to an fp64 run.
+
+    Another device's kernels may take fp64 tensors and compute in fp32. So there, only more than that is an error.
+    """
+    comparison = compare(golden, lane, found, ties, kinds)
+    if comparison.precision != lane.precision and not comparison.setup:
+        return comparison, "the inputs or kept weights differ by fp32 rounding, so fp32's tolerances applied"
+    if lane.precision == FP64 and lane.device_type != golden.device and comparison.findings and not comparison.ok:
+        lenient = compare(golden, lane, found, ties, kinds, as_fp32=True)
+        if lenient.ok:
+            return lenient, f"fp64 on {lane.device_type} is only as accurate as fp32, so fp32's tolerances applied"
+    return comparison, ""

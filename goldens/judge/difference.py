@@ -7,6 +7,7 @@ import torch
 
 from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Golden
+from goldens.judge.step_difference import step_facts, widened_steps
 from goldens.numerics.summary import Gap, Summary, summarise
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
@@ -61,6 +62,8 @@ def difference(old: Golden, new: Golden) -> Difference:
             facts.append(f"{key} is now stored {'as a sketch' if now.buckets else 'whole'}")
         values.append(finding(key, _sketched(was, now.buckets), _sketched(now, was.buckets), loosest[key]))
     widened = [row for column in new.bounds for row in _widened(old, new, column, alike)] + _slower(old, new)
+    facts += step_facts(old, new)
+    widened += [Widened(*row) for row in widened_steps(old, new)]
     return Difference(
         facts,
         [value for value in values if not value.ok],
@@ -91,6 +94,7 @@ def _ratios(golden: Golden) -> dict[tuple[str, str], float]:
 def _headline_facts(old: Golden, new: Golden) -> list[str]:
     pairs = {f"option {name}": (getattr(old.options, name), value) for name, value in vars(new.options).items()}
     pairs |= {
+        "format": (old.format, new.format),
         "name": (old.name, new.name),
         "truth": (old.truth, new.truth),
         "tied weights": (old.ties, new.ties),
@@ -102,7 +106,7 @@ def _headline_facts(old: Golden, new: Golden) -> list[str]:
         known = old.output_dtypes.get(precision, {})
         pairs |= {f"{key} in {precision}": (known[key], dtype) for key, dtype in dtypes.items() if key in known}
     for column in (column for column in new.bounds if column in old.bounds):
-        blind = [len(golden.blind_tensors(golden.widened(column))[0]) for golden in (old, new)]
+        blind = [len(golden.blind_tensors(column)[0]) for golden in (old, new)]
         pairs[f"tensors that {column} cannot judge"] = (blind[0], blind[1])
     ratios = [{f"time of {what} on {kind}": f"{r:.3g}x" for (what, kind), r in _ratios(g).items()} for g in (old, new)]
     pairs |= {label: (ratios[0].get(label), ratios[1].get(label)) for label in ratios[0] | ratios[1]}

@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from goldens.judge.steps import ANY_ERROR, RecordedSteps
+from goldens.judge.tolerances import fp32_estimate
 from goldens.numerics.summary import Gap, Summary
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
@@ -10,6 +14,8 @@ from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
 from goldens.spec.options import RecordedOptions
 
 Bounds = Mapping[Key, Gap]
+FORMAT = 2
+"""The version of the file format that this release writes."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +34,22 @@ class Golden:
     draws: bool
     precisions: list[Precision]
     """The precisions that can be checked."""
-    impossible: dict[Precision, str]
-    """Why each of the others that the case asked for cannot."""
+    impossible: dict[Column, str]
+    """Why the model could not run in each of the others, or in a lane of a calibrated device."""
     bounds: dict[Column, dict[Key, Gap]]
     """The measured tolerances, before the case's `widen` is applied."""
     output_dtypes: dict[Precision, dict[Key, str]]
     timings: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     """Ratio, low and high, by kind of hardware and then by what was timed ("cpu fp32 forward")."""
     notes: list[str] = field(default_factory=list)
+    model_ran: bool = True
+    """False if only the reference ran, because the machine lacked the model's device."""
+    steps: dict[Column, RecordedSteps] = field(default_factory=dict)
+    """For each half-precision lane that is judged step by step, or that was meant to be."""
+    fingerprints: np.ndarray = field(default_factory=lambda: np.empty(0), compare=False)
+    """One number for the result of each operation of the fp64 run."""
+    format: int = FORMAT
+    """The version of the file that it was read from."""
 
     @property
     def lanes(self) -> list[Precision]:
@@ -44,7 +58,7 @@ class Golden:
     @property
     def widest(self) -> Precision:
         """The widest precision that the subject runs in. With a reference, the truth may be wider."""
-        return FP32 if FP64 in self.impossible else FP64
+        return next((precision for precision in Precision if precision not in self.impossible), self.truth)
 
     @property
     def truth_bounds(self) -> dict[Key, Gap]:
@@ -57,7 +71,16 @@ class Golden:
         return [column for column in self.bounds if column.device_type]
 
     def can_check(self, lane: Lane) -> bool:
-        return lane.precision in self.precisions or lane.column in self.bounds
+        return lane.column in self.bounds or (lane.precision in self.precisions and lane.column not in self.impossible)
+
+    def why_impossible(self, lane: Lane) -> str | None:
+        """Why the model could not run in a lane when that was last tried, if it could not."""
+        return (
+            None if self.can_check(lane) else self.impossible.get(lane.column, self.impossible.get(lane.column.general))
+        )
+
+    def steps_for(self, lane: Lane) -> RecordedSteps | None:
+        return self.steps.get(lane.column, self.steps.get(lane.column.general))
 
     def column_for(self, lane: Lane) -> Column:
         return lane.column if lane.column in self.bounds else lane.column.general
@@ -65,6 +88,16 @@ class Golden:
     def bounds_for(self, lane: Lane) -> dict[Key, Gap]:
         """The tolerances that apply in a lane, with the case's `widen`."""
         return self.widened(self.column_for(lane))
+
+    def fp32_bounds(self, device: str) -> dict[Key, Gap]:
+        """fp32's tolerances. If that lane was not recorded, they are estimated from fp64's."""
+        lane = Lane(device, FP32)
+        if self.column_for(lane) in self.bounds:
+            return self.bounds_for(lane)
+        return {
+            key: fp32_estimate(bound) if self.tensors[key].inexact else bound
+            for key, bound in self.widened(Column(FP64)).items()
+        }
 
     def widened(self, column: Column) -> dict[Key, Gap]:
         bounds = dict(self.bounds[column])
@@ -77,8 +110,16 @@ class Golden:
     def of_kind(self, *kinds: Kind) -> dict[Key, Summary]:
         return {key: summary for key, summary in self.tensors.items() if key.kind in kinds}
 
-    def blind_tensors(self, bounds: Bounds) -> tuple[list[Key], int]:
+    def blind_tensors(self, column: Column, stepwise: bool = True) -> tuple[list[Key], int]:
         """The results for which zeros would pass, and how many results there are. Pure rounding noise is left out."""
-        noise = self.truth_bounds
+        noise, bounds = self.truth_bounds, self.widened(column)
         signal = {key: s.norm for key, s in self.of_kind(*keys.RESULTS).items() if s.norm > noise[key].distance}
-        return [key for key, norm in signal.items() if norm <= min(bounds[key])], len(signal)
+        blind = [key for key, norm in signal.items() if norm <= min(bounds[key])]
+        steps = self.steps.get(column, self.steps.get(column.general))
+        # A step shows a fault of its own lane. One that the fp64 run shares takes a wider lane to show.
+        if stepwise and steps and not steps.unavailable and not all(precision.half for precision in self.precisions):
+            blind = [key for key in blind if not self._is_stepped(key, steps)]
+        return blind, len(signal)
+
+    def _is_stepped(self, key: Key, steps: RecordedSteps) -> bool:
+        return self.tensors[key].dtype.startswith("float") and steps.errors.get(key) != ANY_ERROR

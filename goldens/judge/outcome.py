@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from goldens.base.enums import TextEnum
 from goldens.judge.blame import Layer
 from goldens.judge.compare import Finding
+from goldens.judge.steps import StepFinding
 from goldens.spec.lanes import Lane
 
 
@@ -42,6 +43,9 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     """Empty unless the check failed."""
+    failed_steps: list[StepFinding] = field(default_factory=list)
+    stepped: int = 0
+    """How many steps of a half-precision run were judged. It is 0 where the lane was judged end to end only."""
     blind: int = 0
     """How many of the `judged` tensors zeros would pass for in this lane."""
     judged: int = 0

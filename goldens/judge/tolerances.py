@@ -53,3 +53,9 @@ def measured_bounds(
 
 def wider(first: Gap, second: Gap) -> Gap:
     return Gap(max(first.distance, second.distance), max(first.along, second.along))
+
+
+def fp32_estimate(fp64_bound: Gap) -> Gap:
+    """The tolerance that fp32 would have if its errors were fp64's, scaled by the two epsilons."""
+    factor = torch.finfo(torch.float32).eps / torch.finfo(torch.float64).eps * MARGIN / FP64_MARGIN
+    return Gap(fp64_bound.distance * factor, fp64_bound.along * factor)

@@ -9,6 +9,8 @@ from goldens.judge.blame import Layer
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked, Status
 from goldens.judge.compare import Finding
 from goldens.judge.outcome import Outcome
+from goldens.judge.steps import StepFinding
+from goldens.report.steps import MEASURES, describe_step
 
 FORMAT = 1
 
@@ -33,10 +35,21 @@ def as_json(checks: Sequence[Checked]) -> str:
 
 
 def _result(outcome: Outcome) -> dict[str, Any]:
-    copied = ("verdict", "culprit", "changes", "notes", "blind", "judged", "recorded_with", "checked_with")
+    copied = ("verdict", "culprit", "changes", "notes", "blind", "judged", "stepped", "recorded_with", "checked_with")
     return {name: getattr(outcome, name) for name in copied} | {
         "tensors": [{"name": finding.key, **_measured(finding)} for finding in outcome.findings],
+        "failed_steps": [_step(finding) for finding in outcome.failed_steps],
         "layers": [_layer(layer) for layer in outcome.layers],
+    }
+
+
+def _step(finding: StepFinding) -> dict[str, Any]:
+    error, allowed = (figures[finding.measure] for figures in (finding.error, finding.allowed))
+    return {
+        "name": describe_step(finding.step),
+        "error": error,
+        "allowed": allowed,
+        "remark": MEASURES[finding.measure],
     }
 
 

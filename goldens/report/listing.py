@@ -8,6 +8,7 @@ from goldens.base.wording import counted, printable
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Gap, Summary
+from goldens.report.steps import step_remarks
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column
@@ -23,6 +24,7 @@ def describe_golden(golden: Golden) -> str:
     traces = golden.of_kind(Kind.TRACE)
     lines = [
         f"case: {golden.name}",
+        f"format {golden.format}",
         f"recorded with torch {golden.torch_version} on {golden.device}; the truth is the {golden.truth} run",
         f"options: {options}",
         *(["the model draws random numbers"] if golden.draws else []),
@@ -31,6 +33,7 @@ def describe_golden(golden: Golden) -> str:
         f"layer traces: {len(traces)}, digest {_digest(traces.items())}",
         "",
         *(_lane(golden, column) for column in golden.bounds),
+        *step_remarks(golden),
         *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items()),
         *(
             f"time of {what} on {kind}: {ratio:.3f}x ({low:.3f} to {high:.3f})"
@@ -46,16 +49,18 @@ def describe_golden(golden: Golden) -> str:
 
 
 def _lane(golden: Golden, column: Column) -> str:
-    blind, judged = golden.blind_tensors(golden.widened(column))
+    blind, judged = golden.blind_tensors(column)
     role = " (calibrated)" if column.device_type else "" if column.precision in golden.precisions else " (not checked)"
     dtypes = [] if column.device_type else sorted(set(golden.output_dtypes.get(column.precision, {}).values()))
-    reach = f"zeros would pass for {len(blind)} of {counted(judged, 'tensor')}"
-    return f"lane {column}{role}: {reach}" + (f"; outputs are {', '.join(dtypes)}" if dtypes else "")
+    counts = f"zeros would pass for {len(blind)} of {counted(judged, 'tensor')}"
+    steps = golden.steps.get(column)
+    counts += "; judged step by step too" if steps and not steps.unavailable else ""
+    return f"lane {column}{role}: {counts}" + (f"; outputs are {', '.join(dtypes)}" if dtypes else "")
 
 
 def _table(golden: Golden) -> list[str]:
     bounds = {column: golden.widened(column) for column in golden.bounds}
-    blind = {column: set(golden.blind_tensors(bounds[column])[0]) for column in bounds}
+    blind = {column: set(golden.blind_tensors(column)[0]) for column in bounds}
 
     def row(digest: str, stored: str, norm: str, cells: Mapping[Column, str], name: str) -> str:
         tolerances = " ".join(cells.get(column, "").ljust(max(10, len(column))) for column in bounds)

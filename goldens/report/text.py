@@ -7,6 +7,7 @@ from goldens.base.wording import counted, module_label, printable, record_comman
 from goldens.judge.compare import Finding
 from goldens.judge.difference import Difference, Widened
 from goldens.judge.outcome import Outcome, Verdict
+from goldens.report.steps import steps_table
 from goldens.spec import keys
 from goldens.spec.keys import Kind
 
@@ -32,8 +33,10 @@ def describe(outcome: Outcome) -> str:
     lines = _shortened(outcome.changes, 2 * _ROWS)
     if failed:
         lines += [_tally(outcome), *findings_table(failed, _ROWS)]
+    if outcome.failed_steps:
+        lines += steps_table(outcome.failed_steps, _ROWS // 2)
     if outcome.verdict == Verdict.PRECISION:
-        worst = max(finding.excess for finding in failed)
+        worst = max([finding.excess for finding in failed] + [step.excess for step in outcome.failed_steps])
         size = (
             f"the error is up to {worst:,.1f} times the tolerance" if worst < math.inf else "values are lost outright"
         )
@@ -111,7 +114,7 @@ def _next_step(outcome: Outcome) -> str:
     if outcome.verdict == Verdict.PRECISION:
         if device == "cpu" and not outcome.has_reference:
             return f"If this is intended: {record_command(outcome.case, '--accept-precision')}"
-        if any(finding.beyond_rounding for finding in outcome.findings):
+        if any(f.beyond_rounding for f in outcome.findings) or any(s.beyond_rounding for s in outcome.failed_steps):
             command = record_command(outcome.case, "--calibrate", device, "--accept-precision")
             return f"That looks like a bug, not like rounding. If it is intended: {command}"
         return f"If this is the kernel's own rounding: {record_command(outcome.case, '--calibrate', device)}"

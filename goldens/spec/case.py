@@ -20,7 +20,40 @@ HOOKS = ("model", "inputs", "reference", "weight_map", "outputs", "loss", "cast"
 
 @dataclass(frozen=True)
 class Case:
-    """A model, its inputs and how to run them. docs/cases.md describes each option."""
+    """A model, its inputs and how to run them, for `record` and `check`. A GoldenCase builds one from its methods.
+
+    Args:
+        name: The case's name in reports.
+        model: Builds the model on the CPU, in fp32. It returns a module or a function, and every run calls it again.
+        inputs: Builds a tensor, a tuple of arguments or a dict of keyword arguments.
+        train: Run in training mode, and record the buffers too.
+        weights: "seeded" fills each parameter from its name. "keep" keeps what `model` made.
+        reference: Builds a plain model that gives the truth and the tolerances.
+        weight_map: Makes the model's weights, by name, from the reference's.
+        outputs: Given the output and the inputs, returns what to record in place of the output.
+        loss: Given the output and the inputs, returns the scalar that the backward pass starts from.
+        cast: Given a tensor's key and the lane's dtype, returns the dtype that the tensor should have.
+        gradients: "all", "parameters" (not the inputs) or "none".
+        dtypes: The lanes' dtypes. By default all four, less those that the model cannot run in.
+        devices: The lanes' devices.
+        autocast: Add fp16 and bf16 lanes that keep fp32 weights and run under `torch.autocast`.
+        compile: A mode of `torch.compile`, for compiled checks and timings.
+        timing: For each lane that is timed, such as "cpu fp32", a limit on the ratio of times or None.
+        widen: Factors on the tolerances of the tensors that match each pattern.
+        allow: Any of "nan", "overflow" and "zeros", which recording otherwise refuses.
+        budget: How many bytes of tensors to store whole. The rest are sketched. None stores all of them whole.
+        seed: Picks other weights, inputs and dropout masks.
+        stepwise: Judge half-precision lanes step by step, as well as end to end.
+        renamed: Old names of modules or parameters, each with its new name.
+
+    Raises:
+        GoldenError: An argument is not valid.
+
+    Example:
+        >>> case = goldens.Case("Net", model=lambda: nn.Linear(8, 4), inputs=lambda: torch.randn(16, 8))
+        >>> goldens.record(case, "net.h5").status
+        'new'
+    """
 
     name: str
     model: Callable[[], Callable[..., Any]]
@@ -43,6 +76,8 @@ class Case:
     allow: Collection[str] = ()
     budget: int | None = 256_000
     seed: int = 0
+    stepwise: bool = True
+    renamed: Mapping[str, str] = field(default_factory=dict)
 
     # These two are not arguments. A golden decides them, through `RecordedCase`.
     seeding = LATEST_SEEDING
@@ -66,6 +101,16 @@ class Case:
         return [Lane(device, precision) for device in self.devices for precision in self.precisions]
 
     @property
+    def home_device(self) -> str:
+        """Where the model is recorded: on the CPU, unless it does not run there."""
+        return "cpu" if "cpu" in self.devices else next(iter(self.devices))
+
+    @property
+    def truth_device(self) -> str:
+        """Where the truth is computed. A reference always runs on the CPU."""
+        return "cpu" if self.reference else self.home_device
+
+    @property
     def no_fp64(self) -> str | None:
         """The reason that the model gives for having no fp64 run, in an attribute of this name."""
         return getattr(self.model, "no_fp64", None)
@@ -81,7 +126,14 @@ class Case:
             allow=sorted(self.allow),
             budget=self.budget,
             reference=self.reference is not None,
+            stepwise=self.stepwise,
+            seeding=self.seeding,
+            seed_names=dict(self.seed_names),
         )
+
+    def lists(self, precision: Precision) -> bool:
+        """Whether `dtypes` names this precision, so that the model must run in it."""
+        return self.dtypes is not None and precision in self.precisions
 
     def _reject(self, option: str, wanted: str) -> NoReturn:
         raise CaseError(f"{self.name}: {option}={getattr(self, option)!r} is not valid. It must be {wanted}.")
@@ -99,7 +151,7 @@ class Case:
             raise CaseError(f"{self.name}: weight_map maps the reference's weights, so the case needs a reference.")
 
     def _check_run_options(self) -> None:
-        for flag in ("train", "autocast"):
+        for flag in ("train", "autocast", "stepwise"):
             if not isinstance(getattr(self, flag), bool):
                 self._reject(flag, "True or False")
         for option, choices in (("weights", ("seeded", "keep")), ("gradients", ("all", "parameters", "none"))):
@@ -140,6 +192,19 @@ class Case:
                 f"{self.name}: timing needs something to be timed against. Give the case a reference or compile=, "
                 "or time it against a git revision with `goldens bench --against REV`."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordedCase(Case):
+    """A case with the seeding that its golden was recorded with."""
+
+    seeding: int = LATEST_SEEDING
+    seed_names: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, case: Case, seeding: int, seed_names: Mapping[str, str]) -> "RecordedCase":
+        arguments: dict[str, Any] = {**vars(case), "seeding": seeding, "seed_names": seed_names}
+        return cls(**arguments)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -45,3 +45,7 @@ class Event:
     def produced(self) -> bool:
         """Whether the module made this tensor, as opposed to being handed it."""
         return self.phase in (Phase.RETURNED, Phase.GRAD_RETURNED)
+
+
+Step = Event | Key
+"""The code between two module boundaries, named by the tensor that it ends in: an event, or one of a run's results."""

@@ -127,12 +127,16 @@ def device_name(device: str | torch.device) -> str:
         raise CaseError(f"{device!r} is not a device. Use a name such as 'cpu' or 'cuda'.") from None
 
 
-def require_device(name: str) -> None:
+def has_device(name: str) -> bool:
     device = torch.device(name)
     if device.type in ("cpu", "meta"):
-        return
+        return True
     module = getattr(torch, device.type, None)
-    if module is None or not module.is_available() or (device.index or 0) >= module.device_count():
+    return module is not None and module.is_available() and (device.index or 0) < module.device_count()
+
+
+def require_device(name: str) -> None:
+    if not has_device(name):
         raise Unavailable(f"no {name} device is available to torch {torch.__version__}")
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-LATEST_SEEDING = 1
+LATEST_SEEDING = 2
 """The version of the rules by which new recordings seed weights and buffers."""
 
 
@@ -23,6 +23,11 @@ class RecordedOptions:
     budget: int | None = 256_000
     reference: bool = False
     """Whether the truth came from a reference model."""
+    stepwise: bool = True
+    seeding: int = 1
+    """The version of the rules by which weights and buffers were seeded."""
+    seed_names: dict[str, str] = field(default_factory=dict)
+    """For each weight that has been renamed, the name that it is still seeded by."""
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)

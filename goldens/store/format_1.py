@@ -62,11 +62,13 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
         options=RecordedOptions(**index["options"]),
         truth=parsed(Precision, index["truth"]),
         precisions=[parsed(Precision, text) for text in index["lanes"]],
-        impossible={parsed(Precision, text): why for text, why in index["impossible"].items()},
+        impossible={parsed(Column.parse, text): why for text, why in index["impossible"].items()},
         output_dtypes={
             parsed(Precision, text): {parsed(Key.parse, key): dtype for key, dtype in dtypes.items()}
             for text, dtypes in index["output_dtypes"].items()
         },
+        model_ran=not any(note.startswith("recorded without ") for note in index["notes"]),
+        format=1,
         **fields,
     )
     _check_consistent(golden)

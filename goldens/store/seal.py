@@ -5,8 +5,9 @@ import struct
 from typing import NamedTuple
 
 from goldens.base.errors import DamagedGolden
+from goldens.judge.golden import FORMAT
 
-VERSION = 1
+VERSION = FORMAT
 SIZE = 512
 # Like PNG's, the magic holds both kinds of line end, so that a conversion shows.
 MAGIC = b"\x89GOLDENS\r\n\x1a\n"

@@ -3,14 +3,18 @@
 import hashlib
 import io
 import json
+import math
 import re
 from typing import Any
 
 import numpy as np
 
 from goldens.judge.golden import Golden
+from goldens.judge.steps import RecordedSteps
+from goldens.numerics.step_error import StepError
 from goldens.numerics.summary import UNBOUNDED
 from goldens.spec.keys import Key
+from goldens.spec.options import RecordedOptions
 from goldens.store import seal
 
 
@@ -32,6 +36,7 @@ def encode(golden: Golden) -> bytes:
         dataset_path(key): s.values for key, s in golden.tensors.items() if not s.buckets and s.values is not None
     }
     arrays |= {"sketches": np.concatenate([np.empty(0), *sketches]), "tolerances": np.array(table, dtype=np.float64)}
+    arrays["fingerprints"] = golden.fingerprints.astype(np.float64)
     buffer = io.BytesIO()
     with h5py.File(buffer, "w", libver=("earliest", "v108"), userblock_size=seal.SIZE, track_order=False) as file:
 
@@ -46,6 +51,18 @@ def encode(golden: Golden) -> bytes:
     return seal.seal(buffer.getvalue(), index_offset, len(index))
 
 
+def _steps(steps: RecordedSteps) -> dict[str, Any]:
+    def rows(errors: dict[str, StepError]) -> dict[str, list[float | None]]:
+        return {name: [value if value < math.inf else None for value in error] for name, error in errors.items()}
+
+    return {
+        "errors": rows(steps.errors),
+        "own": rows(steps.own),
+        "noisy": steps.noisy,
+        "unavailable": steps.unavailable,
+    }
+
+
 def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
     rows, next_sketch = [], offsets["sketches"]
     for key, summary in golden.tensors.items():
@@ -56,11 +73,12 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
             place = [offset, summary.values.dtype.str[1:], summary.buckets]
         non_finite = list(summary.non_finite) if any(summary.non_finite) else None
         rows.append([key, summary.shape, summary.dtype, place, summary.norm, non_finite])
+    defaults = vars(RecordedOptions())
     return {
         "name": golden.name,
         "torch_version": golden.torch_version,
         "device": golden.device,
-        "options": vars(golden.options),
+        "options": {name: value for name, value in vars(golden.options).items() if value != defaults[name]},
         "truth": golden.truth,
         "ties": golden.ties,
         "draws": golden.draws,
@@ -69,6 +87,9 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
         "output_dtypes": golden.output_dtypes,
         "timings": golden.timings,
         "notes": golden.notes,
+        "model_ran": golden.model_ran,
+        "steps": {column: _steps(steps) for column, steps in golden.steps.items()},
+        "fingerprints": {"offset": offsets["fingerprints"], "count": len(golden.fingerprints)},
         "tolerances": {"offset": offsets["tolerances"], "columns": list(golden.bounds)},
         "tensors": rows,
     }

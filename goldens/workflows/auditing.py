@@ -5,27 +5,32 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from goldens.base.errors import GoldenError
 from goldens.capture import planting
 from goldens.capture.probes import Probe
 from goldens.capture.user_code import CannotRun, attempt
-from goldens.judge.compare import compare
+from goldens.judge.compare import compare_on_device
 from goldens.judge.golden import Golden
 from goldens.judge.sensitivity import GRADIENT, OUTPUT, ROUNDING, WEIGHTS, Audit, Caught
+from goldens.judge.steps import RecordedSteps
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import DTYPES, HALF, Lane
+from goldens.workflows.binding import bound
 from goldens.workflows.checking import check_lane, precheck
 from goldens.workflows.observing import observe
+from goldens.workflows.stepwise import SteppedRun, stepped_run
 
 SIZES = (*(float(f"{digit}e{power}") for power in range(-16, 0) for digit in (1, 3)), 1.0)
 
 
 def audit(case: Case, golden: Golden, lanes: Sequence[Lane]) -> Audit:
     """Raises GoldenError unless the case passes in every lane: a failing test would seem to catch every fault."""
+    case, golden = bound(case, golden)
     auditors = [_Auditor(case, golden, lane) for lane in lanes]
     caught = {str(auditor.lane): {name: auditor.caught(name) for name in auditor.modules} for auditor in auditors}
     modules = {name: traits for auditor in auditors for name, traits in auditor.modules.items()}
@@ -98,7 +103,9 @@ class _Auditor:
         if not self._bears_hooks(hookable):
             self.unhookable |= {name for name in hookable if not self._bears_hooks([name])}
             self.called -= self.unhookable
-        self.guesses = dict.fromkeys((OUTPUT, GRADIENT, WEIGHTS), 1e-2 if lane.half else 1e-5)
+        self.guesses = dict.fromkeys(
+            (OUTPUT, GRADIENT, WEIGHTS), 3 * torch.finfo(lane.dtype).eps if lane.half else 1e-5
+        )
 
     def caught(self, name: str) -> Caught:
         if name not in self.called:
@@ -142,19 +149,25 @@ class _Auditor:
         return self._excess(planting.OutputFaults(faults, self.tensorless)) <= 1
 
     def _output(self, name: str, fault: planting.Fault) -> float:
-        return self._excess(planting.OutputFaults({name: fault}, self.tensorless))
+        # The fault is in this lane alone, so a half-precision lane's steps can see it too.
+        return self._excess(planting.OutputFaults({name: fault}, self.tensorless), stepwise=True)
 
     def _weights(self, name: str, fault: planting.Fault) -> float:
         # A spoilt buffer would give itself away, whether or not the model uses it.
         return self._excess(planting.WeightFault(name, fault), (Kind.OUTPUT, *keys.GRADIENTS))
 
-    def _excess(self, probe: Probe, kinds: tuple[Kind, ...] = keys.RESULTS) -> float:
+    def _excess(self, probe: Probe, kinds: tuple[Kind, ...] = keys.RESULTS, stepwise: bool = False) -> float:
         """The worst error over tolerance in one run. Above 1, the test would fail."""
-        run = partial(observe, self.case, self.lane, self.golden.tensors, probes=[probe], draws=self.golden.draws)
-        found = attempt(self.case, run)
+        case, golden = self.case, self.golden
+        stepped = stepped_run(case, golden, self.lane, probes=[probe]) if stepwise else ""
+        run = partial(observe, case, self.lane, golden.tensors, probes=[probe], draws=golden.draws)
+        found = stepped.found if isinstance(stepped, SteppedRun) else attempt(case, run)
         if isinstance(found, CannotRun):
             return math.inf
-        comparison = compare(self.golden, self.lane, found.tensors, found.ties, kinds)
+        comparison, _ = compare_on_device(golden, self.lane, found.tensors, found.ties, kinds)
         if comparison.setup or comparison.structure:
             return math.inf
-        return max((finding.excess for finding in comparison.findings), default=0.0)
+        excess = max((finding.excess for finding in comparison.findings), default=0.0)
+        if excess <= 1 and isinstance(stepped, SteppedRun) and not stepped.measure():
+            return max(excess, stepped.worst_excess(golden.steps_for(self.lane) or RecordedSteps()))
+        return excess

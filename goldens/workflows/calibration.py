@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 from goldens.base.torch_private import cpu_half_matmul_dtypes
-from goldens.capture.probes import FastHalf, Probe
+from goldens.capture.other_kernels import OtherKernels
+from goldens.capture.probes import FastHalf, Probe, Survey
 from goldens.capture.trace import Tracer
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.weights import Jitter
@@ -17,7 +18,7 @@ from goldens.numerics.summary import UNBOUNDED, Gap, Summary, gap
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import Lane
+from goldens.spec.lanes import FP32, Lane
 from goldens.workflows.observing import Observation, observe
 
 JITTER_ULPS = 4
@@ -26,8 +27,16 @@ DITHER_ULPS = 0.5
 EXTRA_JITTERS = 5
 
 
+def acts_on_ranks(run: Observation, survey: Survey) -> bool:
+    """Whether a tie may flip in another kernel: the model routes by rank, or returns integers such as an argmax."""
+    outputs = [summary for key, summary in run.tensors.items() if key.kind == Kind.OUTPUT and summary.size > 1]
+    return survey.chose or any(not summary.inexact for summary in outputs)
+
+
 @dataclass(frozen=True)
 class Calibrator:
+    """Runs a model again and again with its weights and inputs jittered, and turns the errors into tolerances."""
+
     case: Case
     truth: Mapping[Key, Summary]
     """With the layer traces, where there are any."""
@@ -67,8 +76,12 @@ class Calibrator:
 
     def _jittered_run(self, lane: Lane, jitter: Jitter, probes: list[Probe]) -> Observation:
         run = partial(observe, self.case, lane, self.truth, draws=self.draws, reference=self.reference, jitter=jitter)
-        if lane.half and lane.device_type == "cpu" and lane.dtype not in cpu_half_matmul_dtypes():
-            fast = attempt(self.case, partial(run, probes=[FastHalf(), *probes]))
-            if not isinstance(fast, CannotRun):  # Some operators refuse to run under a mode.
-                return fast
+        kernels: Probe | None = None
+        if lane.precision == FP32:
+            kernels = OtherKernels(1 if jitter.size > 0 else -1, jitter.draw)
+        elif lane.half and lane.device_type == "cpu" and lane.dtype not in cpu_half_matmul_dtypes():
+            kernels = FastHalf()
+        # Some operators refuse to run under a mode.
+        if kernels and not isinstance(found := attempt(self.case, partial(run, probes=[kernels, *probes])), CannotRun):
+            return found
         return run(probes=probes)

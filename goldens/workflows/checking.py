@@ -8,21 +8,28 @@ from pathlib import Path
 
 import torch
 
-from goldens.base.errors import CaseError, ImpossibleLane, MissingGolden
+from goldens.base.errors import CaseError, MissingGolden
 from goldens.base.wording import record_command
 from goldens.capture.compiled import Compiled
 from goldens.capture.deployed import Backend, Deployed
 from goldens.capture.executors import EAGER, Executor
-from goldens.judge.compare import compare
+from goldens.capture.user_code import CannotRun, attempt
+from goldens.judge.compare import compare_on_device
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, Verdict
+from goldens.judge.steps import RecordedSteps
 from goldens.report.text import describe
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP64, Lane
 from goldens.spec.options import BINDING
 from goldens.store.files import load
+from goldens.workflows.binding import bound
 from goldens.workflows.explaining import Failure, explained
+from goldens.workflows.hints import hints
 from goldens.workflows.observing import Observation, observe
+from goldens.workflows.refusals import unopened_outputs
+from goldens.workflows.runnable import require_recorded, skip_if_too_wide
+from goldens.workflows.stepwise import SteppedRun, stepped_run
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,16 +98,8 @@ def load_golden(case: Case, path: Path) -> Golden:
         raise MissingGolden(f"{case.name} has no golden at {path}. Record it: {record_command(case.name)}") from None
 
 
-def check_lane(
-    case: Case,
-    golden: Golden,
-    lane: Lane,
-    executor: Executor = EAGER,
-    *,
-    compiled: bool = False,
-    backend: Backend | None = None,
-) -> Result:
-    executor = Deployed(backend) if backend else Compiled() if compiled else executor
+def check_lane(case: Case, golden: Golden, lane: Lane, executor: Executor = EAGER) -> Result:
+    case, golden = bound(case, golden)
     if (mismatch := precheck(case, golden, lane, executor.name)) is not None:
         return mismatch
     if lane.precision == FP64 and not executor.runs_fp64:
@@ -110,24 +109,19 @@ def check_lane(
         )
     if not executor.eager:
         refuse_draws(case, golden, executor.name)
-    return judge(
-        case,
-        golden,
-        lane,
-        executor,
-        partial(observe, case, truth=golden.tensors, executor=executor, draws=golden.draws),
-    )
+    run = partial(observe, case, truth=golden.tensors, executor=executor, draws=golden.draws)
+    result = attempt(case, partial(judge, case, golden, lane, executor, run))
+    if isinstance(result, CannotRun):
+        if executor.eager:
+            skip_if_too_wide(case, golden, lane, result)
+        raise result.error
+    return result
 
 
 def precheck(case: Case, golden: Golden, lane: Lane, via: str = "") -> Result | None:
-    """Raises if the lane was not recorded, and gives a "setup" result if the case's options are not the golden's."""
-    if not golden.can_check(lane):
-        if lane.precision in golden.impossible:
-            raise ImpossibleLane(f"{case.name} has no {lane.precision} lane: {golden.impossible[lane.precision]}")
-        raise MissingGolden(
-            f"{case.name}: {lane.precision} was never recorded, only {', '.join(golden.precisions)}. "
-            f"Add it to the case's lanes and run: {record_command(case.name)}"
-        )
+    """Raise if the golden cannot judge this lane. Give a "setup" result if the case's options are not the golden's."""
+    case, golden = bound(case, golden)
+    require_recorded(case, golden, lane)
     was, now = vars(golden.options), vars(case.stored_options)
     changes = [f"option {name} was {was[name]!r}, now {now[name]!r}" for name in BINDING if was[name] != now[name]]
     return replace(_passed(case, golden, lane, via), verdict=Verdict.SETUP, changes=changes) if changes else None
@@ -143,18 +137,30 @@ def refuse_draws(case: Case, golden: Golden, via: str) -> None:
 
 def judge(case: Case, golden: Golden, lane: Lane, executor: Executor, run: Callable[[Lane], Observation]) -> Result:
     """Give the verdict on `run(lane)`, which runs the model through `executor`."""
-    found = run(lane)
-    comparison = compare(golden, lane, found.tensors, found.ties, executor.kinds)
+    stepped = stepped_run(case, golden, lane, executor)
+    found = stepped.found if isinstance(stepped, SteppedRun) else run(lane)
+    comparison, remark = compare_on_device(golden, lane, found.tensors, found.ties, executor.kinds)
     result = replace(_passed(case, golden, lane, executor.name), findings=comparison.findings)
-    if comparison.precision != lane.precision and not comparison.setup:
-        result.notes.append("the inputs or kept weights differ by fp32 rounding, so fp32's tolerances applied")
-    if comparison.ok:
+    failure = Failure(case, golden, lane, executor, run, found, comparison)
+    if not comparison.setup and not comparison.structure:
+        result.notes.extend(filter(None, [remark, *unopened_outputs(case, found)]))
+        end_to_end = stepped.measure() if isinstance(stepped, SteppedRun) else stepped
+        if end_to_end:
+            result.notes.append(f"judged end to end only: {end_to_end}")
+        elif isinstance(stepped, SteppedRun):
+            failed = stepped.failures(golden.steps_for(lane) or RecordedSteps())
+            result = replace(result, failed_steps=failed, stepped=len(stepped.errors))
+            failure = replace(failure, step_culprit=stepped.module_of(failed[0].step) if failed else None)
+    blind, judged = golden.blind_tensors(golden.column_for(lane), stepwise=bool(result.stepped))
+    result = replace(result, blind=len(blind), judged=judged)
+    if comparison.ok and not result.failed_steps:
         return result
-    return explained(result, Failure(case, golden, lane, executor, run, found, comparison))
+    result = explained(result, failure)
+    result.notes.extend(hints(failure, result.verdict))
+    return result
 
 
 def _passed(case: Case, golden: Golden, lane: Lane, via: str) -> Result:
-    blind, judged = golden.blind_tensors(golden.bounds_for(lane))
     return Result(
         case=case.name,
         lane=lane,
@@ -162,7 +168,5 @@ def _passed(case: Case, golden: Golden, lane: Lane, via: str) -> Result:
         verdict=Verdict.OK,
         recorded_with=golden.torch_version,
         checked_with=str(torch.__version__),
-        blind=len(blind),
-        judged=judged,
         has_reference=case.reference is not None,
     )

@@ -10,12 +10,12 @@ from goldens.capture.executors import Executor
 from goldens.capture.trace import Tracer
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import Layer, blame, blame_by_reference, first_to_differ, judged_layers
-from goldens.judge.compare import Comparison, Finding, compare
+from goldens.judge.compare import Comparison, Finding, compare_on_device
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, Verdict
 from goldens.spec.case import Case
 from goldens.spec.keys import Kind
-from goldens.spec.lanes import FP64, Lane
+from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.workflows.observing import Observation, observe
 
 AnyOutcome = TypeVar("AnyOutcome", bound=Outcome)
@@ -33,6 +33,8 @@ class Failure:
     """Runs the model again in some lane, through the same executor."""
     found: Observation
     comparison: Comparison
+    step_culprit: str | None = None
+    """The module of the first half-precision step that failed, if one did."""
 
 
 def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
@@ -52,6 +54,8 @@ def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
         verdict, evidence, traced_lane = Verdict.PRECISION, comparison, lane
     else:
         verdict, evidence, traced_lane = Verdict.MATH, exact, wide
+    if verdict != Verdict.MATH and failure.step_culprit is not None:
+        return replace(result, verdict=verdict, culprit=failure.step_culprit)
     # Hooks see eager code only, which says nothing of a fault that shows in no eager run.
     layers = _layers(failure, traced_lane, evidence) if verdict == Verdict.MATH or failure.executor.eager else []
     findings = evidence.findings or comparison.findings
@@ -65,8 +69,8 @@ def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
 def _in_fp64(failure: Failure, wide: Lane) -> Comparison | str:
     """How the fp64 run compares with the golden, or why there is no such run."""
     case, golden = failure.case, failure.golden
-    if FP64 in golden.impossible or golden.truth != FP64:
-        return golden.impossible.get(FP64, "the golden was recorded in fp32")
+    if (reason := golden.why_impossible(wide)) or golden.truth != FP64:
+        return reason or "the golden was recorded in fp32"
     found: Observation | CannotRun
     if not failure.executor.runs_fp64:
         found = attempt(case, partial(observe, case, wide, golden.tensors, draws=golden.draws))
@@ -76,7 +80,7 @@ def _in_fp64(failure: Failure, wide: Lane) -> Comparison | str:
         return found.reason
     if found.facts.narrow:
         return f"it runs {found.facts.narrow}"
-    return compare(golden, wide, found.tensors, found.ties, failure.executor.kinds)
+    return compare_on_device(golden, wide, found.tensors, found.ties, failure.executor.kinds)[0]
 
 
 def _structural_culprit(failure: Failure) -> str | None:
@@ -96,4 +100,7 @@ def _layers(failure: Failure, lane: Lane, evidence: Comparison, shapes: bool = F
     traced = attempt(case, partial(observe, case, lane, golden.tensors, probes=[tracer], draws=golden.draws))
     if isinstance(traced, CannotRun):  # Hooks break this model. The verdict stands without a culprit.
         return []
-    return judged_layers(golden, golden.bounds_for(Lane(lane.device, evidence.precision)), tracer.events, shapes)
+    # On another device than the golden's, an earlier module may be only as accurate as fp32, and is not to blame.
+    elsewhere = lane.precision == FP64 and lane.device_type != golden.device
+    bounds = golden.fp32_bounds(lane.device) if elsewhere or evidence.precision == FP32 else golden.bounds_for(lane)
+    return judged_layers(golden, bounds, tracer.events, shapes)

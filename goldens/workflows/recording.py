@@ -1,38 +1,36 @@
-"""Decides whether a golden needs recording, and what of the old one survives."""
+"""Records a case, and says what that did."""
 
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 import torch
 
-from goldens.base.errors import DamagedGolden, MissingGolden, Refused
-from goldens.base.wording import printable, record_command
-from goldens.capture.trace import Tracer
-from goldens.capture.user_code import CannotRun, attempt
-from goldens.judge.blame import judged_layers
-from goldens.judge.compare import compare
+from goldens.base.errors import DamagedGolden, MissingGolden
+from goldens.base.wording import printable
 from goldens.judge.difference import difference
 from goldens.judge.golden import Golden
-from goldens.judge.tolerances import wider
-from goldens.numerics.summary import UNBOUNDED, Gap
+from goldens.report.steps import step_remarks
 from goldens.report.text import describe_difference
 from goldens.spec import keys
 from goldens.spec.case import Case
-from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import FP64, Column, Lane, Precision, device_name, require_device
+from goldens.spec.lanes import FP64, Column, device_name, require_device
 from goldens.store.files import load, save
 from goldens.timing.cases import with_timings
-from goldens.workflows.checking import check_lane
-from goldens.workflows.measuring import calibrated, home_device, measure
-from goldens.workflows.observing import observe
+from goldens.workflows.binding import bound
+from goldens.workflows.device_calibration import calibrated
+from goldens.workflows.measuring import measure
+from goldens.workflows.refreshing import reference_failures, refreshed
 
 
 @dataclass(frozen=True)
 class Recording:
-    """`status` ("new", "changed" or "unchanged") and `str()` are public."""
+    """What `record` did. `str()` gives the details.
+
+    Attributes:
+        status: "new", "changed" or "unchanged".
+    """
 
     case: str
     status: str
@@ -55,18 +53,41 @@ def record(
     timings: bool = False,
     dry_run: bool = False,
 ) -> Recording:
-    """Write a case's golden, unless the one at `path` is up to date. The flags are those of `goldens record`."""
+    """Write a case's golden, unless the one at `path` is up to date.
+
+    Args:
+        case: What to record.
+        path: Where the golden is, or will be. An old one is replaced in one step.
+        dtypes: The lanes' dtypes, in place of the case's.
+        force: Also record a golden that is up to date or damaged.
+        accept_precision: Accept lost accuracy, which widens tolerances.
+        calibrate: A device, such as "cuda", whose own rounding is added to its tolerances.
+        timings: Store this hardware's timing ratios.
+        dry_run: Say what would change, and write nothing.
+
+    Returns:
+        A recording whose `status` is "new", "changed" or "unchanged", and whose `str()` says what changed.
+
+    Raises:
+        Unavailable: This machine lacks the device.
+        GoldenError: The model raised, the old file is damaged, or the golden would protect nothing.
+
+    Example:
+        >>> print(goldens.record(case, "net.h5", dtypes=[torch.float32, torch.float16]))
+        Net: new
+    """
     case = case if dtypes is None else replace(case, dtypes=dtypes)
     if calibrate:
         require_device(device_name(calibrate))
     old = _existing(Path(path), force)
     details: list[str] = []
-    golden = _refreshed(case, old, force, accept_precision, details) if old else measure(case)
+    golden = refreshed(case, old, force, accept_precision, details) if old else measure(case)
+    case, _ = bound(case, golden)
     if calibrate:
         golden = calibrated(case, golden, device_name(calibrate), accept_precision)
     if timings:
         golden = with_timings(case, golden, details)
-    failures = _reference_failures(case, golden)
+    failures = reference_failures(case, golden)
     if golden is old:
         return Recording(case.name, "unchanged", details + failures, bool(failures))
     if old:
@@ -87,99 +108,6 @@ def _existing(path: Path, force: bool) -> Golden | None:
         raise
 
 
-def _failing_lanes(case: Case, golden: Golden) -> dict[Precision, bool]:
-    """The precisions in which the source of the truth fails, each with whether it is the numbers alone that do."""
-    failing = {}
-    for precision in dict.fromkeys([golden.truth, *(p for p in golden.precisions if p in case.precisions)]):
-        lane = Lane("cpu" if case.reference else home_device(case), precision)
-        from_reference = case.reference is not None
-        run = attempt(case, partial(observe, case, lane, golden.tensors, draws=golden.draws, reference=from_reference))
-        if isinstance(run, CannotRun):
-            failing[precision] = False
-        else:
-            comparison = compare(golden, lane, run.tensors, run.ties)
-            if not comparison.ok:
-                failing[precision] = not comparison.setup and not comparison.structure
-        if golden.truth in failing:
-            break
-    return failing
-
-
-def _calls_differ(case: Case, golden: Golden) -> bool:
-    """Stale traces fail no test, but they would blame the wrong module."""
-    stored = golden.of_kind(Kind.TRACE)
-    if not stored:
-        return False
-    lane = Lane(home_device(case), golden.widest)
-    if lane.column.general not in golden.bounds:
-        return False
-    tracer = Tracer()
-    run = observe(case, lane, golden.tensors, probes=[tracer], draws=golden.draws)
-    precision = compare(golden, lane, run.tensors, run.ties).precision
-    layers = judged_layers(golden, golden.bounds_for(Lane(lane.device, precision)), tracer.events, shapes=False)
-    return not len(layers) == len(tracer.events) == len(stored) or not all(layer.finding.ok for layer in layers)
-
-
-def _refreshed(case: Case, old: Golden, force: bool, accept_precision: bool, details: list[str]) -> Golden:
-    options = case.stored_options
-    failing = _failing_lanes(case, replace(old, options=options))
-    truth_stands = old.truth not in failing
-    flag = record_command(case.name, "--accept-precision")
-    lossy = [precision for precision, numbers_only in failing.items() if numbers_only]
-    if truth_stands and lossy and not accept_precision:
-        raise Refused(
-            f"{case.name}: the math is unchanged, but {', '.join(lossy)} lost accuracy. Recording would widen the "
-            f"tolerances and hide that. See `goldens check`; if it is intended: {flag}"
-        )
-    asked = {precision for precision in case.precisions if precision not in old.impossible}
-    reasons = {
-        "--force was given": force,
-        f"{', '.join(failing)} no longer matched": bool(failing),
-        "the options differ": options != old.options or case.name != old.name,
-        "the lanes differ": asked != set(old.precisions),
-    }
-    reason = next((reason for reason, holds in reasons.items() if holds), None)
-    # The traces of a model that fails its reference would replace those that can name the culprit.
-    if reason is None and (not _calls_differ(case, old) or _reference_failures(case, old)):
-        return old
-    new = measure(case)
-    lost = [precision for precision in old.precisions if precision in new.impossible and precision in case.precisions]
-    if lost and not accept_precision:
-        raise Refused(
-            f"{case.name}: its {lost[0]} lane would be lost: {new.impossible[lost[0]]}. If that is intended: {flag}"
-        )
-    details.append(f"recorded again because {reason or 'the module calls differ'}")
-    extras = {
-        column: bounds for column, bounds in old.bounds.items() if column not in new.bounds and column.device_type
-    }
-    if truth_stands:
-        return replace(new, bounds=new.bounds | _carried(extras, new), timings=old.timings)
-    if extras:
-        details.append(f"dropped the calibration of {', '.join(extras)}; measure it again with --calibrate")
-    if old.timings:
-        details.append(f"dropped the timings on {'; '.join(old.timings)}; measure them again with --timings")
-    return new
-
-
-def _carried(extras: dict[Column, dict[Key, Gap]], new: Golden) -> dict[Column, dict[Key, Gap]]:
-    """Devices' own tolerances, for the new golden's tensors and never below its general ones."""
-    carried = {}
-    for column, bounds in extras.items():
-        if general := new.bounds.get(column.general):
-            carried[column] = {key: wider(bound, bounds.get(key, bound)) for key, bound in general.items()}
-        elif column.precision in new.impossible:
-            carried[column] = {key: bounds.get(key, UNBOUNDED) for key in new.tensors}
-    return carried
-
-
-def _reference_failures(case: Case, golden: Golden) -> list[str]:
-    if not case.reference or "cpu" not in case.devices:
-        return []
-    results = (check_lane(case, golden, Lane("cpu", precision)) for precision in golden.precisions)
-    failure = next((result for result in results if not result.ok), None)
-    return [] if failure is None else ["the model does not match its reference:", *str(failure).splitlines()]
-
-
 def _remarks(golden: Golden) -> list[str]:
     remarks = [
         *golden.notes,
@@ -192,7 +120,7 @@ def _remarks(golden: Golden) -> list[str]:
             "Look for detach() or no_grad(), or declare gradients='none'"
         )
     for precision in golden.precisions:
-        blind, judged = golden.blind_tensors(golden.widened(Column(precision)))
+        blind, judged = golden.blind_tensors(Column(precision))
         if blind:
             remarks.append(f"{precision} cannot judge {len(blind)} of {judged} tensors: zeros would pass for them")
-    return remarks
+    return remarks + step_remarks(golden, limit=3)

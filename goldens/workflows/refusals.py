@@ -1,22 +1,79 @@
 """What recording refuses: a golden, or a lane of one, that would protect nothing."""
 
+import math
+from collections.abc import Mapping
 from typing import NoReturn
 
+from torch import Tensor
+
 from goldens.base.errors import CaseError, Refused
-from goldens.base.wording import record_command
-from goldens.capture.executors import LOSS
-from goldens.judge.compare import compare
+from goldens.capture.executors import LOSS, Executor, Forward
+from goldens.capture.subject import Subject
 from goldens.judge.golden import Golden
-from goldens.numerics.summary import Summary
 from goldens.spec import keys
 from goldens.spec.case import Case, suggestion
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
+from goldens.store import limits
 from goldens.workflows.observing import Observation
 
 
-def refuse_useless_truth(case: Case, tensors: dict[Key, Summary]) -> None:
-    results = {key: summary for key, summary in tensors.items() if key.kind in keys.RESULTS}
+class WithinLimits(Executor):
+    """An eager run that stops as soon as it has a tensor that no golden can hold."""
+
+    def prepared(self, subject: Subject) -> Subject:
+        _refuse_over_limits(subject.case, subject.setup)
+        return subject
+
+    def forward(self, subject: Subject) -> Forward:
+        forward = super().forward(subject)
+        _refuse_over_limits(subject.case, {Key(Kind.OUTPUT, name): value for name, value in forward.outputs.items()})
+        return forward
+
+    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
+        results = super().results(subject, outputs)
+        _refuse_over_limits(subject.case, subject.setup | results)
+        sizes = {key: 8 * tensor.numel() for key, tensor in results.items() if tensor is not None}
+        budget = subject.case.budget
+        if min(sum(sizes.values()), math.inf if budget is None else budget) > limits.MAX_FILE_BYTES:
+            largest = max(sizes, key=sizes.__getitem__)
+            raise Refused(
+                f"{subject.case.name}: a golden holds at most {limits.MAX_FILE_BYTES:,} bytes, and {largest} alone "
+                f"takes {sizes[largest]:,}. Lower the case's budget, so that large tensors are sketched."
+            )
+        return results
+
+
+def _refuse_over_limits(case: Case, tensors: Mapping[Key, Tensor | None]) -> None:
+    if len(tensors) > limits.MAX_TENSORS:
+        raise Refused(
+            f"{case.name}: a golden holds at most {limits.MAX_TENSORS:,} tensors, and this case has {len(tensors):,}, "
+            f"up to {list(tensors)[-1]}. Stack small outputs into one tensor, or choose fewer with outputs()."
+        )
+    for key, tensor in tensors.items():
+        if tensor is not None and tensor.dim() > limits.MAX_DIMENSIONS:
+            raise Refused(
+                f"{case.name}: {key} has {tensor.dim()} dimensions, and a golden holds at most "
+                f"{limits.MAX_DIMENSIONS}. Flatten it; for an output, do that in outputs()."
+            )
+
+
+def unopened_outputs(case: Case, run: Observation) -> list[str]:
+    """A remark for each output that cannot be opened. Raises if all else that the model gave is counts and names."""
+    opaque = {key: kind for key, kind in run.facts.opaque.items() if key.kind == Kind.OUTPUT}
+    results = [(key, s) for key, s in run.tensors.items() if key.kind in (Kind.OUTPUT, *keys.GRADIENTS) and s.size]
+    if opaque and not any(key.kind != Kind.OUTPUT or (s.size > 1 and s.dtype != "uint8") for key, s in results):
+        key, kind = next(iter(opaque.items()))
+        raise Refused(
+            f"{case.name}: {key} is a {kind}, which cannot be opened, and the model returns no other tensor of values. "
+            "So a test would pass whatever it computed. Return its tensors from outputs()."
+        )
+    return [f"{key} ({kind}) cannot be opened, so it is not checked" for key, kind in opaque.items()]
+
+
+def refuse_useless_truth(case: Case, run: Observation) -> None:
+    unopened_outputs(case, run)
+    results = {key: summary for key, summary in run.tensors.items() if key.kind in keys.RESULTS}
     outputs = [s for key, s in results.items() if key.kind == Kind.OUTPUT and s.size]
     if not outputs:
         raise Refused(f"{case.name}: the model returned no values. Return tensors, or choose them with outputs().")
@@ -45,21 +102,8 @@ def refuse_overflow(case: Case, golden: Golden, lane: Lane, own: Observation) ->
             refuse_lane(case, lane, f"overflows or gives NaN in {key}", ", or declare allow=['overflow']")
 
 
-def refuse_more_than_noise(case: Case, golden: Golden, lane: Lane, own: Observation) -> None:
-    """A bug in a kernel that only this lane runs leaves fp64 intact, and would be measured as noise."""
-    if lane.precision not in golden.bounds:
-        return
-    suspects = [found for found in compare(golden, lane, own.tensors, own.ties).findings if found.beyond_rounding]
-    if worst := max(suspects, key=lambda found: found.excess, default=None):
-        command = record_command(case.name, "--calibrate", lane.device, "--accept-precision")
-        raise Refused(
-            f"{case.name}: in {lane}, {worst.key} is off by {worst.error:.1e} where {worst.allowed:.1e} is allowed. "
-            f"That looks like a bug, not like rounding. See `goldens check`; if it is intended: {command}"
-        )
-
-
 def refuse_blind(case: Case, golden: Golden, lane: Lane) -> None:
-    blind, judged = golden.blind_tensors(golden.bounds_for(lane))
+    blind, judged = golden.blind_tensors(golden.column_for(lane))
     if judged and len(blind) == judged:
         remedy = ", use a smaller model, or keep large values such as float timesteps in fp32 with cast()"
         refuse_lane(case, lane, "is so noisy that zeros would pass for every tensor", remedy)

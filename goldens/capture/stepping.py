@@ -1,0 +1,205 @@
+"""The two probes that judge half precision step by step.
+
+`LaneValues` keeps what crosses each module boundary in a half-precision run. `Shadow` is attached to an fp64 run of
+the same rounded weights. At each boundary it measures the lane's value against its own, and then takes the lane's.
+So each error is the rounding of the code between two boundaries, and nothing else.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from goldens.base.torch_private import version_of
+from goldens.capture import weights
+from goldens.capture.boundaries import BoundaryProbe
+from goldens.capture.strides import with_strides
+from goldens.capture.subject import Subject
+from goldens.capture.trees import map_tensors
+from goldens.numerics import stream
+from goldens.numerics.step_error import MASKED, comparable, step_error
+from goldens.spec.events import Event, Step
+from goldens.spec.lanes import FP64, Lane
+
+_UNRELATED = 0.5
+"""Two tensors that are this far apart, relative to their norm, share a name and nothing else."""
+
+
+def is_plain(tensor: Tensor | None) -> bool:
+    """Whether a value is a dense tensor of real numbers, with something in it."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return bool(tensor.numel()) and not (tensor.is_complex() or tensor.is_quantized or tensor.is_inference())
+
+
+class _Memo:
+    """Remembers a value for a tensor's present contents, for as long as its memory lives."""
+
+    def __init__(self) -> None:
+        self._by_storage: WeakKeyDictionary[Any, dict[object, Tensor]] = WeakKeyDictionary()
+
+    def slot(self, tensor: Tensor) -> tuple[dict[object, Tensor], object]:
+        place = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, version_of(tensor))
+        return self._by_storage.setdefault(tensor.untyped_storage(), {}), place
+
+
+class LaneValues(BoundaryProbe):
+    """Copies each tensor that crosses a boundary. One that crosses several unchanged is copied once."""
+
+    def __init__(self, compiles: bool) -> None:
+        """With `compiles`, the model's own torch.compile would take effect in a run without this probe."""
+        self.compiles = compiles
+        self.values: dict[Step, Tensor] = {}
+
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        self.values, self._copies = {}, _Memo()
+        # Running such a model eagerly would test other code than the user's. It must raise instead.
+        stance = torch.compiler.set_stance("fail_on_recompile") if self.compiles else nullcontext()
+        with stance, super().attached(subject):
+            yield subject
+
+    def crossed(self, event: Event, tensor: Tensor) -> None:
+        if is_plain(tensor):
+            copies, place = self._copies.slot(tensor)
+            if place not in copies:
+                copies[place] = tensor.detach().clone()
+            self.values[event] = copies[place]
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    """Multiplies each value by 1 + size or by 1 - size, at random. Disturbances of one draw share their signs."""
+
+    size: float
+    draw: int
+
+    def applied(self, tensor: Tensor, name: str) -> Tensor:
+        generator = torch.Generator().manual_seed(stream.key_of("disturbance", self.draw, name) >> 1)
+        signs = torch.randint(2, tensor.shape, generator=generator, dtype=torch.int8).to(tensor.device) * 2 - 1
+        # Whole numbers are counts and positions, which no kernel rounds.
+        moved = tensor.where(tensor == tensor.round(), tensor * (1 + self.size * signs.to(tensor.dtype)))
+        # In a row that is all masked, rounding decides what a softmax gives.
+        return moved.where(tensor.abs() < MASKED, tensor * (1 - abs(self.size) * (signs > 0).to(tensor.dtype)))
+
+
+def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject:
+    """A subject that was built for a half-precision lane, with the same rounded values in fp64."""
+
+    def promoted(name: str, tensor: Tensor, disturb: bool = True) -> Tensor:
+        if not weights.is_inexact(tensor):
+            return tensor
+        wide = tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
+        return disturbance.applied(wide, name) if disturbance and disturb and is_plain(wide) else wide
+
+    for name, parameter in weights.parameters_of(subject.module).items():
+        parameter.data = promoted(name, parameter.data)
+    for persistent in (True, False):
+        for name, buffer in weights.buffers_of(subject.module, persistent).items():
+            buffer.data = promoted(name, buffer.data, disturb=False)
+    inputs: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor.
+
+    def place(name: str, tensor: Tensor) -> Tensor:
+        if id(tensor) not in inputs:
+            inputs[id(tensor)] = with_strides(promoted(name, tensor), tensor).requires_grad_(tensor.requires_grad)
+        return inputs[id(tensor)]
+
+    placed = map_tensors(place, subject.inputs)
+    leaves = {name: inputs[id(leaf)] for name, leaf in subject.leaves.items()}
+    return replace(subject, lane=Lane(subject.lane.device, FP64), inputs=placed, leaves=leaves)
+
+
+class Shadow(BoundaryProbe):
+    """Makes an fp64 run follow a lane's values, and measures each step on the way."""
+
+    def __init__(
+        self,
+        values: Mapping[Step, Tensor],
+        dtype: torch.dtype,
+        *,
+        other_model: bool = False,
+        keep: Collection[Step] = (),
+        disturbance: Disturbance | None = None,
+    ) -> None:
+        """With `other_model`, the run is the reference's. With `keep`, those steps are kept and none is measured."""
+        self.values, self.dtype, self.other_model = values, dtype, other_model
+        self.keep, self.disturbance = keep, disturbance
+        self.errors: dict[Step, Tensor] = {}
+        self.kept: dict[Step, Tensor] = {}
+        self._originals: WeakKeyDictionary[Any, list[tuple[tuple[Any, ...], Tensor]]] = WeakKeyDictionary()
+
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        self.errors.clear()
+        self.kept.clear()
+        self._taken = _Memo()
+        with super().attached(subject):
+            yield subject
+
+    def measure(self, step: Step, own: Tensor) -> None:
+        if step in self.keep:
+            self.kept[step] = own.detach().to(torch.float64, copy=True)
+        elif not self.keep:
+            self.errors[step] = step_error(own.detach(), self.values[step], self.dtype)
+
+    def follows(self, step: Step, own: Tensor) -> bool:
+        """Whether the lane has a tensor that corresponds to this one."""
+        theirs = self.values.get(step)
+        if theirs is None or not is_plain(own) or theirs.shape != own.shape:
+            return False
+        return theirs.is_floating_point() if own.is_floating_point() else theirs.dtype == own.dtype
+
+    def crossed(self, event: Event, tensor: Tensor) -> Tensor | None:
+        if not self.follows(event, tensor):
+            return None
+        theirs, own = self.values[event], tensor.detach()
+        taken, place = self._taken.slot(own)
+        if taken.get(place) is theirs:  # It has crossed another boundary already, and has not changed since.
+            return None
+        new = theirs
+        if own.is_floating_point():
+            new = self._floating(event, own, theirs)
+        if event.backward:
+            own = new
+        elif not self._overwrite(tensor, new):
+            return None
+        taken, place = self._taken.slot(own)
+        taken[place] = theirs
+        return own if event.backward else None
+
+    def _floating(self, event: Event, own: Tensor, theirs: Tensor) -> Tensor:
+        """Measure a step, and give the values to go on with."""
+        usable = comparable(own, theirs)
+        if self.other_model:
+            related = (own - theirs).where(usable, 0).norm() <= _UNRELATED * own.where(usable, 0).norm()
+            usable &= related
+        self.measure(event, own)
+        if self.other_model and event in self.errors:
+            self.errors[event] *= related
+        new = torch.where(usable, theirs, own).to(own.dtype)
+        return self.disturbance.applied(new, event.key) if self.disturbance else new
+
+    def _overwrite(self, tensor: Tensor, new: Tensor) -> bool:
+        """Write behind autograd's back, so that aliases and what was saved for backward get the lane's values too."""
+        target = tensor.data
+        for dim, stride in enumerate(tensor.stride()):
+            if not stride:  # An expanded tensor.
+                target, new = target.narrow(dim, 0, 1), new.narrow(dim, 0, 1)
+        if target.is_floating_point() and target.dtype is not torch.float64:
+            return False
+        if tensor.grad_fn is None:
+            layout = (target.storage_offset(), target.shape, target.stride())
+            self._originals.setdefault(target.untyped_storage(), []).append((layout, target.clone()))
+        target.copy_(new)
+        return True
+
+    def undo(self) -> None:
+        """Put back the overwritten tensors that outlive the run, such as a table that the user's code holds."""
+        for storage, originals in list(self._originals.items()):
+            for layout, values in reversed(originals):
+                values.new_empty(0).set_(storage, *layout).copy_(values)
+        self._originals.clear()

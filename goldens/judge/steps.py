@@ -1,0 +1,102 @@
+"""The bounds of half precision's steps, and what a golden stores of them. docs/half-precision.md gives the reasons.
+
+A step is the code between two module boundaries. It is named after the tensor that it ends in.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+from goldens.numerics.step_error import NO_ERROR, StepError, largest
+from goldens.spec.events import Event, Step
+
+FLOOR = StepError(1.5, 0.75, 12.0)
+"""Any step may err this much. One rounding gives a distance of 0.2."""
+KERNEL_FLOOR = StepError(0.6, 0.52, 6.0)
+"""A kernel that is held to its own accuracy may still round three times, or scale by one rounded constant."""
+RECORDED_MARGIN = 2
+OWN_MARGIN = 3
+SMALL = 16
+SMALL_MARGIN = 4
+"""A tensor of fewer than SMALL elements has too few errors to average, so its bounds are this much wider."""
+ROUNDING_EXCESS = 4
+"""How far over its tolerance another kernel's rounding may plausibly put a tensor."""
+ANY_ERROR = StepError(math.inf, math.inf, math.inf)
+
+
+@dataclass(frozen=True)
+class RecordedSteps:
+    """What recording measured of one lane's steps."""
+
+    errors: dict[str, StepError] = field(default_factory=dict)
+    """By the step's name, the errors that are large enough to widen its bound."""
+    own: dict[str, StepError] = field(default_factory=dict)
+    """For a model with a reference, its own error in every step, on the column's type of device."""
+    noisy: dict[str, float] = field(default_factory=dict)
+    """The steps that already lost more than rounding should, in words, each with its error over its bound."""
+    unavailable: str = ""
+    """Why the lane is judged end to end only, if it is."""
+
+
+@dataclass(frozen=True)
+class Response:
+    """How far a step's result moves when all that the step reads is disturbed."""
+
+    smooth: StepError = NO_ERROR
+    """In proportion to the disturbance, scaled to one machine epsilon."""
+    jumps: StepError = NO_ERROR
+    """Out of proportion to it, as when a ReLU or a router flips."""
+
+    @property
+    def flips(self) -> StepError:
+        """The jumps, unless they are so small that they are only a smooth function's curvature."""
+        if self.jumps.distance <= self.smooth.distance and self.jumps.row <= self.smooth.row:
+            return NO_ERROR
+        return self.jumps._replace(along=self.jumps.distance)  # A flip may lie along the truth.
+
+
+def name_of(step: Step) -> str:
+    """The name under which a golden stores a step. All calls of a module share it."""
+    return f"{step.call.module} {step.phase} {step.path}".rstrip() if isinstance(step, Event) else str(step)
+
+
+def widens_bound(error: StepError) -> bool:
+    return any(RECORDED_MARGIN * value > floor for value, floor in zip(error, FLOOR, strict=True))
+
+
+def bound_of(recorded: StepError, own: StepError | None, response: Response, size: int) -> StepError:
+    """How far a step may be from the fp64 one.
+
+    `recorded` is its error at recording, and `own` the error of a kernel that is held to its own accuracy.
+    """
+    bound = largest(FLOOR, recorded.times(RECORDED_MARGIN), response.smooth)
+    if own is not None:
+        bound = StepError(*map(min, bound, largest(KERNEL_FLOOR, own.times(OWN_MARGIN))))
+    return largest(bound, response.flips).times(SMALL_MARGIN if size < SMALL else 1)
+
+
+@dataclass(frozen=True)
+class StepFinding:
+    """One step's error and bound."""
+
+    step: Step
+    error: StepError
+    allowed: StepError
+
+    @property
+    def excess(self) -> float:
+        """The largest error over its bound."""
+        return max(error / allowed for error, allowed in zip(self.error, self.allowed, strict=True))
+
+    @property
+    def ok(self) -> bool:
+        return self.excess <= 1
+
+    @property
+    def beyond_rounding(self) -> bool:
+        """Whether it fails in a way that points to a bug, which calibration should not absorb unasked."""
+        return self.excess > ROUNDING_EXCESS or self.error.along > self.allowed.along
+
+    @property
+    def measure(self) -> int:
+        """Which of the three figures to show: the first that is over its bound, or else the distance."""
+        return next((index for index in range(3) if self.error[index] > self.allowed[index]), 0)

@@ -1,0 +1,66 @@
+"""Decodes format 2: format 1's fields, with optional ones added. docs/format.md describes it."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from goldens.base.errors import DamagedGolden
+from goldens.judge.golden import Golden
+from goldens.judge.steps import RecordedSteps
+from goldens.numerics.step_error import StepError
+from goldens.spec.lanes import Column
+from goldens.spec.options import LATEST_SEEDING, RecordedOptions
+from goldens.store import format_1
+from goldens.store.index import fits, parsed, read_array, require
+
+_OPTIONS = format_1.INDEX["options"] | {"stepwise": bool, "seeding": int, "seed_names": {str: str}}
+_ERRORS = {str: [(float, type(None))]}
+_ADDED: dict[str, tuple[Any, Any]] = {
+    "model_ran": (bool, True),
+    "steps": ({str: {"errors": _ERRORS, "own": _ERRORS, "noisy": {str: float}, "unavailable": str}}, {}),
+    "fingerprints": ({"offset": int, "count": int}, {"offset": 0, "count": 0}),
+}
+"""Each added field's form, and what its absence means."""
+
+
+def decode(data: bytes, index: dict[str, Any]) -> Golden:
+    require(type(index.get("options")) is dict, "its index is malformed")
+    _refuse_unknown("field", index.keys() - format_1.INDEX.keys() - _ADDED.keys())
+    _refuse_unknown("option", index["options"].keys() - _OPTIONS.keys())
+    options = asdict(RecordedOptions()) | index["options"]
+    added = {name: index.get(name, default) for name, (_, default) in _ADDED.items()}
+    forms = {name: form for name, (form, _) in _ADDED.items()}
+    require(fits(options, _OPTIONS) and fits(added, forms), "its index is malformed")
+    _refuse_unknown("version of seeding", {options["seeding"]} - set(range(1, LATEST_SEEDING + 1)))
+    shared = {name: value for name, value in index.items() if name not in _ADDED}
+    golden = format_1.decode(data, shared | {"options": {name: options[name] for name in format_1.INDEX["options"]}})
+    return replace(
+        golden,
+        format=2,
+        options=RecordedOptions(**options),
+        model_ran=added["model_ran"],
+        steps={parsed(Column.parse, column): _steps(stored) for column, stored in added["steps"].items()},
+        fingerprints=_fingerprints(data, **added["fingerprints"]),
+    )
+
+
+def _refuse_unknown(what: str, names: set[Any]) -> None:
+    if names:
+        raise DamagedGolden(f"has the {what} {min(names)!a}, which this release does not know. Upgrade torch-goldens.")
+
+
+def _steps(stored: dict[str, Any]) -> RecordedSteps:
+    def errors(rows: dict[str, list[float | None]]) -> dict[str, StepError]:
+        figures = {name: [math.inf if value is None else value for value in row] for name, row in rows.items()}
+        valid = all(len(row) == len(StepError._fields) and all(value >= 0 for value in row) for row in figures.values())
+        require(valid, "a step's error is malformed")
+        return {name: StepError(*row) for name, row in figures.items()}
+
+    return RecordedSteps(errors(stored["errors"]), errors(stored["own"]), stored["noisy"], stored["unavailable"])
+
+
+def _fingerprints(data: bytes, offset: int, count: int) -> np.ndarray:
+    require(count >= 0, "its fingerprints are malformed")
+    return read_array(data, offset, "f8", (count,))

@@ -1,0 +1,177 @@
+"""Decides whether a golden needs recording again, and what of the old one survives."""
+
+from dataclasses import replace
+from functools import partial
+
+from goldens.base.errors import Refused
+from goldens.base.wording import record_command
+from goldens.capture.trace import Tracer
+from goldens.capture.user_code import CannotRun, attempt
+from goldens.judge.blame import judged_layers
+from goldens.judge.compare import compare
+from goldens.judge.golden import FORMAT, Golden
+from goldens.judge.steps import RecordedSteps
+from goldens.judge.tolerances import wider
+from goldens.numerics.summary import UNBOUNDED, Gap
+from goldens.spec.case import Case, RecordedCase
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP64, Column, Lane, Precision, has_device
+from goldens.spec.options import LATEST_SEEDING
+from goldens.workflows import upgrading
+from goldens.workflows.binding import bound
+from goldens.workflows.checking import check_lane
+from goldens.workflows.measuring import measure
+from goldens.workflows.observing import observe
+from goldens.workflows.runnable import why_not
+from goldens.workflows.step_recording import with_steps
+from goldens.workflows.stepwise import SteppedRun, stepped_run
+
+
+def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, details: list[str]) -> Golden:
+    """The stored golden itself if it is up to date, and otherwise a new one. `details` gains the reasons."""
+    case, old = bound(case, stored)
+    if force:
+        case = RecordedCase.of(case, LATEST_SEEDING, case.seed_names)
+    failing = _failing_lanes(case, replace(old, options=case.stored_options))
+    truth_stands = old.truth not in failing
+    flag = record_command(case.name, "--accept-precision")
+    lossy = [precision for precision, numbers_only in failing.items() if numbers_only]
+    if truth_stands and lossy and not accept_precision:
+        raise Refused(
+            f"{case.name}: the math is unchanged, but {', '.join(lossy)} lost accuracy. Recording would widen the "
+            f"tolerances and hide that. See `goldens check`; if it is intended: {flag}"
+        )
+    reason = (
+        "--force was given"
+        if force
+        else f"{', '.join(failing)} no longer matched"
+        if failing
+        else _why_stale(case, old)
+    )
+    if reason is None:
+        return _upgraded(case, old, details)
+    new = measure(case)
+    lost = [precision for precision in old.precisions if precision in new.impossible and precision in case.precisions]
+    if lost and not accept_precision:
+        why = new.impossible[Column(lost[0])]
+        raise Refused(f"{case.name}: its {lost[0]} lane would be lost: {why}. If that is intended: {flag}")
+    details.append(f"recorded again because {reason}")
+    if truth_stands:
+        return _with_devices_of(old, new)
+    if old.calibrated:
+        details.append(f"dropped the calibration of {', '.join(old.calibrated)}; measure it again with --calibrate")
+    if old.timings:
+        details.append(f"dropped the timings on {'; '.join(old.timings)}; measure them again with --timings")
+    return new
+
+
+def reference_failures(case: Case, golden: Golden) -> list[str]:
+    """The report of the first lane in which a model does not match its reference, on the CPU."""
+    if not case.reference or "cpu" not in case.devices:
+        return []
+    results = (check_lane(case, golden, Lane("cpu", precision)) for precision in golden.precisions)
+    failure = next((result for result in results if not result.ok), None)
+    return [] if failure is None else ["the model does not match its reference:", *str(failure).splitlines()]
+
+
+def _failing_lanes(case: Case, golden: Golden) -> dict[Precision, bool]:
+    """The precisions in which the source of the truth fails, each with whether it is the numbers alone that do."""
+    failing = {}
+    for precision in dict.fromkeys([golden.truth, *(p for p in golden.precisions if p in case.precisions)]):
+        lane, reference = Lane(case.truth_device, precision), case.reference is not None
+        stepped = "" if reference else stepped_run(case, golden, lane)
+        plain = partial(observe, case, lane, golden.tensors, draws=golden.draws, reference=reference)
+        run = stepped.found if isinstance(stepped, SteppedRun) else attempt(case, plain)
+        if isinstance(run, CannotRun):
+            failing[precision] = False
+        elif not (comparison := compare(golden, lane, run.tensors, run.ties)).ok:
+            failing[precision] = not comparison.setup and not comparison.structure
+        elif (
+            isinstance(stepped, SteppedRun)
+            and not stepped.measure()
+            and stepped.failures(golden.steps_for(lane) or RecordedSteps())
+        ):
+            failing[precision] = True
+        if golden.truth in failing:
+            break
+    return failing
+
+
+def _why_stale(case: Case, golden: Golden) -> str | None:
+    """Why a golden that still passes needs recording again, if it does."""
+    if case.stored_options != golden.options or case.name != golden.name:
+        return "the options differ"
+    if {precision for precision in case.precisions if precision not in golden.impossible} != set(golden.precisions):
+        return "the lanes differ"
+    if not has_device(case.home_device):  # Only the reference can run here.
+        return None
+    reason = _what_runs_now(case, golden)
+    reason = reason or ("the module calls differ" if _calls_differ(case, golden) else None)
+    # The traces of a model that fails its reference would replace those that can name the culprit.
+    return None if reason is None or (golden.model_ran and reference_failures(case, golden)) else reason
+
+
+def _what_runs_now(case: Case, golden: Golden) -> str | None:
+    if not golden.model_ran:
+        return f"the model can run here, on {case.home_device}"
+    for column in golden.impossible:
+        lane = Lane(case.home_device, column.precision)
+        if not column.device_type and column in (FP64, *case.precisions) and why_not(case, golden, lane) is None:
+            # With a reference, it may be the reference that cannot.
+            of_truth = partial(observe, case, Lane(case.truth_device, column.precision), golden.tensors)
+            truth = attempt(case, partial(of_truth, draws=golden.draws, reference=True)) if case.reference else None
+            if not isinstance(truth, CannotRun) and not (truth and truth.facts.narrow):
+                return f"it now runs in {column}"
+    return None
+
+
+def _calls_differ(case: Case, golden: Golden) -> bool:
+    """Stale traces fail no test, but they would blame the wrong module."""
+    stored, lane = golden.of_kind(Kind.TRACE), Lane(case.home_device, golden.widest)
+    if not stored or lane.column.general not in golden.bounds:
+        return False
+    tracer = Tracer()
+    run = observe(case, lane, golden.tensors, probes=[tracer], draws=golden.draws)
+    precision = compare(golden, lane, run.tensors, run.ties).precision
+    layers = judged_layers(golden, golden.bounds_for(Lane(lane.device, precision)), tracer.events, shapes=False)
+    return not len(layers) == len(tracer.events) == len(stored) or not all(layer.finding.ok for layer in layers)
+
+
+def _upgraded(case: Case, golden: Golden, details: list[str]) -> Golden:
+    """Bring up to date all that can be without a new truth."""
+    if golden.format < FORMAT:
+        details.append(upgrading.REASON)
+        return upgrading.upgraded(case, golden)
+    # A noisy step has a wide bound, which must go once its fault is mended.
+    noisy = {column: steps.noisy for column, steps in golden.steps.items() if steps.noisy and not column.device_type}
+    if noisy:
+        new = {column: steps for column, steps in with_steps(case, golden).steps.items() if column in noisy}
+        if any(noisy[column].keys() - steps.noisy.keys() for column, steps in new.items()):
+            details.append("measured the steps again, because one that was noisy no longer is")
+            return replace(golden, steps=golden.steps | new)
+    return golden
+
+
+def _with_devices_of(old: Golden, new: Golden) -> Golden:
+    """A new golden of the same truth, with what the old one knew of single devices."""
+    bounds: dict[Column, dict[Key, Gap]] = {}
+    for column in old.calibrated:
+        known = old.bounds[column]
+        if general := new.bounds.get(column.general):
+            bounds[column] = {key: wider(each, known.get(key, each)) for key, each in general.items()}
+        elif column.general in new.impossible:
+            bounds[column] = {key: known.get(key, UNBOUNDED) for key in new.tensors}
+    steps = dict(new.steps)
+    for column, was in old.steps.items() if new.options.stepwise else ():
+        now = new.steps.get(column)
+        if column in bounds or (column.device_type and now is None and column.general in new.steps):
+            steps[column] = was
+        elif now:  # A kernel stays held to its best accuracy. Only --calibrate accepts a worse one.
+            steps[column] = replace(now, own={name: min(own, was.own.get(name, own)) for name, own in now.own.items()})
+    return replace(
+        new,
+        bounds=new.bounds | bounds,
+        steps=steps,
+        impossible=new.impossible | {column: why for column, why in old.impossible.items() if column.device_type},
+        timings=old.timings,
+    )

@@ -1,0 +1,188 @@
+"""Judges a half-precision lane step by step. docs/half-precision.md describes the method."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from goldens.capture.executors import EAGER, Executor
+from goldens.capture.probes import Probe
+from goldens.capture.run import execute
+from goldens.capture.stepping import Disturbance, LaneValues, Shadow, in_fp64, is_plain
+from goldens.capture.subject import Subject, with_subject
+from goldens.capture.user_code import CannotRun, attempt
+from goldens.judge.blame import owner
+from goldens.judge.golden import Golden
+from goldens.judge.steps import ANY_ERROR, RecordedSteps, Response, StepFinding, bound_of, name_of
+from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error
+from goldens.spec import keys
+from goldens.spec.case import Case
+from goldens.spec.events import Event, Step
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import Lane
+from goldens.workflows.observing import Observation, observe
+
+_DISTURBANCE = 4
+"""In machine epsilons. It is twenty times a rounding, so that it flips whatever a rounding might."""
+_DRAWS = 2
+HOOKS_FAIL = "the model compiles code of its own, or hooks break it"
+
+
+class _KeepingResults(Executor):
+    """An eager run whose results stay at hand as tensors."""
+
+    kept: dict[Key, Tensor | None]
+
+    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
+        self.kept = super().results(subject, outputs)
+        return self.kept
+
+
+@dataclass
+class SteppedRun:
+    """A half-precision run, with every tensor that ended one of its steps."""
+
+    case: Case
+    golden: Golden
+    lane: Lane
+    found: Observation
+    values: dict[Step, Tensor]
+    of_reference: bool = False
+    """Whether the model that ran is the reference."""
+    errors: dict[Step, StepError] = field(default_factory=dict)
+    """Each step's error, in the order of the run. `measure` fills it."""
+    _shadow_is_reference: bool = False
+
+    @classmethod
+    def of(
+        cls, case: Case, golden: Golden, lane: Lane, probes: Collection[Probe] = (), *, reference: bool = False
+    ) -> "SteppedRun":
+        """Run the lane. `probes` are attached to this run only, and not to its fp64 shadows."""
+        executor, boundaries = _KeepingResults(), LaneValues(compiles=not (golden.draws or probes))
+        found = observe(
+            case, lane, golden.tensors, executor, [*probes, boundaries], draws=golden.draws, reference=reference
+        )
+        boundaries.values.update((key, t) for key, t in executor.kept.items() if t is not None and is_plain(t))
+        return cls(case, golden, lane, found, boundaries.values, reference)
+
+    def measure(self) -> str:
+        """Measure each step against an fp64 run of the model, or else of its reference. Gives "", or why it cannot."""
+        self._shadow_is_reference = self.of_reference
+        shadow = self._shadow()
+        if isinstance(shadow, str) and self.case.reference and not self.of_reference:
+            self._shadow_is_reference = True
+            shadow = self._shadow()
+        if isinstance(shadow, str):
+            return f"there is no fp64 run to follow it: {shadow}"
+        figures = (
+            torch.stack([error.to(self.lane.device) for error in shadow.errors.values()]) if shadow.errors else None
+        )
+        rows = [] if figures is None else figures.tolist()
+        self.errors = {step: StepError(*row) for step, row in zip(shadow.errors, rows, strict=True)}
+        return ""
+
+    def failures(self, recorded: RecordedSteps) -> list[StepFinding]:
+        """The steps that err more than they may, in the order of the run.
+
+        A step that is over the golden's bound gets a second bound, from the present code: how far its result moves
+        when all that it reads is disturbed. That costs three to five more fp64 runs.
+        """
+        suspects = [step for step in self.errors if not self._finding(step, recorded, Response()).ok]
+        truths = self._kept(suspects) if suspects else {}
+        responses: dict[Step, Response] = defaultdict(Response)
+        for draw in range(_DRAWS):
+            if suspects:
+                size = _DISTURBANCE * torch.finfo(self.lane.dtype).eps
+                up, down = (self._kept(suspects, Disturbance(sign * size, draw)) for sign in (1, -1))
+                for step in suspects:
+                    new, old = self._response(truths.get(step), up.get(step), down.get(step)), responses[step]
+                    responses[step] = Response(largest(old.smooth, new.smooth), largest(old.jumps, new.jumps))
+                suspects = [step for step in suspects if not self._finding(step, recorded, responses[step]).ok]
+        return [self._finding(step, recorded, responses[step]) for step in suspects]
+
+    def worst_excess(self, recorded: RecordedSteps) -> float:
+        """The largest error over its bound. Above 1, the check would fail."""
+        findings = [self._finding(step, recorded, Response()) for step in self.errors]
+        return max(
+            (finding.excess for finding in self.failures(recorded) or filter(attrgetter("ok"), findings)), default=0.0
+        )
+
+    def _finding(self, step: Step, recorded: RecordedSteps, response: Response) -> StepFinding:
+        name = name_of(step)
+        bound = bound_of(
+            recorded.errors.get(name, NO_ERROR), recorded.own.get(name), response, self.values[step].numel()
+        )
+        # `widen` names results. A boundary has no such name, so it takes the largest factor.
+        widen = self.case.widen.items()
+        factors = [factor for pattern, factor in widen if isinstance(step, Event) or keys.matches(pattern, step)]
+        return StepFinding(step, self.errors[step], bound.times(max(factors, default=1)))
+
+    def module_of(self, step: Step) -> str:
+        """The module whose own code a step is."""
+        if isinstance(step, Event):
+            return step.call.module if step.produced else step.call.caller
+        if step.kind not in (Kind.GRAD, Kind.BUFFER):
+            return ""
+        called = {event.call.module for event in self.errors if isinstance(event, Event)}
+        return owner(self.found.facts.users.get(step.name, [step.name]), called) or ""
+
+    def _response(self, truth: Tensor | None, up: Tensor | None, down: Tensor | None) -> Response:
+        if truth is None or up is None or down is None:  # The disturbance changed the run's course.
+            return Response(jumps=ANY_ERROR)
+        moves = ((up - down) / (2 * _DISTURBANCE), (up - truth) + (down - truth))
+        return Response(*(StepError(*step_error(truth, truth + move, self.lane.dtype).tolist()) for move in moves))
+
+    def _kept(self, steps: Collection[Step], disturbance: Disturbance | None = None) -> dict[Step, Tensor]:
+        shadow = self._shadow(set(steps), disturbance)
+        return {} if isinstance(shadow, str) else shadow.kept
+
+    def _shadow(self, keep: Collection[Step] = (), disturbance: Disturbance | None = None) -> Shadow | str:
+        """Make one fp64 run that follows the lane. Gives its probe, or why there is no such run."""
+        other_model = self._shadow_is_reference and not self.of_reference
+        shadow = Shadow(self.values, self.lane.dtype, other_model=other_model, keep=keep, disturbance=disturbance)
+
+        def follow(subject: Subject) -> str | None:
+            try:
+                capture = execute(in_fp64(subject, disturbance), probes=[shadow], draws=self.golden.draws)
+                for key, own in capture.tensors.items():
+                    if (
+                        own is not None
+                        and own.is_floating_point()
+                        and shadow.follows(key, own)
+                        and self._has_signal(key)
+                    ):
+                        shadow.measure(key, own)
+                return capture.facts.narrow
+            finally:
+                shadow.undo()
+
+        narrow = attempt(
+            self.case, partial(with_subject, self.case, self.lane, follow, reference=self._shadow_is_reference)
+        )
+        if isinstance(narrow, CannotRun):
+            return narrow.reason
+        return f"it runs {narrow}" if narrow else shadow
+
+    def _has_signal(self, key: Key) -> bool:
+        """False for a gradient that is mathematically zero, such as a key bias's. It is all rounding."""
+        truth = self.golden.tensors.get(key)
+        return truth is not None and truth.norm > self.golden.truth_bounds[key].distance
+
+
+def stepped_run(
+    case: Case, golden: Golden, lane: Lane, executor: Executor = EAGER, probes: Collection[Probe] = ()
+) -> SteppedRun | str:
+    """Run a lane so that its steps can be judged. Gives why they cannot be, or "" where they are not meant to be."""
+    recorded = golden.steps_for(lane) if case.stepwise else None
+    if recorded is None:
+        return ""
+    if not executor.eager:
+        return f"hooks cannot follow the {executor.name} run"
+    if recorded.unavailable:
+        return recorded.unavailable
+    run = attempt(case, partial(SteppedRun.of, case, golden, lane, probes))
+    return HOOKS_FAIL if isinstance(run, CannotRun) else run
