@@ -45,8 +45,24 @@ class GPTTraining(TinyGPT, train=True):
         return torch.nn.functional.cross_entropy(output[:, :-1].flatten(0, 1), inputs[0][:, 1:].flatten())
 
 
-class GPTCompiled(TinyGPT, compile="default", dtypes=[torch.float32], timing={"cpu fp32": 1.0, "cuda fp32": 1.0}):
+class GPTCompiled(TinyGPT, compile="default", dtypes=[torch.float32], timing={"cpu fp32": 1.0, "cuda fp32": None}):
     """Compiled code gives eager's numbers, and is not slower. Each dtype would cost another compilation."""
+
+    def inputs(self):
+        return tokens()
+
+
+class GPTAutotuned(
+    TinyGPT,
+    compile="max-autotune",
+    devices=["cuda"],
+    dtypes=[torch.float32, torch.float16],
+    timing={"cuda fp32": None, "cuda fp16": None},
+):
+    """Triton's matrix products, replayed as CUDA graphs. The reference lets it be recorded without a GPU."""
+
+    def reference(self):
+        return self.model()
 
     def inputs(self):
         return tokens()

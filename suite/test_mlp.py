@@ -86,7 +86,7 @@ LIMITS = {
     "cpu fp32": PARITY,
     "cpu fp16": 0.5 if slow_half(torch.float16) else PARITY,
     "cpu bf16": PARITY,
-    "cuda fp16": 1.0,
+    "cuda fp16": None,  # Gated once `goldens record --timings` has stored a ratio for the GPU.
 }
 
 

@@ -85,8 +85,12 @@ def check_timing(case: Case, golden: Golden, lane: Lane, part: str) -> TimingRes
     stored = golden.timings.get(hardware, {}).get(f"{lane} {part}", [None])[0]
     limit, command = case.timing[str(lane)], record_command(case.name, "--timings")
     head = f"{case.name} [{lane} {part}]: "
+    baseline = "the reference" if case.reference else "eager"
     if stored is None and limit is None:
-        message = f"no ratio is stored for {hardware}, and the case declares no limit. Store one: {command}"
+        message = (
+            f"{measure_ratio(case, lane, part)} against {baseline}, which is not judged: "
+            f"no ratio is stored for {hardware}, and the case declares no limit. Store one: {command}"
+        )
         return TimingResult("inconclusive", printable(head + message))
     allowed = allowed_ratio(stored=stored, limit=limit)
     ratio = measure_ratio(case, lane, part, allowed)
@@ -94,7 +98,6 @@ def check_timing(case: Case, golden: Golden, lane: Lane, part: str) -> TimingRes
     source = (
         "the case's declared limit" if allowed == limit else f"the ratio stored for {hardware}, plus {SLACK - 1:.0%}"
     )
-    baseline = "the reference" if case.reference else "eager"
     message = f"{verdict}: {ratio} against {baseline}; {allowed:.3g}x is allowed by {source}"
     if verdict == "slower" and allowed != limit:
         message += f". If this is intended: {command}"

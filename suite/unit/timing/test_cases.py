@@ -58,6 +58,7 @@ class TimingCaseTest(CoreTest):
         self.gives("slower", "stored", self.case(0.5, backward=2), golden, STEP)
         self.hardware = "another"
         self.gives("inconclusive", "no ratio is stored for another", self.case(9), golden)
+        self.gives("inconclusive", "9.00x", self.case(9), golden)
 
     def test_a_declared_limit_applies_everywhere(self):
         golden = self.record(self.case(1), timings=True)
