@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -78,6 +79,16 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
+
+
+def spectral_norm_hooks(module: nn.Module) -> list[SpectralNorm]:
+    """What the older `torch.nn.utils.spectral_norm` has attached to a module."""
+    return [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
+
+
+def uses_householder(parametrization: nn.Module) -> bool:
+    """Whether it is the `orthogonal` parametrization, with the map that it picks for a matrix that is not square."""
+    return getattr(parametrization, "orthogonal_map", None) is nn.utils.parametrizations._OrthMaps.householder
 
 
 def version_of(tensor: torch.Tensor) -> int:

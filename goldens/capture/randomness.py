@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from goldens.base.torch_private import replaced_trunc_normal, without_modes
+from goldens.capture.draw_ledger import DrawLedger
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 from goldens.numerics import stream
 from goldens.numerics.draws import HostDraws, device_words, draw_into, float32
@@ -118,7 +119,8 @@ def _draw_key(generator: torch.Generator | None) -> int:
 @lru_cache(maxsize=16)
 def _keys_of_seed(seed: int, count: int) -> list[int]:
     generator = torch.Generator("cpu").manual_seed(seed)
-    return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).tolist()
+    with without_modes():
+        return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).tolist()
 
 
 def _result_of(func: Any, args: Args, kwargs: Kwargs, generator: torch.Generator | None) -> Tensor:
@@ -142,15 +144,19 @@ class PortableRandomness(KernelMode):
     It notes whether anything was drawn, the operations that it cannot replace, and the addresses that it filled.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ledger: DrawLedger | None = None) -> None:
         super().__init__()
+        self.ledger = ledger
         self.drew = False
         self.uncovered: set[str] = set()
         self.overwritten: set[int] = set()
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if not _may_draw(func):
-            return self.call(func, args, kwargs)
+            result = self.call(func, args, kwargs)
+            if self.ledger:
+                self.ledger.follow(func, args, kwargs, result)
+            return result
         if any(isinstance(argument, Tensor) and argument.is_meta for argument in args):
             return func(*args, **kwargs)
         name, given = name_of(func), bind(func, args, kwargs)
@@ -172,10 +178,19 @@ class PortableRandomness(KernelMode):
         else:
             target = _result_of(func, args, kwargs, generator)
         if not target.is_meta:
-            _FILLERS[name](target, _draw_key(generator), given)
+            self.draw(target, _draw_key(generator), generator, lambda key: _FILLERS[name](target, key, given))
             if type(target) in (Tensor, torch.nn.Parameter):
                 self.overwritten.add(target.data_ptr())
+            if self.ledger and not name.endswith("_"):  # As in bernoulli(chances), where the chances were drawn too.
+                self.ledger.follow(func, args, kwargs, target)
         return target
+
+    def draw(self, target: Tensor, key: int, generator: torch.Generator | None, fill: Callable[[int], object]) -> None:
+        """Call `fill` with a key, through the ledger. The user's own generator is free of the order of other draws."""
+        if self.ledger and generator is None:
+            self.ledger.draw(target, key, fill)
+        else:
+            fill(key)
 
     @staticmethod
     def _dropout(source: Tensor, rate: float) -> tuple[Tensor, Tensor]:
@@ -186,11 +201,16 @@ class PortableRandomness(KernelMode):
 
 
 def _trunc_normal(
-    tensor: Tensor, mean: float, std: float, a: float, b: float, generator: torch.Generator | None = None
+    mode: PortableRandomness,
+    tensor: Tensor,
+    mean: float,
+    std: float,
+    a: float,
+    b: float,
+    generator: torch.Generator | None = None,
 ) -> Tensor:
     if tensor.is_meta:
         return tensor
-    key = _draw_key(generator)
     # Rounding hides the last bits of erf(), which differ between C libraries.
     low, high = (round((1 + math.erf((end - mean) / (std or 1) / math.sqrt(2))) * 2**29) / 2**30 for end in (a, b))
 
@@ -198,12 +218,20 @@ def _trunc_normal(
         normal = draws.normal_quantile(draws.open_uniform() * (high - low) + low)
         return draws.float32((normal * std + mean).clip(a, b))
 
-    with without_modes():
-        return draw_into(tensor, key, values)
+    def fill(key: int) -> None:
+        with without_modes():
+            draw_into(tensor, key, values)
+
+    # This is called above the mode, so the key is itself a portable draw, and the mode learns that the model draws.
+    device = generator.device if generator else "cpu"
+    key = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+    mode.draw(tensor, key, generator, fill)
+    return tensor
 
 
 @contextmanager
-def portable_randomness() -> Iterator[PortableRandomness]:
-    mode = PortableRandomness()
-    with replaced_trunc_normal(_trunc_normal), mode:
+def portable_randomness(ledger: DrawLedger | None = None) -> Iterator[PortableRandomness]:
+    """Make torch's random functions give the same values on every device, in every dtype and in every release."""
+    mode = PortableRandomness(ledger)
+    with replaced_trunc_normal(partial(_trunc_normal, mode)), mode:
         yield mode

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from goldens.base.errors import ModelError
+from goldens.capture.building import eager_stance
 from goldens.capture.environment import plain_dropout_kernels
 from goldens.capture.executors import EAGER, Executor, Forward
 from goldens.capture.precision import true_fp64
 from goldens.capture.probes import Probe
 from goldens.capture.randomness import portable_randomness
-from goldens.capture.subject import Subject, eager_stance
+from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64
@@ -33,6 +34,8 @@ class RunFacts:
     """The type of each input and output that could not be opened."""
     users: dict[str, list[str]] = field(default_factory=dict)
     """For each of the reference's weights, the model's weights that are made from it."""
+    constant_inputs: frozenset[str] = frozenset()
+    """The floating inputs that took no gradient, because the model raises if they do."""
 
 
 @dataclass
@@ -94,5 +97,6 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         uncovered=subject.uncovered | (randomness.uncovered if randomness else set()),
         opaque=subject.opaque | {Key(Kind.OUTPUT, name): kind for name, kind in forward.opaque.items()},
         users=subject.link.users() if subject.link else {},
+        constant_inputs=subject.constants,
     )
     return Capture(executor.results(subject, forward.outputs), subject.ties, facts)

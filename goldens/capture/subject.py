@@ -1,8 +1,9 @@
 """Builds a case's model and inputs for one lane."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
 from goldens.capture import weights
+from goldens.capture.building import Inputs, build_inputs, build_model
+from goldens.capture.constant_inputs import refuses_gradient, with_fewest_constants
+from goldens.capture.device_errors import device_errors
 from goldens.capture.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
-from goldens.capture.functions import as_module
-from goldens.capture.precision import true_fp64
-from goldens.capture.randomness import portable_randomness
+from goldens.capture.invariants import restore_invariants
+from goldens.capture.loose_tensors import naming_unmoved_tensors
 from goldens.capture.reference import ReferenceLink
 from goldens.capture.strides import with_strides
 from goldens.capture.trees import flatten, map_tensors
@@ -49,46 +52,61 @@ class Subject:
     uncovered: set[str] = field(default_factory=set)
     """Random operations that the portable stream does not cover."""
     opaque: dict[Key, str] = field(default_factory=dict)
+    constants: frozenset[str] = frozenset()
+    """The floating inputs that take no gradient, because the model raises if they do."""
 
 
 def with_subject(
     case: Case, lane: Lane, action: Callable[[Subject], T], *, reference: bool = False, jitter: Jitter | None = None
 ) -> T:
-    """Build the case's model (or its reference), hand it to `action`, and put every global back."""
-    require_device(lane.device)
-    has_tables = False
+    """Build the case's model (or its reference), hand it to `action`, and put every global back.
 
-    def run(cast_tables: bool) -> T:
-        nonlocal has_tables
-        with _prepared(case, lane, reference, jitter, cast_tables) as subject:
+    If the model raises in a way that another preparation may avoid, it is built again and `action` is called again.
+    """
+    require_device(lane.device)
+    has_tables = has_weights = False
+    differentiated: list[str] = []
+
+    def run(cast_tables: bool, constants: frozenset[str]) -> T:
+        nonlocal has_tables, has_weights, differentiated
+        with device_errors(case, lane), _prepared(case, lane, reference, jitter, cast_tables, constants) as subject:
             has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
-            return action(subject)
+            has_weights = any(weight.requires_grad for weight in subject.module.parameters())
+            differentiated = list(subject.leaves)
+            with naming_unmoved_tensors(subject.module, subject.call, lane.device_type):
+                return action(subject)
+
+    def attempted(cast_tables: bool) -> T | CannotRun:
+        def with_constants(names: frozenset[str]) -> T | CannotRun:
+            return attempt(case, partial(run, cast_tables, names))
+
+        outcome = with_constants(frozenset())
+        if isinstance(outcome, CannotRun) and refuses_gradient(outcome):
+            return with_fewest_constants(with_constants, differentiated, has_weights, outcome)
+        return outcome
 
     # Non-persistent buffers, such as rotary tables, keep their dtype. If the run then raises, cast them too.
-    first = attempt(case, lambda: run(cast_tables=False))
-    if not isinstance(first, CannotRun):
-        return first
-    if not has_tables or lane.weight_dtype.itemsize > 2:
-        raise first.error
-    return run(cast_tables=True)
-
-
-def eager_stance() -> AbstractContextManager[Any]:
-    """Code that first meets torch.compile under a mode stays uncompiled afterwards, unless told to run eagerly."""
-    return torch.compiler.set_stance("force_eager")
+    outcome = attempted(cast_tables=False)
+    if isinstance(outcome, CannotRun) and has_tables and lane.weight_dtype.itemsize == 2:
+        outcome = attempted(cast_tables=True)
+    if isinstance(outcome, CannotRun):
+        raise outcome.error
+    return outcome
 
 
 @contextmanager
-def _prepared(case: Case, lane: Lane, reference: bool, jitter: Jitter | None, cast_tables: bool) -> Iterator[Subject]:
+def _prepared(
+    case: Case, lane: Lane, reference: bool, jitter: Jitter | None, cast_tables: bool, constants: frozenset[str]
+) -> Iterator[Subject]:
     with isolated(lane.device), ExitStack() as stack:
         builder = _Builder(case, lane, jitter, stack)
         inputs, setup = builder.inputs()
-        module, call = builder.model("reference" if case.reference else "model")
+        module, call = builder.model("reference" if case.reference else "model", inputs)
         setup |= builder.set_weights(module)
         ties, link = weights.ties_of(module), None
         if case.reference and not reference:
             source = module
-            module, call = builder.model("model")
+            module, call = builder.model("model", inputs)
             link = ReferenceLink(case, source, module)
         builder.cast(module, cast_tables)
         with user_code(case, f"moving the model to {lane.device}"):
@@ -97,18 +115,11 @@ def _prepared(case: Case, lane: Lane, reference: bool, jitter: Jitter | None, ca
         stack.enter_context(exact_arithmetic())  # Again, since model() or what it imports may have turned TF32 on.
         if case.gradients != "none":
             stack.enter_context(differentiable_rnns(module))
-        inputs, leaves = builder.place(inputs)
+        inputs, leaves = builder.place(inputs, constants)
         reseed(case.seed, "run", lane.device)
-        yield Subject(case, lane, module, call, inputs, leaves, setup, ties, link, builder.uncovered, builder.opaque)
-
-
-def _is_one_argument(inputs: Any) -> bool:
-    """A tensor, or an object that holds some, such as a graph. A list might be meant either way."""
-    if isinstance(inputs, Tensor | nn.utils.rnn.PackedSequence):
-        return True
-    if isinstance(inputs, Sequence | Mapping):
-        return False
-    return any(path for path, tensor in flatten(inputs)[0].items() if tensor is not None)
+        yield Subject(
+            case, lane, module, call, inputs, leaves, setup, ties, link, builder.uncovered, builder.opaque, constants
+        )
 
 
 class _Builder:
@@ -118,46 +129,19 @@ class _Builder:
         self.uncovered: set[str] = set()
         self.opaque: dict[Key, str] = {}
 
-    def _build(self, hook: str, purpose: str, wide: bool) -> tuple[Any, set[int]]:
-        reseed(self.case.seed, purpose, self.lane.device)
-        precision = true_fp64() if wide else nullcontext()
-        with user_code(self.case, f"{hook}()"), eager_stance(), portable_randomness() as randomness, precision:
-            built = getattr(self.case, hook)()
-        self.uncovered |= randomness.uncovered
-        return built, randomness.overwritten
-
-    def inputs(self) -> tuple[Any, dict[Key, Tensor | None]]:
-        inputs, _ = self._build("inputs", "inputs", wide=False)
-        if _is_one_argument(inputs):
-            inputs = (inputs,)
-        if not isinstance(inputs, tuple | Mapping):
-            raise CaseError(
-                f"{self.case.name}: inputs() returned a {type(inputs).__name__}. "
-                "Return a tensor, a tuple of arguments or a dict of keyword arguments. One argument is `(value,)`."
-            )
+    def inputs(self) -> tuple[Inputs, dict[Key, Tensor | None]]:
+        inputs, self.uncovered = build_inputs(self.case, self.lane)
         found, opaque = flatten(inputs)
         self.opaque = {Key(Kind.INPUT, name): kind for name, kind in opaque.items()}
         return inputs, {Key(Kind.INPUT, name): tensor for name, tensor in found.items()}
 
-    def model(self, hook: str) -> tuple[nn.Module, Callable[..., Any]]:
-        call, overwritten = self._build(hook, "model", self.wide)
-        if not callable(call):
-            raise CaseError(
-                f"{self.case.name}: {hook}() returned {type(call).__name__}. Return a module or a function."
-            )
-        if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
-            remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
-            raise CaseError(f"{self.case.name}: {hook}() returned the class {call.__name__}. Return {remedy}.")
-        module, call = as_module(call)
-        for name, tensor in weights.parameters_of(module).items():
-            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-                raise CaseError(
-                    f"{self.case.name}: the weight {name!r} has no values yet. "
-                    f"In {hook}(), call a lazy module once, and build on a real device rather than on 'meta'."
-                )
+    def model(self, hook: str, inputs: Inputs) -> tuple[nn.Module, Callable[..., Any]]:
+        built = build_model(self.case, self.lane, hook, inputs)
+        self.uncovered |= built.uncovered
         # Kept weights are held for the whole run anyway, and a cached model needs them again in its next lane.
-        self.stack.enter_context(weights.borrowed(module, overwritten if self.case.weights == "seeded" else set()))
-        return module, call
+        disposable = built.overwritten if self.case.weights == "seeded" else set()
+        self.stack.enter_context(weights.borrowed(built.module, disposable))
+        return built.module, built.call
 
     def _precise(self, tensor: Tensor) -> torch.dtype:
         """The dtype of a value before the lane's cast."""
@@ -172,6 +156,8 @@ class _Builder:
         for name, tensor in seeded.items():
             tensor.data = torch.empty_like(tensor, dtype=self._precise(tensor))
             weights.seed_tensor(tensor, self.case.seed_names.get(name, name), self.case.seed)
+        if seeded and self.case.seeding >= 2:
+            restore_invariants(module, self.case.seed)
         setup: dict[Key, Tensor | None] = {}
         parameters = weights.parameters_of(module)
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
@@ -212,7 +198,7 @@ class _Builder:
             for name, tensor in tensors.items():
                 tensor.data = tensor.data.to(self._lane_dtype(Key(kind, name), tensor, round_them))
 
-    def place(self, inputs: Any) -> tuple[Any, dict[str, Tensor]]:
+    def place(self, inputs: Inputs, constants: frozenset[str]) -> tuple[Any, dict[str, Tensor]]:
         placed: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor, as in self-attention.
         leaves: dict[str, Tensor] = {}
 
@@ -221,7 +207,7 @@ class _Builder:
                 key = Key(Kind.INPUT, name)
                 values = self._jittered(tensor.detach(), key).to(self.lane.device, self._lane_dtype(key, tensor))
                 placed[id(tensor)] = with_strides(values, tensor)
-                if self.case.gradients == "all" and is_inexact(tensor):
+                if self.case.gradients == "all" and is_inexact(tensor) and name not in constants:
                     leaves[name] = placed[id(tensor)].requires_grad_()
             return placed[id(tensor)]
 

@@ -10,35 +10,70 @@ from pathlib import Path
 from typing import TypeVar
 from unittest import SkipTest
 
+import torch
+
 from goldens.base.errors import GoldenError, ModelError
 from goldens.spec.case import Case
 
 T = TypeVar("T")
 
 _LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED|bad_alloc", re.I)
+_STATES_A_CAUSE = re.compile(r"^\w*(Error|Exception)[:(]|: (fatal )?error: ")
+
+
+class OutOfMemory(GoldenError):
+    """The machine ran out of memory. It is not a ModelError, since it says nothing of what the model can run in."""
 
 
 def describe_exception(error: BaseException) -> str:
-    """The type, the first line of the message, and the innermost place in the user's own files."""
+    """The type, the gist of the message, and the innermost place in the user's own files."""
     stack = traceback.extract_tb(error.__traceback__)
+    # torch.compile wraps a compiler's exception in one that only says that it was raised.
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+        stack += traceback.extract_tb(error.__traceback__)
     frames = [frame for frame in stack if Path(frame.filename).parent != Path(__file__).parent]
     own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
     # A dataclass's generated code is in "<string>".
     own = [frame for frame in own if frame.filename != "<string>"] or own or frames
     place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     # A golden may store this text, and an address would make equal recordings differ.
-    message = re.sub(r" at 0x[0-9a-fA-F]+", "", str(error).strip().partition("\n")[0])[:300]
+    message = re.sub(r" at 0x[0-9a-fA-F]+", "", _gist(str(error)))[:300]
     return f"{type(error).__name__}: {message}{place}"
+
+
+def _gist(message: str) -> str:
+    """The first line, and the later one that holds the cause, as in a compiler's log."""
+    first, *rest = [line.strip() for line in message.splitlines() if line.strip()] or [""]
+    causes = [line for line in rest if _STATES_A_CAUSE.search(line)] or (rest if first.endswith(":") else [])
+    # A compiler starts its line with the path of a generated file.
+    return f"{first.rstrip(':.')}: {re.sub(r'^/[^ ]*: ', '', causes[0])}" if causes else first
+
+
+def refuse_out_of_memory(case: Case, what: str, error: BaseException) -> None:
+    """Raise OutOfMemory if that is what `error` reports, or what it was raised from."""
+    cause: BaseException | None = error
+    while cause is not None:
+        says_so = isinstance(cause, RuntimeError) and _OUT_OF_MEMORY.search(str(cause))
+        if says_so or isinstance(cause, MemoryError | torch.OutOfMemoryError):
+            traceback.clear_frames(error.__traceback__)  # They hold the activations, and other tests follow.
+            raise OutOfMemory(
+                f"{case.name}: {what} ran out of memory: {describe_exception(cause)}. "
+                "Use smaller inputs, run fewer jobs at once, or leave this lane out of the case."
+            ) from error
+        cause = cause.__cause__
 
 
 @contextmanager
 def user_code(case: Case, what: str) -> Iterator[None]:
-    """Raise any exception from inside as a ModelError, which says that `what` raised it."""
+    """Raise any exception from inside as a ModelError, which says that `what` raised it, or else as OutOfMemory."""
     try:
         yield
     except (GoldenError, SkipTest):
         raise
     except Exception as error:
+        refuse_out_of_memory(case, what, error)
         raise ModelError(f"{case.name}: {what} raised {describe_exception(error)}") from error
 
 

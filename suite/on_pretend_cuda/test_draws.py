@@ -68,9 +68,10 @@ class DrawsTest(unittest.TestCase):
             values.append(torch.empty(3, device=device).uniform_(generator=generator))
             generator.set_state(state)
             values.append(torch.rand(3, device=device, generator=generator))
+            values.append(nn.init.trunc_normal_(torch.empty(3, device=device), generator=generator))
             values.append(torch.randn(3, device=device, generator=generator.manual_seed(2**40 + 7)))
             return torch.stack(values)
 
         values = drawn(draw, "cuda")
         self.assertEqual(values.tolist(), drawn(draw, "cpu").tolist())
-        self.assertEqual(len(values.unique(dim=0)), 10)
+        self.assertEqual(len(values.unique(dim=0)), 11)

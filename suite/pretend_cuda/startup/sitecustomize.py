@@ -21,10 +21,6 @@ class _Event:
         pass
 
 
-def _no_compiler(*_, **__):
-    raise unittest.SkipTest("the stand-in CUDA device has no Triton")
-
-
 def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
     gates = from_input + from_hidden + (0 if input_bias is None else input_bias + hidden_bias)
     enter, forget, new, leave = gates.chunk(4, 1)
@@ -59,7 +55,6 @@ def _install():
     for name, answer in (answers | dict.fromkeys([*quiet.split(), "current_stream", "empty_cache"])).items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.Event = _Event
-    torch.compile = _no_compiler
     _kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")  # These have no CPU kernel to borrow.
     _kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")
     for library in ("cudnn", "miopen"):

@@ -1,6 +1,7 @@
 """Compiled runs and back ends answer to the eager golden."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -8,6 +9,23 @@ from torch import nn
 
 from goldens import GoldenError, Unavailable
 from suite.unit.support.cases import CoreTest, applied, scaled_gradient
+from suite.unit.support.folders import small_case
+
+
+class Stateful(nn.Module):
+    """Each call changes a buffer in place, rebinds another, writes to a weight, counts, and fills a cache."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.calls = nn.Linear(8, 8), nn.BatchNorm1d(8), 0
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x, cache):
+        self.calls += 1
+        self.total = self.total + x.detach().sum(0)
+        self.norm.bias.detach().add_(1)
+        cache.past.append(x)
+        return self.norm(self.linear(sum(cache.past))) * self.calls
 
 
 class CompiledTest(CoreTest):
@@ -33,12 +51,37 @@ class CompiledTest(CoreTest):
     def test_a_graph_runs_in_the_cases_mode_even_after_a_dispatch_mode(self):
         self.verdict("ok", self.case, torch.float64)
         self.assertIn("compiled", str(self.verdict("ok", self.case, compiled=True)))
-        self.assertEqual((self.modes, self.graphs_run), (["max-autotune"], 1))
+        self.assertEqual((self.modes, self.graphs_run), (["max-autotune"], 3))
 
     def test_a_fault_in_compiled_code_alone_blames_no_module(self):
         self.fault = lambda result: scaled_gradient(result, 1.01)
         self.verdict("ok", self.case)
         self.assertIsNone(self.verdict("precision", self.case, compiled=True).culprit)
+
+    def test_a_fault_that_only_a_replay_has_fails(self):
+        self.fault = lambda result: result * 1.01 if self.graphs_run > 2 else result
+        self.verdict("precision", self.case, compiled=True)
+
+    def test_rehearsals_leave_no_trace_in_the_run_that_is_judged(self):
+        def inputs():
+            return torch.randn(4, 8), SimpleNamespace(past=[])
+
+        self.record(case := small_case(Stateful, inputs, train=True), force=True)
+        self.verdict("ok", case, compiled=True)
+        self.assertEqual((len(self.modes), self.graphs_run), (1, 3))
+
+    def test_a_compilers_error_keeps_its_cause(self):
+        for raised, words in (
+            (ValueError("no such layout"), "raised ValueError: no such layout .test_executors.py"),
+            (OSError("C++ compile error\n\nOutput:\n/tmp/x.cpp:3:1: error: no vec"), "compile error: error: no vec"),
+            (OSError("at 3:4:\n  x = tl.dot(a)\n  ^\nTypeError('no b')"), "at 3:4: TypeError..no b"),
+        ):
+
+            def compiler(graph, inputs, raised=raised):
+                raise raised
+
+            with mock.patch("goldens.capture.compiled.inductor_backend", return_value=compiler):
+                self.assertRaisesRegex(GoldenError, words, self.verdict, "ok", self.case, compiled=True)
 
     def test_a_fault_that_eager_shares_is_math(self):
         self.verdict("math", applied(torch.cos), compiled=True)

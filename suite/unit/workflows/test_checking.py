@@ -144,7 +144,6 @@ class CannotCompareTest(CoreTest):
             (applied(lambda x: x.exp().add_(1)), "backward pass in cpu fp32 raised"),
             (small_case(lambda: None), r"model\(\) returned NoneType"),
             (small_case(inputs=lambda: [torch.ones(8)]), r"inputs\(\) returned a list"),
-            (small_case(lambda: nn.LazyLinear(3)), "has no values yet"),
             (Case("Meta", lambda: nn.Linear(8, 8, device="meta"), lambda: torch.ones(8)), "has no values yet"),
         ):
             with self.assertRaisesRegex(GoldenError, message) as caught:

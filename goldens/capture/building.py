@@ -1,0 +1,148 @@
+"""Calls the methods of a case that build its inputs and its models."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from goldens.base.errors import CaseError
+from goldens.base.torch_private import own_buffers, own_parameters
+from goldens.capture import weights
+from goldens.capture.draw_ledger import DrawLedger, Replacements
+from goldens.capture.environment import plain_dropout_kernels, reseed
+from goldens.capture.functions import as_module
+from goldens.capture.loose_tensors import loose_tensors
+from goldens.capture.precision import true_fp64
+from goldens.capture.randomness import PortableRandomness, portable_randomness
+from goldens.capture.snapshot import Snapshot
+from goldens.capture.trees import flatten, map_tensors
+from goldens.capture.user_code import user_code
+from goldens.spec.case import Case
+from goldens.spec.lanes import FP64, Lane
+
+Inputs = tuple[Any, ...] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    module: nn.Module
+    call: Callable[..., Any]
+    overwritten: set[int]
+    """The addresses of the tensors that were just filled with random values."""
+    uncovered: set[str]
+    """The random operations that the portable stream does not cover."""
+
+
+def eager_stance() -> AbstractContextManager[Any]:
+    """Code that first meets torch.compile under a mode stays uncompiled afterwards, unless told to run eagerly."""
+    return torch.compiler.set_stance("force_eager")
+
+
+def build_inputs(case: Case, lane: Lane) -> tuple[Inputs, set[str]]:
+    """Return the model's arguments, and the random operations among them that the portable stream does not cover."""
+    reseed(case.seed, "inputs", lane.device)
+    with user_code(case, "inputs()"), eager_stance(), portable_randomness() as randomness:
+        inputs = case.inputs()
+    if _is_one_argument(inputs):
+        inputs = (inputs,)
+    if not isinstance(inputs, tuple | Mapping):
+        raise CaseError(
+            f"{case.name}: inputs() returned a {type(inputs).__name__}. "
+            "Return a tensor, a tuple of arguments or a dict of keyword arguments. One argument is `(value,)`."
+        )
+    return inputs, randomness.uncovered
+
+
+def _is_one_argument(inputs: Any) -> bool:
+    """Whether it is a tensor, or an object that holds some, such as a graph. A list might be meant either way."""
+    if isinstance(inputs, Tensor | nn.utils.rnn.PackedSequence):
+        return True
+    if isinstance(inputs, Sequence | Mapping):
+        return False
+    return any(path for path, tensor in flatten(inputs)[0].items() if tensor is not None)
+
+
+def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs) -> BuiltModel:
+    """Call `hook`, which is "model" or "reference". A model that has random buffers is built twice."""
+    if case.seeding < 2:
+        return _build_once(case, lane, hook, inputs, None)
+    ledger = DrawLedger()
+    built = _build_once(case, lane, hook, inputs, ledger)
+    if not (replacements := _replacements(case, built, ledger)):
+        return built
+    del built
+    return _build_once(case, lane, hook, inputs, DrawLedger(replacements))
+
+
+def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacements:
+    def by_seed_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {case.seed_names.get(name, name): tensor for name, tensor in tensors.items()}
+
+    seeded = weights.seeded_tensors(built.module) if case.weights == "seeded" else {}
+    held = weights.buffers_of(built.module) | weights.buffers_of(built.module, persistent=False)
+    held |= {name: tensor for name, (tensor, _) in loose_tensors(built.module, built.call).items()}
+    state = {name: tensor for name, tensor in held.items() if name not in seeded}
+    return ledger.replacements(by_seed_name(state), by_seed_name(seeded), case.seed)
+
+
+@contextmanager
+def _modes(lane: Lane, ledger: DrawLedger | None) -> Iterator[PortableRandomness]:
+    precision = true_fp64() if lane.precision == FP64 else nullcontext()
+    with eager_stance(), portable_randomness(ledger) as randomness, precision:
+        yield randomness
+
+
+def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawLedger | None) -> BuiltModel:
+    reseed(case.seed, "model", lane.device)
+    with user_code(case, f"{hook}()"), _modes(lane, ledger) as randomness:
+        call = getattr(case, hook)()
+    if not callable(call):
+        raise CaseError(f"{case.name}: {hook}() returned {type(call).__name__}. Return a module or a function.")
+    if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
+        remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
+        raise CaseError(f"{case.name}: {hook}() returned the class {call.__name__}. Return {remedy}.")
+    module, call = as_module(call)
+    if any(map(_is_lazy, module.modules())):
+        device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
+        with user_code(case, "the first call of its lazy modules"), _modes(lane, ledger):
+            _materialise(module, call, inputs, device, case.train)
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise CaseError(
+                f"{case.name}: the lazy weight {name!r} has no shape, since these inputs never reach its module. "
+                f"Call that module once in {hook}(), or give it its size."
+            )
+        if tensor.is_meta and isinstance(tensor, nn.Parameter):
+            raise CaseError(
+                f"{case.name}: the weight {name!r} has no values yet. "
+                f"In {hook}(), build on a real device rather than on 'meta'."
+            )
+    return BuiltModel(module, call, randomness.overwritten, randomness.uncovered)
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*own_parameters(module).values(), *own_buffers(module).values())))
+
+
+def _materialise(model: nn.Module, call: Callable[..., Any], inputs: Inputs, device: str, train: bool) -> None:
+    """Call the model once, so that its lazy modules make their weights, and undo all else that the call did."""
+    dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+
+    def copied(_: str, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    model.to(device)
+    lazy = {module: module.training for module in model.modules() if _is_lazy(module)}
+    snapshot = Snapshot([module for module in model.modules() if module not in lazy], inputs)
+    model.train(train)
+    for module in lazy:  # Their new running statistics must stay as they begin.
+        module.training = False
+    arguments = map_tensors(copied, inputs)
+    with torch.no_grad(), plain_dropout_kernels(model):
+        call(**arguments) if isinstance(arguments, Mapping) else call(*arguments)
+    snapshot.restore()
+    for module, training in lazy.items():
+        module.training = training
