@@ -18,6 +18,11 @@ class StandInTest(unittest.TestCase):
     def test_unwritten_memory_is_nan(self):
         self.assertTrue(torch.empty(3, device="cuda").isnan().all())
 
+    def test_storage_can_be_shared(self):
+        x = torch.arange(6.0, device="cuda")
+        x.new_empty(0).set_(x.untyped_storage(), 1, (3,), (2,)).zero_()
+        self.assertEqual(x.tolist(), [0, 0, 2, 0, 4, 0])
+
     def test_launches_reads_and_uploads_are_counted(self):
         with counting() as counts:
             x = torch.ones(4).cuda()
