@@ -144,7 +144,7 @@ class Shadow(BoundaryProbe):
         if step in self.keep:
             self.kept[step] = own.detach().to(torch.float64, copy=True)
         elif not self.keep:
-            self.errors[step] = step_error(own.detach(), self.values[step], self.dtype)
+            self.errors[step] = step_error(own.detach(), self.values[step].to(own.device), self.dtype)
 
     def follows(self, step: Step, own: Tensor) -> bool:
         """Whether the lane has a tensor that corresponds to this one."""

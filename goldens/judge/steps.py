@@ -5,6 +5,7 @@ A step is the code between two module boundaries. It is named after the tensor t
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from goldens.numerics.step_error import NO_ERROR, StepError, largest
 from goldens.spec.events import Event, Step
@@ -37,14 +38,15 @@ class RecordedSteps:
     """Why the lane is judged end to end only, if it is."""
 
 
-@dataclass(frozen=True)
-class Response:
+class Response(NamedTuple):
     """How far a step's result moves when all that the step reads is disturbed."""
 
     smooth: StepError = NO_ERROR
     """In proportion to the disturbance, scaled to one machine epsilon."""
     jumps: StepError = NO_ERROR
     """Out of proportion to it, as when a ReLU or a router flips."""
+    known: StepError = NO_ERROR
+    """What one of torch's own kernels in the step is known to lose."""
 
     @property
     def flips(self) -> StepError:
@@ -71,7 +73,7 @@ def bound_of(recorded: StepError, own: StepError | None, response: Response, siz
     bound = largest(FLOOR, recorded.times(RECORDED_MARGIN), response.smooth)
     if own is not None:
         bound = StepError(*map(min, bound, largest(KERNEL_FLOOR, own.times(OWN_MARGIN))))
-    return largest(bound, response.flips).times(SMALL_MARGIN if size < SMALL else 1)
+    return largest(bound, response.flips, response.known).times(SMALL_MARGIN if size < SMALL else 1)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from goldens.base.torch_private import cpu_half_matmul_dtypes
+from goldens.capture.layer_norm_sums import LayerNormSums
 from goldens.capture.other_kernels import OtherKernels
 from goldens.capture.probes import FastHalf, Probe, Survey
 from goldens.capture.trace import Tracer
@@ -76,12 +77,12 @@ class Calibrator:
 
     def _jittered_run(self, lane: Lane, jitter: Jitter, probes: list[Probe]) -> Observation:
         run = partial(observe, self.case, lane, self.truth, draws=self.draws, reference=self.reference, jitter=jitter)
-        kernels: Probe | None = None
+        kernels: list[Probe] = []
         if lane.precision == FP32:
-            kernels = OtherKernels(1 if jitter.size > 0 else -1, jitter.draw)
-        elif lane.half and lane.device_type == "cpu" and lane.dtype not in cpu_half_matmul_dtypes():
-            kernels = FastHalf()
+            kernels = [OtherKernels(1 if jitter.size > 0 else -1, jitter.draw)]
+        elif lane.half and lane.device_type == "cpu":
+            kernels = [LayerNormSums(), *([] if lane.dtype in cpu_half_matmul_dtypes() else [FastHalf()])]
         # Some operators refuse to run under a mode.
-        if kernels and not isinstance(found := attempt(self.case, partial(run, probes=[kernels, *probes])), CannotRun):
+        if kernels and not isinstance(found := attempt(self.case, partial(run, probes=kernels + probes)), CannotRun):
             return found
         return run(probes=probes)

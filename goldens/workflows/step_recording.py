@@ -9,7 +9,16 @@ import torch
 
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.golden import Golden
-from goldens.judge.steps import ANY_ERROR, RecordedSteps, StepFinding, name_of, widens_bound
+from goldens.judge.steps import (
+    ANY_ERROR,
+    KERNEL_FLOOR,
+    RECORDED_MARGIN,
+    SMALL,
+    RecordedSteps,
+    StepFinding,
+    name_of,
+    widens_bound,
+)
 from goldens.numerics.step_error import NO_ERROR, StepError, largest
 from goldens.numerics.summary import gap
 from goldens.report.steps import describe_step
@@ -19,6 +28,8 @@ from goldens.spec.lanes import FP64, Lane, has_device
 from goldens.workflows.observing import Observation, observe
 from goldens.workflows.stepwise import HOOKS_FAIL, SteppedRun
 
+_FAR_MORE = 1.5
+"""A step is called noisy when it errs this many times as much as rounding explains."""
 _ALL_NOISE = 0.25
 """A step that errs by this share of its norm cannot be judged. It may hold uninitialised memory or other draws."""
 
@@ -38,9 +49,11 @@ def with_steps(case: Case, golden: Golden, own_runs: Mapping[Lane, Observation] 
         elif golden.model_ran and has_device(case.home_device):
             lane = Lane(case.home_device, precision)
             own = _measured(case, golden, lane, False)
-            steps[lane.column] = (
-                RecordedSteps(unavailable=own) if isinstance(own, str) else replace(general, own=_by_name(own))
-            )
+            if isinstance(own, str):
+                steps[lane.column] = RecordedSteps(unavailable=own)
+            else:
+                worse = _worse_than_reference(own, _by_name(run))
+                steps[lane.column] = replace(general, own=_by_name(own), noisy=_described(worse))
         steps[lane.column.general] = general
     return replace(golden, steps=steps)
 
@@ -78,6 +91,16 @@ def _measured(
     return run.measure() or run
 
 
+def _worse_than_reference(run: SteppedRun, of_reference: Mapping[str, StepError]) -> list[StepFinding]:
+    """The steps that round far more than the reference's. They may be honest, so they are named and do not fail."""
+    findings = [
+        StepFinding(step, error, largest(KERNEL_FLOOR, of_reference[name_of(step)].times(RECORDED_MARGIN)))
+        for step, error in run.errors.items()
+        if name_of(step) in of_reference and run.values[step].numel() >= SMALL
+    ]
+    return [finding for finding in findings if not finding.ok]
+
+
 def _by_name(run: SteppedRun) -> dict[str, StepError]:
     errors: dict[str, StepError] = {}
     for step, error in run.errors.items():
@@ -100,7 +123,7 @@ def _merged(first: Mapping[str, StepError], second: Mapping[str, StepError]) -> 
 
 def _described(failures: list[StepFinding]) -> dict[str, float]:
     worst: dict[str, float] = {}
-    for finding in failures:
+    for finding in (finding for finding in failures if finding.excess > _FAR_MORE):
         words = describe_step(finding.step)
         worst[words] = max(worst.get(words, 0.0), round(min(finding.excess, 1e9), 1))
     return worst

@@ -1,6 +1,5 @@
 """Judges a half-precision lane step by step. docs/half-precision.md describes the method."""
 
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from goldens.capture.executors import EAGER, Executor
+from goldens.capture.layer_norm_sums import LayerNormSums
 from goldens.capture.probes import Probe
 from goldens.capture.run import execute
 from goldens.capture.stepping import Disturbance, LaneValues, Shadow, in_fp64, is_plain
@@ -71,10 +71,13 @@ class SteppedRun:
 
     def measure(self) -> str:
         """Measure each step against an fp64 run of the model, or else of its reference. Gives "", or why it cannot."""
-        self._shadow_is_reference = self.of_reference
+        # A model's own fp64 run has more steps in common with it. Where it is all one step, its reference's is as
+        # good, and does not share its mistakes.
+        one_step = not any(isinstance(step, Event) and step.call.module for step in self.values)
+        self._shadow_is_reference = self.of_reference or (one_step and self.case.reference is not None)
         shadow = self._shadow()
         if isinstance(shadow, str) and self.case.reference and not self.of_reference:
-            self._shadow_is_reference = True
+            self._shadow_is_reference = not self._shadow_is_reference
             shadow = self._shadow()
         if isinstance(shadow, str):
             return f"there is no fp64 run to follow it: {shadow}"
@@ -92,15 +95,19 @@ class SteppedRun:
         when all that it reads is disturbed. That costs three to five more fp64 runs.
         """
         suspects = [step for step in self.errors if not self._finding(step, recorded, Response()).ok]
-        truths = self._kept(suspects) if suspects else {}
-        responses: dict[Step, Response] = defaultdict(Response)
+        if not suspects:
+            return []
+        sums = LayerNormSums()
+        truths = self._kept(suspects, probes=[sums])
+        responses = {step: Response(known=self._torchs_own_error(step, sums.allowed)) for step in suspects}
+        suspects = [step for step in suspects if not self._finding(step, recorded, responses[step]).ok]
         for draw in range(_DRAWS):
             if suspects:
                 size = _DISTURBANCE * torch.finfo(self.lane.dtype).eps
                 up, down = (self._kept(suspects, Disturbance(sign * size, draw)) for sign in (1, -1))
                 for step in suspects:
                     new, old = self._response(truths.get(step), up.get(step), down.get(step)), responses[step]
-                    responses[step] = Response(largest(old.smooth, new.smooth), largest(old.jumps, new.jumps))
+                    responses[step] = Response(*map(largest, old, new))
                 suspects = [step for step in suspects if not self._finding(step, recorded, responses[step]).ok]
         return [self._finding(step, recorded, responses[step]) for step in suspects]
 
@@ -130,24 +137,35 @@ class SteppedRun:
         called = {event.call.module for event in self.errors if isinstance(event, Event)}
         return owner(self.found.facts.users.get(step.name, [step.name]), called) or ""
 
+    def _torchs_own_error(self, step: Step, allowed: Mapping[str, float]) -> StepError:
+        if isinstance(step, Event) or step.kind != Kind.GRAD:
+            return NO_ERROR
+        names = [step.name] if self._shadow_is_reference else self.found.facts.users.get(step.name, [step.name])
+        error = max(allowed.get(name, 0.0) for name in names)
+        return StepError(error, 0.0, error)
+
     def _response(self, truth: Tensor | None, up: Tensor | None, down: Tensor | None) -> Response:
         if truth is None or up is None or down is None:  # The disturbance changed the run's course.
             return Response(jumps=ANY_ERROR)
         moves = ((up - down) / (2 * _DISTURBANCE), (up - truth) + (down - truth))
         return Response(*(StepError(*step_error(truth, truth + move, self.lane.dtype).tolist()) for move in moves))
 
-    def _kept(self, steps: Collection[Step], disturbance: Disturbance | None = None) -> dict[Step, Tensor]:
-        shadow = self._shadow(set(steps), disturbance)
+    def _kept(
+        self, steps: Collection[Step], disturbance: Disturbance | None = None, probes: Collection[Probe] = ()
+    ) -> dict[Step, Tensor]:
+        shadow = self._shadow(set(steps), disturbance, probes)
         return {} if isinstance(shadow, str) else shadow.kept
 
-    def _shadow(self, keep: Collection[Step] = (), disturbance: Disturbance | None = None) -> Shadow | str:
+    def _shadow(
+        self, keep: Collection[Step] = (), disturbance: Disturbance | None = None, probes: Collection[Probe] = ()
+    ) -> Shadow | str:
         """Make one fp64 run that follows the lane. Gives its probe, or why there is no such run."""
         other_model = self._shadow_is_reference and not self.of_reference
         shadow = Shadow(self.values, self.lane.dtype, other_model=other_model, keep=keep, disturbance=disturbance)
 
         def follow(subject: Subject) -> str | None:
             try:
-                capture = execute(in_fp64(subject, disturbance), probes=[shadow], draws=self.golden.draws)
+                capture = execute(in_fp64(subject, disturbance), probes=[*probes, shadow], draws=self.golden.draws)
                 for key, own in capture.tensors.items():
                     if (
                         own is not None

@@ -1,0 +1,48 @@
+import math
+import random
+import unittest
+from unittest import mock
+
+import torch
+
+from goldens.numerics.step_error import StepError, step_error
+
+EPS = torch.finfo(torch.float16).eps
+
+
+def error_of(truth, found):
+    return StepError(*step_error(truth, found, torch.float16).tolist())
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+class StepErrors(unittest.TestCase):
+    def test_one_rounding_is_a_fifth_of_an_epsilon_and_never_along_the_truth(self):
+        choices = random.Random(0)
+        for seed in range(20):
+            truth = normal(choices.randint(2, 9), choices.randint(9, 40), choices.randint(3, 70), seed=seed)
+            error = error_of(truth, truth.half())
+            self.assertAlmostEqual(error.distance, 0.21, delta=0.05)
+            self.assertLess(error.along, 0.02)
+            self.assertLessEqual(error.row, 0.5)
+
+    def test_a_wrong_scale_is_all_along_the_truth(self):
+        truth = normal(64, 32)
+        for figure in error_of(truth, truth * (1 + 3 * EPS)):
+            self.assertAlmostEqual(figure, 3, places=3)
+
+    def test_masks_and_underflow_are_not_errors(self):
+        truth = normal(16, 16)
+        found = truth.half()
+        truth[0, 0], found[0, 0] = torch.finfo(torch.float64).min, torch.finfo(torch.float16).min
+        truth[1, 1], found[1, 1] = -1e9, -math.inf
+        self.assertLess(error_of(truth, found).distance, 0.3)
+        self.assertLess(error_of(normal(16, 16) * 1e-7, (normal(16, 16) * 1e-7).half()).distance, 0.5)
+
+    def test_the_size_of_the_blocks_changes_nothing(self):
+        truth = normal(300, 20)
+        with mock.patch("goldens.numerics.step_error._BLOCK", 100):
+            in_blocks = error_of(truth, truth.half())
+        torch.testing.assert_close(in_blocks, error_of(truth, truth.half()))
