@@ -14,6 +14,7 @@ setup(
     license="MIT",
     python_requires=">=3.10",
     packages=find_packages(include=["goldens", "goldens.*"]),
+    py_modules=["pytest_goldens"],
     package_data={"": ["py.typed", "*.txt", "*.css", "*.js", "*.mjs", "*.h", "*.jinja", "*.html"]},
     install_requires=["torch>=2.6", "numpy>=1.24", "h5py>=3.10", "tqdm>=4.60", "PyYAML>=6", "Jinja2>=3"],
     extras_require={
@@ -32,5 +33,5 @@ setup(
         ],
         "lint": ["ruff==0.17.*", "mypy", "pytest>=8", "types-PyYAML", "types-tqdm"],
     },
-    entry_points={"console_scripts": ["goldens = goldens.__main__:main"]},
+    entry_points={"console_scripts": ["goldens = goldens.__main__:main"], "pytest11": ["goldens = pytest_goldens"]},
 )

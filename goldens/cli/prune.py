@@ -1,6 +1,7 @@
 """`goldens prune`: list the goldens that no case owns."""
 
 import argparse
+import importlib.util
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,8 +12,10 @@ from goldens.base.errors import GoldenError
 from goldens.base.wording import counted
 from goldens.cli.catalogue import Catalogue, read_catalogue
 from goldens.cli.pool import Pool
+from goldens.cli.worker import Crashed, Emit
 from goldens.harness.running import short_path
-from goldens.store.paths import goldens_folder, is_root, project_root
+from goldens.store.files import load
+from goldens.store.paths import FUNCTION_SUFFIX, goldens_folder, is_root, project_root
 
 # A younger temporary file may belong to a recorder that is still writing.
 _STALE_SECONDS = 600
@@ -25,17 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     with Pool() as pool:
         catalogue = read_catalogue(pool.first, project_root(Path.cwd()), None)
-    catalogue.print_problems()
-    if catalogue.problems or catalogue.skipped:
+    folders = _folders(catalogue)
+    try:
+        owned = _owned(catalogue, [file for folder in folders for file in folder.glob(f"*{FUNCTION_SUFFIX}")])
+    except GoldenError as error:
         raise GoldenError(
-            "Not every case is known, so no golden can be called unowned, and nothing was deleted. "
+            f"{error}\nNot every case is known, so no golden can be called unowned, and nothing was deleted. "
             "Run this where every test file imports."
-        )
-    if not catalogue.entries:
+        ) from None
+    if not owned:
         raise GoldenError(
-            f"No GoldenCase was found under {catalogue.source.root}, so nothing was deleted. Run this in the project."
+            f"No GoldenCase was found under {catalogue.source.root}, and no test function with a golden, "
+            "so nothing was deleted. Run this in the project."
         )
-    files = list(_unowned(catalogue))
+    files = list(_unowned(folders, owned))
     for file in files:
         if options.delete:
             try:
@@ -52,13 +58,49 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _unowned(catalogue: Catalogue) -> Iterator[Path]:
+def _folders(catalogue: Catalogue) -> list[Path]:
+    """The project's folders of goldens. One that belongs to another project is not ours to judge."""
     root = catalogue.source.root
+    beside_tests = {goldens_folder(project_root(file.parent)) for file in catalogue.project.files}
+    folders = {path.parent for path in catalogue.project.owned}
+    folders |= {folder for folder in beside_tests if any(folder.glob(f"*{FUNCTION_SUFFIX}"))}
+    return sorted({goldens_folder(root), *(folder for folder in folders if _is_ours(folder, root))})
+
+
+def _owned(catalogue: Catalogue, function_goldens: list[Path]) -> set[Path]:
+    """The goldens that have an owner. Raises GoldenError if there may be more."""
+    project = catalogue.project
+    # pytest has to be asked about its functions, and its settings may import a file that we could not.
+    retried = project.unimportable if importlib.util.find_spec("pytest") else {}
+    if unknown := [*project.skipped, *(problem for problem in project.problems if problem not in retried.values())]:
+        raise GoldenError("\n".join(unknown))
+    if not function_goldens and not retried:
+        return project.owned
+    if not importlib.util.find_spec("pytest"):
+        raise GoldenError(f"{short_path(function_goldens[0])} belongs to a pytest function: pip install pytest")
+    with Pool() as pool:  # A new process, so that conftest.py is imported before the test files.
+        try:
+            return project.owned | pool.first.call(_owned_under_pytest, function_goldens, list(retried))
+        except GoldenError as error:
+            cause = f"pytest's process {error}" if isinstance(error, Crashed) else str(error)
+            raise GoldenError("\n".join([*retried.values(), cause])) from None
+
+
+def _owned_under_pytest(emit: Emit, function_goldens: list[Path], files: list[Path]) -> set[Path]:
+    from goldens.harness.pytest_names import Collected, collect
+
+    # A golden's name starts with its test's file, from the folder that holds data/goldens.
+    tests = {golden: (golden.parents[2], load(golden).name) for golden in function_goldens}
+    named = {root / name.partition("::")[0] for root, name in tests.values()}
+    existing = sorted(file for file in {*named, *files} if file.is_file())
+    collected = collect(existing) if existing else Collected()
+    return collected.goldens | {golden for golden, test in tests.items() if collected.has_test_of(*test)}
+
+
+def _unowned(folders: list[Path], owned_paths: set[Path]) -> Iterator[Path]:
     # By identity: an owned golden may be a link to another file, or differ in case from its name on disk.
-    owned = {_identity(entry.path) for entry in catalogue.entries} - {None}
-    # A case that is imported from another project does not make that project's folder ours to judge.
-    folders = {entry.path.parent for entry in catalogue.entries if _is_ours(entry.path.parent, root)}
-    for folder in sorted({goldens_folder(root), *folders}):
+    owned = set(map(_identity, owned_paths)) - {None}
+    for folder in folders:
         for file in sorted(folder.glob("*.h5")):
             if file.is_file() and _identity(file) not in owned:
                 yield file

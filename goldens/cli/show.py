@@ -12,7 +12,7 @@ from goldens.cli.pool import Pool
 from goldens.judge.golden import Golden
 from goldens.report.listing import describe_golden
 from goldens.store.files import load
-from goldens.store.paths import file_stem, goldens_folder, project_root
+from goldens.store.paths import file_stem, function_golden_name, goldens_folder, project_root
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +35,9 @@ def _named(target: str) -> list[tuple[Golden, Path]]:
         return [(load(Path(target)), Path(target))]
     # Looking by name first saves importing the tests, and finds a golden whose case is gone.
     root = project_root(Path.cwd())
-    usual = goldens_folder(root) / f"{file_stem(target)}.h5"
-    if usual.exists():
-        return [(load(usual), usual)]
+    for name in (f"{file_stem(target)}.h5", function_golden_name(target)):
+        if (usual := goldens_folder(root) / name).exists():
+            return [(load(usual), usual)]
     if target.endswith(".h5"):
         return [(load(Path(target)), Path(target))]
     with Pool() as pool:

@@ -44,7 +44,7 @@ class Project:
     files: list[Path] = field(default_factory=list)
     """Every test file."""
     unimportable: dict[Path, str] = field(default_factory=dict)
-    """The files that raised ImportError, each with its entry in `problems`. pytest may be able to import them."""
+    """The files that failed to import, each with its entry in `problems`. pytest may be able to import them."""
     owned: set[Path] = field(default_factory=set)
     """The goldens of all declared cases, also of those that no test runs."""
 
@@ -102,7 +102,7 @@ def _note_failure(project: Project, file: Path, error: BaseException) -> None:
         return
     cause = str(error) if isinstance(error, GoldenError) else describe_exception(error)
     project.problems.append(f"{label} failed to import: {cause}{_IMPORT_HINT * isinstance(error, ModuleNotFoundError)}")
-    if isinstance(error, ImportError):
+    if isinstance(error, Exception):
         project.unimportable[file] = project.problems[-1]
 
 

@@ -103,7 +103,7 @@ class Requirements:
             elif own:
                 sentences.append(f"GOLDENS_REQUIRE names {word}, but its {counted(len(own), 'test')} compared nothing")
             elif whole_project and word in self.devices:
-                sentences.append(f"GOLDENS_REQUIRE names {word}, but no case that was found has a lane on it")
+                sentences.append(f"GOLDENS_REQUIRE names {word}, but nothing was compared on it")
         return sentences
 
 

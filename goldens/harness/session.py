@@ -7,11 +7,12 @@ decorators such as a mock.patch on the class are in force nowhere else.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Generic, TypeVar
+from unittest import SkipTest
 
 from goldens.base.errors import GoldenError
 from goldens.harness.declared import Check, Declared
 from goldens.harness.running import RecordFlags, record_case, run_check
-from goldens.judge.checked import ERROR, FAILED, PASSED, Checked
+from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.workflows.recording import Recording
 
 T = TypeVar("T")
@@ -51,7 +52,10 @@ class RecordingSession(Session):
         self.recordings: list[Recording] = []
 
     def _perform(self, declared: Declared, check: Check) -> Checked:
-        recording = record_case(declared, self.flags)
+        try:
+            recording = record_case(declared, self.flags)
+        except SkipTest as reason:
+            return Checked(declared.case.name, check.label, SKIPPED, str(reason))
         self.recordings.append(recording)
         return Checked(declared.case.name, check.label, FAILED if recording.failing else PASSED, str(recording))
 
