@@ -23,6 +23,7 @@ COMMANDS = {
     "audit": ("goldens.cli.audit", "plant faults to see what a golden can catch"),
     "bench": ("goldens.cli.bench", "time the work tree against a git revision"),
     "export": ("goldens.cli.export", "write a case's model as JSON, C or WebGPU"),
+    "qualify": ("goldens.cli.qualify", "test goldens itself on a device, to learn whether to trust it there"),
 }
 
 

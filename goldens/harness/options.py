@@ -29,6 +29,8 @@ class CaseOptions(TypedDict, total=False):
     allow: Collection[Literal["nan", "overflow", "zeros"]]
     budget: int | None
     seed: int
+    stepwise: bool
+    renamed: Mapping[str, str]
 
 
 class ClassOptions(CaseOptions, total=False):

@@ -80,6 +80,8 @@ class Checking(ProjectTest):
             ("--shard", "3/2"),
             ("--shard", "1"),
             ("--dtype", "x"),
+            ("--timeout", "0"),
+            ("--timeout", "nan"),
         ]:
             self.assertIn(f"{value!r} is not", self.goldens("check", flag, value, status=2).err)
         self.assertIn("is not a device", self.goldens("check", "--device", "gpu", status=2).err)
@@ -144,6 +146,12 @@ class Fixtures(ProjectTest):
             words = (self.folder / "log").read_text().split()
             self.assertEqual(words, ["module", "class", *["test", "/test"] * tests, "/class", "/module"])
             (self.folder / "log").unlink()
+
+    def test_a_patch_on_the_class_is_in_force_while_recording(self):
+        self.write("@mock.patch.object(Parts, 'scale', 2.0)\n" + case_source())
+        self.goldens("record")
+        self.write(case_source(body="scale = 2.0"))
+        self.goldens("check")
 
     def test_skips_are_honoured(self):
         self.write(

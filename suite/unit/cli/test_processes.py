@@ -19,6 +19,12 @@ def meet():
         assert time.monotonic() < deadline, "nobody came"
         time.sleep(0.01)
 """
+HANG = """
+def setUp(self):
+    if self.id().endswith("fp32"):
+        Path("hanging").touch()
+        time.sleep(300)
+"""
 
 
 def running(pid):
@@ -30,6 +36,11 @@ def running(pid):
 
 @unittest.skipUnless(os.name == "posix", "uses POSIX signals")
 class Processes(ProjectTest):
+    def setUp(self):
+        super().setUp()
+        # A shell's background job ignores SIGINT, and children would inherit that.
+        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+
     def wait_until(self, condition):
         deadline = time.monotonic() + 120
         while not condition():
@@ -120,11 +131,12 @@ class Processes(ProjectTest):
             child = subprocess.Popen(["sleep", "300"])
             Path("pids.tmp").write_text(f"{os.getpid()} {child.pid}")
             os.rename("pids.tmp", "pids")
-            time.sleep(300)
+            try:
+                time.sleep(300)
+            except KeyboardInterrupt:  # As some libraries do while they are imported.
+                pass
         """
         self.write(case_source(body=body))
-        # A shell's background job ignores SIGINT, and children would inherit that.
-        self.addCleanup(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
         process = self.start("record")
         self.wait_until((self.folder / "pids").exists)
         pids = (self.folder / "pids").read_text().split()
@@ -133,3 +145,50 @@ class Processes(ProjectTest):
         _, err = process.communicate(timeout=120)
         self.assertEqual((process.returncode, err), (130, "goldens: interrupted\n"))
         self.wait_until(lambda: not any(map(running, pids)))
+        self.assertFalse(self.golden().exists())
+
+    def test_an_interrupt_during_the_imports_cannot_be_swallowed(self):
+        swallow = """
+        import os, signal, time
+        try:
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(300)
+        except BaseException:
+            pass
+        """
+        self.write(swallow, file="torch.py", header="")
+        (self.folder / "old.json").write_text("green")
+        process = self.start("check", "--json", "old.json")
+        self.assertEqual((*process.communicate(timeout=120), process.returncode), ("", "goldens: interrupted\n", 130))
+        self.assertFalse((self.folder / "old.json").exists())
+
+    def test_sigterm_names_the_running_case_and_keeps_the_results_so_far(self):
+        self.write(case_source("A"), case_source("B"), case_source("C"))
+        self.goldens("record")
+        self.write(case_source("A"), case_source("B", HANG), case_source("C"))
+        process = self.start("check", "--json", "report.json")
+        self.wait_until((self.folder / "hanging").exists)
+        process.terminate()
+        out, err = process.communicate(timeout=120)
+        self.assertEqual(process.returncode, 143, err)
+        self.assertIn("B: its process was stopped by SIGTERM in cpu fp32", out)
+        self.assertIn("C: not run", out)
+        self.assertRegex(err, r'test_scratch.py", line \d+ in setUp')
+        statuses = [check["status"] for check in json.loads((self.folder / "report.json").read_text())["checks"]]
+        self.assertEqual(statuses, ["passed"] * 3 + ["error"] * 3)
+
+    def test_sigterm_names_the_file_that_was_being_imported(self):
+        self.write("Path('hanging').touch(); time.sleep(300)")
+        process = self.start("record")
+        self.wait_until((self.folder / "hanging").exists)
+        process.terminate()
+        self.assertIn("it was importing test_scratch.py", process.communicate(timeout=120)[1])
+
+    def test_a_timeout_ends_one_case_and_the_rest_go_on(self):
+        skip = "def setUp(self): self.skipTest('reached')"
+        self.write(case_source("A", "def setUp(self): time.sleep(300)"), case_source("B", skip))
+        process = self.start("record", "--timeout", "1.5")
+        out, _ = process.communicate(timeout=200)
+        self.assertIn("A: its process ran past --timeout 1.5", out)
+        self.assertIn("of B: reached", out)
+        self.assertEqual(process.returncode, 2)

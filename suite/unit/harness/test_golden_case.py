@@ -1,12 +1,17 @@
+import dataclasses
 import importlib
 import os
 import sys
+import typing
 import unittest
 from unittest import mock
 
 import torch
 
 from goldens import GoldenCase, GoldenError
+from goldens.harness.golden_case import declared_by
+from goldens.harness.options import CaseOptions, ClassOptions
+from goldens.spec.case import HOOKS, Case
 from suite.unit.support.projects import ProjectTest, case_source
 
 ABSENT = "dtypes=[torch.float32], devices=['cpu', 'cuda:99']"
@@ -38,6 +43,37 @@ class Declaring(unittest.TestCase):
         }.items():
             with self.subTest(message), self.assertRaisesRegex(GoldenError, message):
                 declare(**arguments)
+
+    def test_editors_see_the_options_of_a_case(self):
+        self.assertEqual(
+            set(CaseOptions.__annotations__), {field.name for field in dataclasses.fields(Case)} - {*HOOKS}
+        )
+        self.assertEqual(
+            set(typing.get_type_hints(ClassOptions)) - set(CaseOptions.__annotations__),
+            {"variants", "backends", "parallel"},
+        )
+        self.assertEqual(GoldenCase.__init_subclass__.__annotations__["options"], "Unpack[ClassOptions]")
+
+    def test_a_list_of_variants_is_named_by_its_values(self):
+        variants = [(2, 3), 16, 0.5, "gelu", torch.float16, torch.nn.Tanh, ((1, 2), True), {"heads": 4}, None]
+        names = ["2x3", "16", "0.5", "gelu", "float16", "Tanh", "1x2-True", "heads=4", "None"]
+        owner = declare(variants=variants)
+        self.assertEqual([each.case.name for each in declared_by(owner)], [f"Declared.{name}" for name in names])
+        self.assertEqual(owner("test_2x3_cpu_fp32").variant, (2, 3))
+
+    def test_variants_without_lasting_names_of_their_own_are_refused_by_name(self):
+        for message, variants in {
+            "1 and '1' would both be named": [1, "1"],
+            "type object has no name": [object()],
+            "type function has no name": [lambda: 1],
+            r"'\\xe9' and 'e\\u0301' would share one golden": {"\xe9": 1, "e\u0301": 2},
+        }.items():
+            with self.subTest(message), self.assertRaisesRegex(GoldenError, message):
+                declare(variants=variants)
+
+    def test_variants_whose_names_escape_alike_each_get_their_tests(self):
+        owner = declare(variants={"a.b": 1, "a-b": 2, "a_b_2": 3}, devices=["cpu"], dtypes=[torch.float32])
+        self.assertCountEqual([owner(name).variant for name in names_of(owner)], [1, 2, 3])
 
     def test_a_subclass_inherits_options_but_not_lanes_that_it_drops(self):
         base = declare(devices=["cpu"], dtypes=[torch.float32, torch.float16])

@@ -1,13 +1,16 @@
 """Scratch projects for the tests of the commands."""
 
 import contextlib
-import importlib
+import importlib.util
 import io
 import os
 import pickle
+import re
+import shlex
 import subprocess
 import sys
 import textwrap
+import unittest
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -38,6 +41,8 @@ class Parts:
 Case = goldens.GoldenCase
 QUICK = dict(dtypes=[torch.float64, torch.float32], devices=["cpu"])
 """
+
+needs_pytest = unittest.skipUnless(importlib.util.find_spec("pytest"), "needs: pip install pytest")
 
 
 def case_source(name="Net", body="pass", options="**QUICK"):
@@ -79,7 +84,7 @@ class ProjectTest(FolderTest):
         environment = {name: value for name, value in os.environ.items() if not name.startswith(("GIT_", "PYTEST_"))}
         environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
         environment |= {"GIT_CEILING_DIRECTORIES": str(self.folder.parent)}
-        environment |= {"PYTHONDONTWRITEBYTECODE": "1", "GOLDENS_REQUIRE": ""}
+        environment |= {"PYTHONDONTWRITEBYTECODE": "1", "GOLDENS_REQUIRE": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
         patch = mock.patch.dict(os.environ, environment, clear=True)
         patch.start()
         self.addCleanup(patch.stop)
@@ -123,7 +128,8 @@ class ProjectTest(FolderTest):
             os.chdir(before)
             catalogue._projects.clear()
             for name, module in list(sys.modules.items()):
-                if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(self.folder)):
+                variables = getattr(module, "__dict__", {})
+                if str(self.folder) in f"{variables.get('__file__')} {variables.get('__path__')}":
                     del sys.modules[name]
 
     def goldens(self, *arguments, status=0, cwd=".", processes=False):
@@ -138,10 +144,44 @@ class ProjectTest(FolderTest):
         self.assertEqual(done.status, status, done.out + done.err)
         return done
 
-    def start(self, *arguments):
+    def follow(self, text, status=0):
+        """Run the last command that `text` advises, and return its output."""
+        command = shlex.split(re.findall(r"(?:goldens record|pytest --goldens-record)\b.*", text)[-1])
+        return getattr(self, command[0])(*command[1:], status=status).out
+
+    def pytest(self, *arguments, status=0, cwd="."):
+        """pytest with our plugin and no other, in this process."""
+        import pytest
+
+        import pytest_goldens
+
+        out = io.StringIO()
+        with (
+            self.inside(cwd),
+            mock.patch.object(sys, "argv", ["pytest"]),
+            contextlib.redirect_stdout(out),
+            contextlib.redirect_stderr(out),
+        ):
+            code = pytest.main(["-s", "-pno:faulthandler", "-pno:cacheprovider", *arguments], plugins=[pytest_goldens])
+        self.assertEqual(code, status, out.getvalue())
+        return Done(code, out.getvalue(), "")
+
+    def unittest(self, *arguments, status=0):
+        """`python -m unittest`, in this process. What it leaves to print at exit is printed too."""
+        out = io.StringIO()
+        with self.inside(), contextlib.redirect_stderr(out), mock.patch("atexit.register") as at_exit:
+            sys.path.insert(0, str(self.folder))
+            program = unittest.main(None, argv=["unittest", *arguments], testLoader=unittest.TestLoader(), exit=False)
+        for call in at_exit.call_args_list:
+            if call.args[0] is print:
+                print(*call.args[1:], **call.kwargs)
+        self.assertEqual(int(not program.result.wasSuccessful()), status, out.getvalue())
+        return Done(status, out.getvalue(), "")
+
+    def start(self, *arguments, module="goldens"):
         """The real command, in a process of its own."""
         process = subprocess.Popen(
-            [sys.executable, "-m", "goldens", *arguments],
+            [sys.executable, "-m", module, *arguments],
             cwd=self.folder,
             env=os.environ | {"PYTHONPATH": str(REPOSITORY)},
             stdout=subprocess.PIPE,

@@ -1,0 +1,64 @@
+"""The command that a failure prints works, and touches no other case."""
+
+import json
+import re
+import unittest
+
+from goldens.base.wording import FunctionAdvice, PytestAdvice, advising, record_command
+from suite.unit.support.projects import ProjectTest, case_source
+
+
+class Wording(unittest.TestCase):
+    def test_each_way_in_has_its_own_words_and_the_outermost_wins(self):
+        flags = ("--calibrate", "cuda", "--accept-precision")
+        with advising(FunctionAdvice("it's.h5")):
+            expected = """goldens.record(case, "it's.h5", calibrate='cuda', accept_precision=True)"""
+            self.assertEqual(record_command("Net", *flags), expected)
+        with advising(PytestAdvice("t.py::f[1]")), advising(FunctionAdvice("net.h5")):
+            expected = "pytest --goldens-record --goldens-calibrate=cuda --goldens-accept-precision 't.py::f[1]'"
+            self.assertEqual(record_command("Net", *flags), expected)
+        self.assertEqual(record_command("Net", *flags), "goldens record --calibrate cuda --accept-precision Net")
+
+
+class Following(ProjectTest):
+    def chosen(self, *patterns, cwd="."):
+        """The checks that the patterns choose. Having no golden, they end at once."""
+        checks = json.loads(self.goldens("check", *patterns, "--json", status=2, cwd=cwd).out)["checks"]
+        return [f"{check['case']} {check['lane']}" for check in checks]
+
+    def test_a_printed_command_records_its_own_case_alone(self):
+        names = ["Pre", "Pre.fix", "star*", "starB", "-x", "bell\a", "it's", "test_scratch.py"]
+        options = "dtypes=[torch.float64], devices=['cpu'], gradients='none'"
+        self.write(*(case_source(f"Net{i}", options=f"name={name!r}, {options}") for i, name in enumerate(names)))
+        commands = re.findall("goldens record .*", self.goldens("check", status=2).out)
+        for count, (name, command) in enumerate(zip(names, commands, strict=True), 1):
+            self.assertIn("1 case: 1 new", self.follow(command))
+            self.assertTrue(self.golden(name).exists())
+            self.assertEqual(len(list(self.golden().parent.iterdir())), count)
+
+    def test_a_class_chooses_its_variants_and_no_case_that_merely_starts_alike(self):
+        self.write(case_source(options="variants=['a'], **QUICK"), case_source("B", options="name='Net.b', **QUICK"))
+        self.assertEqual(self.chosen("Net"), ["Net.a cpu fp64", "Net.a cpu fp32"])
+        self.assertEqual(len(self.chosen("Net.*")), 4)
+
+    def test_paths_and_node_ids_choose_cases(self):
+        self.write(case_source("A", options="variants=[1, 2], name='Named', **QUICK"), file="checks/test_a.py")
+        self.write(case_source("B"))
+        for pattern in ("checks", "checks/test_a.py", "checks/test_a.py::A", str(self.folder / "checks/test_a.py")):
+            self.assertEqual({name[:7] for name in self.chosen(pattern)}, {"Named.1", "Named.2"})
+        one, two = "test_a.py::A::test_2_cpu_fp32", "checks/test_a.py::A::test_2_cpu_fp64"
+        self.assertEqual(self.chosen(one, cwd="checks"), ["Named.2 cpu fp32"])
+        self.assertEqual(self.chosen(one, two, cwd="checks"), ["Named.2 cpu fp64", "Named.2 cpu fp32"])
+        self.assertIn("pytest --goldens-record", self.goldens("record", "checks/test_a.py::test_f", status=2).err)
+
+    def test_a_case_in_a_file_that_the_commands_do_not_look_for_is_named_with_its_file(self):
+        self.write(case_source(), file="check_net.py")
+        out = self.unittest("check_net", status=1).out
+        self.assertIn("goldens record check_net.py::Net", out)
+        self.follow(out)
+        self.unittest("check_net")
+
+    def test_a_case_that_a_test_file_imports_needs_no_file(self):
+        self.write(case_source(), file="cases.py")
+        self.write("from cases import Net")
+        self.assertIn("goldens record Net\n", self.unittest("discover", status=1).out)
