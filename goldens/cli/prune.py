@@ -29,17 +29,17 @@ def run(options: argparse.Namespace) -> int:
     with Pool() as pool:
         catalogue = read_catalogue(pool.first, project_root(Path.cwd()), None)
     folders = _folders(catalogue)
+    function_goldens = [file for folder in folders for file in folder.glob(f"*{FUNCTION_SUFFIX}")]
     try:
-        owned = _owned(catalogue, [file for folder in folders for file in folder.glob(f"*{FUNCTION_SUFFIX}")])
+        owned = _owned(catalogue, function_goldens)
     except GoldenError as error:
         raise GoldenError(
             f"{error}\nNot every case is known, so no golden can be called unowned, and nothing was deleted. "
             "Run this where every test file imports."
         ) from None
-    if not owned:
+    if not owned and not (function_goldens and catalogue.project.files):
         raise GoldenError(
-            f"No GoldenCase was found under {catalogue.source.root}, and no test function with a golden, "
-            "so nothing was deleted. Run this in the project."
+            f"No GoldenCase was found under {catalogue.source.root}, so nothing was deleted. Run this in the project."
         )
     files = list(_unowned(folders, owned))
     for file in files:

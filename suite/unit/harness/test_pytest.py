@@ -152,6 +152,12 @@ class Functions(PytestProject):
         self.goldens("prune", "--delete")
         self.assertEqual(self.names(), ["Net", "check_odd.py::test_net[4]", "test_scratch.py::test_net[2]"])
 
+    def test_prune_finds_the_golden_of_a_projects_only_test_after_a_rename(self):
+        self.write(SCALED, FUNCTION.format([2]))
+        self.pytest("--goldens-record")
+        self.write(SCALED, FUNCTION.format([2]).replace("test_net", "test_other"))
+        self.assertIn("No case owns 1 file", self.goldens("prune").out)
+
     def test_prune_works_where_only_pytest_can_import_the_tests(self):
         (self.folder / "pytest.ini").write_text("[pytest]\npythonpath = python\n")
         self.write("", file="python/own_net.py", header="")
