@@ -36,11 +36,13 @@ class _Ranks:
         """What all ranks answered. Raises as soon as one of them cannot."""
         for process in self.processes:
             process.send(job)
-        for _ in self.processes:
-            process, data = self._inbox.get()
-            answer = pickle.loads(data) if data else None
-            if answer is None or isinstance(answer, Stopped):
-                raise GoldenError(f"{job.case} [{job.lane} {job.via}]: {self._cause(process, answer)}")
+        return [self._next_answer(job) for _ in self.processes][-1]
+
+    def _next_answer(self, job: Job) -> Result | Exception:
+        process, data = self._inbox.get()
+        answer = pickle.loads(data) if data else None
+        if answer is None or isinstance(answer, Stopped):
+            raise GoldenError(f"{job.case} [{job.lane} {job.via}]: {self._cause(process, answer)}")
         return answer
 
     def _cause(self, first: Process, answer: Stopped | None) -> str:

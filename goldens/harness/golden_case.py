@@ -175,8 +175,9 @@ def _declare(instance: GoldenCase, label: str, path: Path | None = None) -> Decl
     """One variant's case, whose functions are the methods of `instance`."""
     cls, options = type(instance), instance._golden_options
     name = f"{cls._golden_info.name}.{label}" if label else cls._golden_info.name
-    arguments = {option: options[option] for option in CASE_OPTIONS if option in options}
-    case = Case(**instance._golden_hooks() | arguments | {"name": name})
+    arguments: dict[str, Any] = {option: options[option] for option in CASE_OPTIONS if option in options}
+    arguments |= {**instance._golden_hooks(), "name": name}
+    case = Case(**arguments)
     checks = checks_of(case, options.get("backends", [])) + parallel_checks_of(case, options.get("parallel", []), cls)
     return Declared(case, path or golden_path(case.name, cls._golden_info.source), checks)
 

@@ -100,8 +100,8 @@ def _name_of(case: str, value: object) -> str:
         return ("x" if is_shape else "-").join(_name_of(case, item) for item in value) or "empty"
     if isinstance(value, Mapping):
         return ",".join(f"{_name_of(case, key)}={_name_of(case, item)}" for key, item in value.items()) or "empty"
-    if callable(value) and getattr(value, "__name__", "").isidentifier():
-        return value.__name__
+    if callable(value) and (name := getattr(value, "__name__", "")).isidentifier():
+        return name
     raise CaseError(
         f"{case}: a variant of type {type(value).__name__} has no name that lasts. "
         "Give variants a dict from a name to each value."
