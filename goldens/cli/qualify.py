@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     hardware = hardware_kind(device) if torch.device(device).type in ("cpu", "cuda") else device
     endings = Counter(trial.ending for trial in trials)
     heading = f"{device}: {hardware}, torch {torch.__version__}"
-    parts = [heading, _table(trials, precisions), _skips(trials), *_problems(trials), _totals(endings, device)]
+    parts = [heading, _table(trials, precisions), _remarks(trials), *_problems(trials), _totals(endings, device)]
     print("\n\n".join(filter(None, parts)), file=sys.stderr if options.json else sys.stdout)
     if options.json:
         about = {"format": FORMAT, "device": device, "hardware": hardware, "torch_version": str(torch.__version__)}
@@ -71,14 +71,16 @@ def _table(trials: Sequence[Trial], precisions: Sequence[Precision]) -> str:
     return "\n".join(["The largest share of a tolerance that the correct model used:", *lines])
 
 
-def _skips(trials: Sequence[Trial]) -> str:
-    conditions: dict[str, list[str]] = defaultdict(list)
+def _remarks(trials: Sequence[Trial]) -> str:
+    """Why trials were skipped, and the notes of those that passed."""
+    conditions: dict[tuple[Ending, str], list[str]] = defaultdict(list)
     for trial in trials:
-        if trial.ending == Ending.SKIPPED:
-            conditions[trial.message].append(trial.condition)
+        if trial.message and trial.ending not in _PROBLEMS:
+            name = trial.condition if trial.ending == Ending.SKIPPED else f"{trial.model} in {trial.lane.precision}"
+            conditions[trial.ending, trial.message].append(name)
     return "\n".join(
-        f"skipped {counted(len(names), 'trial')} ({'; '.join(dict.fromkeys(names))}): {reason}"
-        for reason, names in conditions.items()
+        f"{counted(len(names), 'trial')} {ending} ({'; '.join(dict.fromkeys(names))}): {message}"
+        for (ending, message), names in conditions.items()
     )
 
 

@@ -20,12 +20,14 @@ from goldens.capture import planting
 from goldens.capture.environment import overridden
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, FP64, Lane, Precision, require_device
+from goldens.store.files import load
 from goldens.workflows.checking import check
 from goldens.workflows.qualifying_models import BATCH, HEADS, LENGTH, WIDTH, Specimen, attend
 from goldens.workflows.recording import record
+from goldens.workflows.stepwise import stepped_run
 
 FAULT_SIZES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
-"""The relative size of a planted fault, by the lane's dtype. Each is several times the lane's tolerances."""
+"""The relative size of a planted fault, by the lane's dtype. The CPU catches each with room to spare."""
 
 _ATTENTION_KERNELS = {
     "math attention": SDPBackend.MATH,
@@ -96,22 +98,36 @@ def _trial(case: Case, path: Path, lane: Lane, condition: _Condition, site: str)
     ended = partial(Trial, case.name, lane, condition.name)
     if condition.missing:
         return ended(Ending.SKIPPED, condition.missing)
+    tried = replace(case, model=build)
     try:
         with condition.context():
-            result = check(replace(case, model=build), path, lane.device, lane.dtype, autocast=lane.autocast)
+            result = check(tried, path, lane.device, lane.dtype, autocast=lane.autocast)
+            shares = {str(finding.key): finding.excess for finding in result.findings}
+            if result.stepped and not condition.faulty:
+                shares |= _worst_step(tried, path, lane)
     except ImpossibleLane as error:
         return ended(Ending.SKIPPED, str(error))
     except ModelError as error:
         return ended(Ending.ERROR, str(error))
-    shares = {str(finding.key): finding.excess for finding in result.findings}
     if not condition.faulty:
-        return ended(Ending.PASSED, "", shares) if result.ok else ended(Ending.ALARM, str(result), shares)
+        if result.ok:
+            return ended(Ending.PASSED, "; ".join(result.notes), shares)
+        return ended(Ending.ALARM, str(result), shares)
     if result.ok:
         return ended(Ending.MISS, f"the fault in {site} passed", shares)
     if result.culprit != site:
         blamed = "no module" if result.culprit is None else module_label(result.culprit)
         return ended(Ending.MISS, f"the fault in {site} was blamed on {blamed}", shares)
     return ended(Ending.CAUGHT, "", shares)
+
+
+def _worst_step(case: Case, path: Path, lane: Lane) -> dict[str, float]:
+    """The largest share of its bound that a step of a half-precision run uses. A result has the failed steps only."""
+    golden = load(path)
+    run, recorded = stepped_run(case, golden, lane), golden.steps_for(lane)
+    if isinstance(run, str) or recorded is None or run.measure():
+        return {}
+    return {"worst step": run.worst_excess(recorded)}
 
 
 def _kernels(specimen: Specimen, lane: Lane) -> Iterator[_Condition]:
@@ -162,7 +178,8 @@ def _faults(specimen: Specimen, lane: Lane) -> Iterator[_Condition]:
 
         return _Condition(name, plant, faulty=True)
 
-    size = FAULT_SIZES[lane.dtype]
+    # Away from the device that recorded it, a golden lets fp64 err as much as fp32 does.
+    size = FAULT_SIZES[FP32.dtype if lane.precision == FP64 and lane.device_type != "cpu" else lane.dtype]
     yield planted(f"output wrong by {size:g}", partial(planting.scaled, size))
     yield planted(f"gradient wrong by {size:g}", partial(planting.scaled_gradient, size))
     if lane.precision == FP32:  # fp16 has the ten bits that TF32 keeps.

@@ -15,6 +15,10 @@ class QualifyTest(unittest.TestCase):
         self.assertIn("8 of 8 planted faults caught", out)
         self.assertIn("cuda qualifies", out)
 
+    def test_fp64_qualifies_too(self):
+        status, out, _ = run_qualify("norms", "--dtype", "fp64")
+        self.assertEqual(status, 0, out)
+
     @stand_in_only
     def test_a_device_that_multiplies_in_tf32_does_not(self):
         def product(left, right):

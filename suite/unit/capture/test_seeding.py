@@ -1,27 +1,22 @@
 """From version 2 of the seeding rules, a model's state is free of the order of draws and agrees with its weights."""
 
 import copy
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-import goldens
 from goldens.capture.subject import with_subject
+from goldens.spec.case import RecordedCase
 from goldens.spec.lanes import Lane
 from suite.unit.numerics.test_stream import digest
 from suite.unit.support.cases import CoreTest
-
-
-def seeded_case(seeding, model, inputs, **options):
-    versioned = dataclass(frozen=True)(type("Versioned", (goldens.Case,), {"seeding": seeding}))
-    return versioned("Seeded", model, inputs, **options)
+from suite.unit.support.folders import small_case
 
 
 def built(model, look, seeding=2, precision="fp32", **options):
     """What `look` sees in the model, once it is ready to run."""
-    case = seeded_case(seeding, model, lambda: torch.randn(4, 8), **options)
+    case = RecordedCase.of(small_case(model, **options), seeding, {})
     with torch.no_grad():
         return with_subject(case, Lane("cpu", precision), lambda subject: look(subject.module))
 
@@ -67,6 +62,18 @@ class RandomStateTest(CoreTest):
         torch.testing.assert_close(rotation @ rotation.T, torch.eye(5))
         wide = built(Features, Features.state, precision="fp64")
         torch.testing.assert_close(wide, state, rtol=1e-6, atol=1e-6)
+
+    def test_one_more_layer_before_a_random_buffer_passes_every_lane(self):
+        def case(extra):
+            def model():
+                features = Features(extra)
+                features.forward = lambda x: features.linear(x @ features.a)
+                return features
+
+            return small_case(model)
+
+        self.record(case(False), None)
+        self.passes(case(True), (torch.float64, torch.float32, torch.float16, torch.bfloat16))
 
     def test_a_renamed_buffer_keeps_its_values(self):
         before, after = (built(lambda name=name: Features(names=[name]), Features.state)[name] for name in ("a", "z"))
@@ -150,7 +157,7 @@ class DerivedStateTest(CoreTest):
                 a, b, c, d = (parametrizations.spectral_norm(nn.Conv1d(8, 8, 3)) for _ in range(4))
                 return nn.Sequential(a, nn.LeakyReLU(slope), b, nn.Tanh(), c, nn.Tanh(), d, nn.Tanh())
 
-            return seeded_case(2, model, lambda: torch.randn(2, 8, 16))
+            return small_case(model, lambda: torch.randn(2, 8, 16))
 
         self.record(case(0.2), None)
         for dtype in (torch.float16, torch.bfloat16):

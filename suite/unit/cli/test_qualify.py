@@ -46,6 +46,11 @@ class QualifyTest(unittest.TestCase):
         self.assertTrue(0 < plain["buffer batch.running_var"] < 1)
         self.assertNotEqual(plain, other)
 
+    def test_a_half_lane_reports_its_worst_step(self):
+        status, out, err = run_qualify("embedding", "--device", "cpu", "--dtype", "bf16", "--json")
+        self.assertEqual(status, 0, err)
+        self.assertTrue(0 < json.loads(out)["trials"][0]["shares"]["worst step"] < 1)
+
     def test_a_fault_that_passes_is_a_miss(self):
         with mock.patch.dict(qualifying.FAULT_SIZES, {torch.float32: 1e-9}):
             status, out, _ = run_qualify(*QUICK)
