@@ -40,7 +40,7 @@ def _restore_chain(chain: ParametrizationList, seed: int) -> None:
             values = originals
             for earlier in list(chain)[:index]:
                 values = [earlier(*values)]
-            _fit_singular_vectors(values[0], step.dim, vectors["_u"], vectors["_v"], seed)
+            _fit_singular_vectors(values[0], vars(step)["dim"], vectors["_u"], vectors["_v"], seed)
 
 
 def _fit_singular_vectors(weight: Tensor, dim: int, left: Tensor, right: Tensor, seed: int) -> None:

@@ -43,7 +43,7 @@ def _normal(target: Tensor, key: int, given: Kwargs) -> None:
 
 
 def _bernoulli(target: Tensor, key: int, given: Kwargs) -> None:
-    chance = given.get("p", given["self"])
+    chance: Any = given.get("p", given["self"])
     if isinstance(chance, Tensor):
         drawn = torch.empty(target.shape, dtype=torch.float32, device=target.device)
         target.detach().copy_(draw_into(drawn, key, lambda draws: draws.uniform()) < chance)

@@ -112,7 +112,7 @@ class GlobalsTest(CoreTest):
 
     def test_flags_that_a_test_suite_has_frozen(self):
         # Importing torch.testing._internal.common_utils does this.
-        with mock.patch.dict(vars(torch.backends.m)):
+        with mock.patch.dict(torch.backends.flags_frozen.__globals__):
             torch.backends.disable_global_flags()
             self.leaves_no_trace()
             self.record(case := small_case(lambda: nn.GRU(8, 4, 2, dropout=0.5), train=True), force=True)
