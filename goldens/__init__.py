@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Case", "GoldenCase", "GoldenError", "Unavailable", "check", "record", "time_ratio"]
+__all__ = ["Case", "GoldenCase", "GoldenError", "Unavailable", "assert_matches", "check", "record", "time_ratio"]
 
 # Each name is imported when it is first used, so that `goldens --help` does not wait for torch.
 _MODULES = {
@@ -12,6 +12,7 @@ _MODULES = {
     "GoldenCase": "goldens.harness.golden_case",
     "GoldenError": "goldens.base.errors",
     "Unavailable": "goldens.base.errors",
+    "assert_matches": "goldens.workflows.assertion",
     "check": "goldens.workflows.checking",
     "record": "goldens.workflows.recording",
     "time_ratio": "goldens.timing.ratio",
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from goldens.harness.golden_case import GoldenCase
     from goldens.spec.case import Case
     from goldens.timing.ratio import time_ratio
+    from goldens.workflows.assertion import assert_matches
     from goldens.workflows.checking import check
     from goldens.workflows.recording import record
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
