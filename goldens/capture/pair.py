@@ -20,7 +20,7 @@ from goldens.capture.snapshot import Snapshot
 from goldens.capture.stepping import Disturbance, is_plain
 from goldens.capture.subject import Subject
 from goldens.capture.trees import map_tensors
-from goldens.capture.watching import Watching, tensors_by_name
+from goldens.capture.watching import Watching, tensors_by_name, unexpanded
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES, FP32, FP64, Lane, Precision
@@ -51,17 +51,23 @@ class Run:
 class Pair:
     """A candidate and its reference, in the lane that the inputs and an active autocast imply."""
 
-    def __init__(self, case: Case, trial: Trial) -> None:
-        assert case.reference
-        self.candidate, self._call_candidate = _opened(case, "candidate", case.model())
-        self.reference, self._call_reference = _opened(case, "reference", case.reference())
+    def __init__(
+        self, name: str, candidate: Callable[..., Any], reference: Callable[..., Any], trial: Trial, **options: Any
+    ) -> None:
+        """`options` are those of a Case."""
+        self.candidate, self._call_candidate = _opened(name, "candidate", candidate)
+        self.reference, self._call_reference = _opened(name, "reference", reference)
         # A function that holds no weights may use the other side's, as `lambda x: plain(x, fused.weight)` does.
-        if not case.weight_map:
-            if _is_bare_function(case.reference(), self.reference):
-                self.reference, self._call_reference = self.candidate, case.reference()
-            elif _is_bare_function(case.model(), self.candidate):
-                self.candidate, self._call_candidate = self.reference, case.model()
-        self.case = replace(case, train=any(module.training for module in self.reference.modules()))
+        if not options.get("weight_map"):
+            if _is_bare_function(reference, self.reference):
+                self.reference, self._call_reference = self.candidate, reference
+            elif _is_bare_function(candidate, self.candidate):
+                self.candidate, self._call_candidate = self.reference, candidate
+        train = any(module.training for module in self.reference.modules())
+        self.case = Case(
+            name, lambda: candidate, lambda: trial.inputs, train, "keep", lambda: reference, devices=["cpu"], **options
+        )
+        self._cases = [replace(self.case, name=f"{name}: the {role}") for role in ("reference", "candidate")]
         self.lane = _lane_of([*tensors_by_name(trial.inputs).values(), *self.candidate.parameters()])
         self.draws = False
         """Whether runs need portable randomness. The caller sets it once a run has drawn."""
@@ -75,26 +81,30 @@ class Pair:
         candidate: bool = False,
         promoted: Lane | None = None,
         disturbance: Disturbance | None = None,
+        rounded: bool = False,
         strided_upstream: bool = False,
         probes: Sequence[Probe] = (),
     ) -> Run:
-        """Run the reference or the candidate, as it is or with every value moved to the lane `promoted`."""
+        """Run the reference or the candidate, as it is or with every value moved to the lane `promoted`.
+
+        With `rounded`, disturbed values are rounded to their own dtype, so that a promoted run gets the same ones.
+        """
         lane = promoted or self.lane
-        case = replace(self.case, name=f"{self.case.name}: the {'candidate' if candidate else 'reference'}")
+        case = self._cases[candidate]
 
         def converted(name: str, tensor: Tensor, disturb: bool = True, scale: float = 1.0) -> Tensor:
-            tensor = tensor.detach()
+            tensor, dtype = tensor.detach(), tensor.dtype
             if promoted:
                 wide = torch.promote_types(lane.dtype, torch.complex64) if tensor.is_complex() else lane.dtype
                 tensor = tensor.to(lane.device, wide if weights.is_inexact(tensor) else None)
             if disturbance and disturb and tensor.is_floating_point() and is_plain(tensor):
                 # Whole numbers are left alone, and scaling up makes every number whole.
                 moved = disturbance.applied(tensor.double() / scale, name) * scale
-                tensor = torch.empty_like(tensor).copy_(moved)
+                tensor = torch.empty_like(tensor).copy_(moved.to(dtype) if rounded else moved)
             return tensor
 
         with device_errors(case, lane), ExitStack() as stack:
-            for module in dict.fromkeys([self.reference, self.candidate]):
+            for module in dict.fromkeys([self.reference, self.candidate if candidate else self.reference]):
                 stack.enter_context(_left_as_it_was(module, trial))
             for name, weight in weights.parameters_of(self.reference).items():
                 weight.data = converted(name, weight).clone()
@@ -110,7 +120,7 @@ class Pair:
                     link = self._linked(converted)
             stack.enter_context(differentiable_rnns(module))
             inputs, leaves = _placed(trial, converted)
-            watched = Watching(lane, self._upstream, strided_upstream, disturbance)
+            watched = Watching(lane, self._upstream, strided_upstream, None if rounded else disturbance)
             stack.callback(watched.restore_captured)
             # An fp64 subject would run under the mode that promotes, which would hide a `.float()` in the candidate.
             as_given = Lane(lane.device, FP32) if lane.precision == FP64 and not promoted else lane
@@ -144,19 +154,19 @@ class Pair:
         }
 
 
-def _opened(case: Case, role: str, call: Any) -> tuple[nn.Module, Callable[..., Any]]:
+def _opened(name: str, role: str, call: Any) -> tuple[nn.Module, Callable[..., Any]]:
     if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
         remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
-        raise CaseError(f"{case.name}: the {role} is the class {call.__name__}. Pass {remedy}.")
+        raise CaseError(f"{name}: the {role} is the class {call.__name__}. Pass {remedy}.")
     if not callable(call):
         raise CaseError(
-            f"{case.name}: the {role} is a {type(call).__name__}. Pass the function or module itself, not its result."
+            f"{name}: the {role} is a {type(call).__name__}. Pass the function or module itself, not its result."
         )
     module, call = as_module(call)
-    for name, weight in module.named_parameters():
+    for path, weight in module.named_parameters():
         if nn.parameter.is_lazy(weight) or weight.is_meta:
             raise CaseError(
-                f"{case.name}: the {role}'s weight {name!r} has no values yet. "
+                f"{name}: the {role}'s weight {path!r} has no values yet. "
                 "Call a lazy module once first, and build on a real device rather than on 'meta'."
             )
     return module, call
@@ -205,7 +215,9 @@ def _placed(trial: Trial, converted: Callable[..., Tensor]) -> tuple[Any, dict[s
 
     def place(name: str, tensor: Tensor) -> Tensor:
         if id(tensor) not in placed:
-            placed[id(tensor)] = converted(name, tensor, scale=trial.scales.get(name, 1.0))
+            once = unexpanded(tensor, tensor)
+            values = converted(name, once, scale=trial.scales.get(name, 1.0))
+            placed[id(tensor)] = values if once is tensor else values.expand_as(tensor)
             if tensor.requires_grad:
                 leaves[name] = placed[id(tensor)].requires_grad_()
         return placed[id(tensor)]

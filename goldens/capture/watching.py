@@ -25,6 +25,13 @@ def tensors_by_name(tree: Any) -> dict[str, Tensor]:
     return found
 
 
+def unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
+    """The first slice of a tensor along each dimension that `like` is broadcast over."""
+    for dim, stride in enumerate(like.stride() if is_plain(like) else ()):
+        tensor = tensor if stride else tensor.narrow(dim, 0, 1)
+    return tensor
+
+
 class Watching(Executor):
     """Notices writes to inputs and to upstream gradients, and weights that are used without being held.
 
@@ -50,14 +57,14 @@ class Watching(Executor):
 
         def watched(name: str, copy: Tensor) -> Tensor:
             original = originals[name]
-            if is_plain(original):  # A copy has no broadcast dimensions, and a kernel's test may pass some on purpose.
-                for dim in (dim for dim, stride in enumerate(original.stride()) if not stride):
-                    copy = copy.narrow(dim, 0, 1).expand_as(original)
+            # A copy has no broadcast dimensions, and a kernel's test may pass some on purpose.
+            if (once := unexpanded(copy, original)) is not copy:
+                copy = once.expand_as(original)
             self._inputs[name] = (original, copy)
             return copy
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return subject.call(*map_tensors(watched, args), **map_tensors(watched, kwargs))
+            return subject.call(**map_tensors(watched, kwargs)) if kwargs else subject.call(*map_tensors(watched, args))
 
         return replace(subject, lane=self.lane, call=call)
 

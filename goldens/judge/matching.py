@@ -17,6 +17,14 @@ from goldens.spec.lanes import Lane
 
 _FLOOR_FACTORS = {4: 8, 8: FP64_MARGIN}
 """By a dtype's size. Wide dtypes have no wider accumulator, and their exp() and log() are off by several ulps."""
+_HALF_MARGIN = math.sqrt(3)
+"""Errors add in squares, so a half-precision kernel may round three times as often as its reference."""
+_TWO_ROUNDINGS = 0.3
+"""In machine epsilons: what a half-precision kernel may add, on average, to each value that it reads."""
+_WORST_ROUNDING = 0.5
+"""The same for a small tensor, in which the worst case may happen throughout."""
+_CANCELLATION = 64
+"""In machine epsilons. An fp32 run loses this much only where large terms cancel."""
 _REMARKS = ("", "wrong scale", "worst row")
 _PIECE = 16
 """A long row is also judged in pieces of this length, so that one wrong element does not vanish in it."""
@@ -50,6 +58,7 @@ class Expectation:
         self.dtype = self.usual.dtype.to_real()
         self.truth, self.usual = as_real(self.truth).to(self.usual.device), as_real(self.usual)
         self.exact = not self.usual.is_floating_point()
+        self._margin = _HALF_MARGIN if self.lane.half else MARGIN
         self._earned = NO_ERROR
         self._earned_mismatches = 0
         self._absolute = 0.0
@@ -82,7 +91,7 @@ class Expectation:
             return Finding(self.key, math.inf, floor.distance * eps, remark)
         judged = StepFinding(self.key, self._error(found), floor)
         if not judged.ok:  # Most results need nothing measured of the reference.
-            usual = self.usual_error.times(RECORDED_MARGIN if self.lane.half else MARGIN)
+            usual = self.usual_error.times(self._margin)
             judged = StepFinding(self.key, judged.error, largest(floor, usual, self._earned).times(self._luck))
         if not judged.ok and self._absolute:
             distance = root_mean_square(found.double() - self.truth)
@@ -115,7 +124,7 @@ class Expectation:
         return index, found.flatten()[flat].item(), self.truth.flatten()[flat].item()
 
     def allow_response(self, up: Tensor | None, down: Tensor | None) -> None:
-        """Allow what the truth moves by when its inputs are disturbed one way and the other."""
+        """Allow for how far the truth moves when its inputs are disturbed both ways: by an epsilon, in a half lane."""
         moved = self._alike([up, down])
         if self.exact:
             self._earned_mismatches = max([self._earned_mismatches, *map(self._mismatches, moved)])
@@ -125,17 +134,24 @@ class Expectation:
             # A share f of flipped ReLUs gives a distance of sqrt(f), but at most f along the truth.
             along = min(response.flips.distance, response.flips.distance**2 * torch.finfo(self.dtype).eps)
             flips = response.flips._replace(along=along).times(RECORDED_MARGIN)
-            self._earned = largest(self._earned, response.smooth, flips)
+            share = 1 if not self.lane.half else _WORST_ROUNDING if self._luck > 1 else _TWO_ROUNDINGS
+            self._earned = largest(self._earned, response.smooth.times(share), flips)
 
-    def allow_error_of(self, other: Tensor | None) -> None:
-        """Allow the error of another honest run in the lane."""
-        for tensor in self._alike([other]):
-            if self.exact:
-                self._earned_mismatches = max(self._earned_mismatches, self._mismatches(tensor))
-            else:
-                self._earned = largest(
-                    self._earned, self._error(tensor).times(1 if self.lane.half else RECORDED_MARGIN)
-                )
+    def allow_error_of(self, usual: Tensor | None, truth: Tensor | None) -> None:
+        """Allow for the reference's error on other inputs, whose truth is given."""
+        if len(both := self._alike([usual, truth])) < 2:
+            return
+        if self.exact:
+            self._earned_mismatches = max(self._earned_mismatches, int((both[0] != both[1]).sum()))
+        else:
+            self._earned = largest(self._earned, self._error(self.truth + (both[0] - both[1])).times(self._margin))
+
+    def allow_cancellation(self, in_fp32: Tensor | None) -> None:
+        """If the reference loses many epsilons in fp32, allow as many of the lane's. It may hide that by upcasting."""
+        for tensor in self._alike([] if self.exact else [in_fp32]):
+            error = self._error(tensor).times(torch.finfo(self.lane.dtype).eps / torch.finfo(torch.float32).eps)
+            if error.distance * torch.finfo(self.dtype).eps > _CANCELLATION * torch.finfo(self.lane.dtype).eps:
+                self._earned = largest(self._earned, error._replace(along=error.distance).times(self._margin))
 
     def allow_absolute(self, size: float) -> None:
         """Allow errors with this root mean square, however small the truth is."""

@@ -13,7 +13,6 @@ from goldens.capture.environment import isolated
 from goldens.capture.pair import Pair, Trial
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.watching import tensors_by_name
-from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.workflows.matching import Matching
 from goldens.workflows.mismatch_report import report
@@ -76,17 +75,9 @@ def assert_matches(
     __tracebackhide__ = True  # pytest points at the caller's line.
     name = getattr(getattr(candidate, "func", candidate), "__name__", type(candidate).__name__)
     trial = Trial(_arguments(name, inputs))
-    case = Case(
-        name,
-        lambda: candidate,
-        lambda: inputs,
-        weights="keep",
-        reference=lambda: reference,
-        weight_map=weight_map,
-        outputs=outputs,
-        gradients="all" if torch.is_grad_enabled() else "none",
-    )
-    pair = Pair(case, trial)
+    gradients = "all" if torch.is_grad_enabled() else "none"
+    chosen = partial(_chosen_outputs, outputs)
+    pair = Pair(name, candidate, reference, trial, weight_map=weight_map, outputs=chosen, gradients=gradients)
     with isolated(pair.lane.device):
         matching = _matching(pair, trial)
         mismatch = matching.mismatch()
@@ -107,6 +98,12 @@ def _arguments(name: str, inputs: Any) -> tuple[Any, ...] | Mapping[str, Any]:
     if any(tensor.is_meta for tensor in tensors_by_name(inputs).values()):
         raise CaseError(f"{name}: an input is on 'meta', so it has no values. Make it on a real device.")
     return inputs
+
+
+def _chosen_outputs(choose: Callable[[Any, Any], Any] | None, output: Any, inputs: Any) -> Any:
+    """What is compared. A named tuple counts as a plain one, since a kernel seldom returns its reference's class."""
+    chosen = choose(output, inputs) if choose else output
+    return tuple(chosen) if isinstance(chosen, tuple) else chosen
 
 
 def _matching(pair: Pair, trial: Trial) -> Matching:

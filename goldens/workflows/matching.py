@@ -1,16 +1,17 @@
 """Holds a candidate to its reference on one set of inputs."""
 
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from goldens.base.errors import ModelError, Refused
+from goldens.base.errors import Refused
 from goldens.capture.other_kernels import OtherKernels
 from goldens.capture.pair import Pair, Run, Trial
+from goldens.capture.probes import Probe
 from goldens.capture.stepping import Disturbance
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.watching import tensors_by_name
@@ -19,7 +20,7 @@ from goldens.judge.matching import Expectation, root_mean_square
 from goldens.judge.tolerances import FP64_MARGIN
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane
-from goldens.workflows.calibration import DITHER_ULPS, JITTER_ULPS
+from goldens.workflows.calibration import JITTER_ULPS
 
 _DRAWS = 3
 _ZERO = 1e-10
@@ -164,23 +165,35 @@ class Matching:
         """Raise the bounds a little at a time. Only a candidate that is over the first bound pays for these runs."""
         self._allow_absolute_errors()
         yield True
-        lane = self.pair.lane
-        ulps = DITHER_ULPS if lane.half else JITTER_ULPS if lane.precision == FP32 else FP64_MARGIN
-        size = ulps * torch.finfo(lane.dtype).eps
+        lane, wide = self.pair.lane, self.truth_lane
+        ulps = 1 if lane.half else JITTER_ULPS if lane.precision == FP32 else FP64_MARGIN
         for draw in range(_DRAWS):
-            up, down = (self._rerun(promoted=self.truth_lane, disturbance=Disturbance(s, draw)) for s in (size, -size))
+            one_way, other_way = (Disturbance(sign * ulps * torch.finfo(lane.dtype).eps, draw) for sign in (1, -1))
+            up, down = self._rerun(wide, one_way), self._rerun(wide, other_way)
+            # The reference's error on nearby inputs. It may have been lucky on the given ones.
             probes = [OtherKernels(1, draw)] if lane.precision == FP32 else []
-            other = self._rerun(disturbance=Disturbance(size, draw), probes=probes)
+            usual, truth = self._rerun(None, one_way, True, probes), self._rerun(wide, one_way, True)
             for key, expectation in self.expectations.items():
                 expectation.allow_response(up.get(key), down.get(key))
-                expectation.allow_error_of(other.get(key))
+                expectation.allow_error_of(usual.get(key), truth.get(key))
+            yield True
+        if lane.half:
+            in_fp32 = self._rerun(Lane(wide.device, FP32), None)
+            for key in (key for key in self.expectations if key.kind in GRADIENTS):
+                self.expectations[key].allow_cancellation(in_fp32.get(key))
             yield True
 
-    def _rerun(self, **options: object) -> Mapping[Key, Tensor | None]:
-        try:
-            return self.pair.run(self.trial, **options).tensors  # type: ignore[arg-type]
-        except ModelError:  # The disturbance made the inputs invalid, such as a probability above 1.
-            return {}
+    def _rerun(
+        self,
+        promoted: Lane | None,
+        disturbance: Disturbance | None,
+        rounded: bool = False,
+        probes: Sequence[Probe] = (),
+    ) -> Mapping[Key, Tensor | None]:
+        run = partial(self.pair.run, promoted=promoted, disturbance=disturbance, rounded=rounded, probes=probes)
+        # The disturbance may make the inputs invalid, such as a probability above 1.
+        found = attempt(self.pair.case, partial(run, self.trial))
+        return found.tensors if isinstance(found, Run) else {}
 
     def _allow_absolute_errors(self) -> None:
         """Some results are small because large terms cancel, and are only as accurate as those terms."""
