@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import goldens
-from goldens.workflows.assertion import assert_matches
+from goldens import assert_matches
 
 HALF = (torch.float16, torch.bfloat16)
 DTYPES = (torch.float32, *HALF)
@@ -54,7 +54,7 @@ class AssertionTest(unittest.TestCase):
 
 class ValuesTest(AssertionTest):
     def test_the_docstrings_example_runs(self):
-        scope = {"torch": torch, "goldens": type("goldens", (), {"assert_matches": assert_matches})}
+        scope = {"torch": torch, "goldens": goldens}
         (examples,), report = doctest.DocTestFinder().find(assert_matches, globs=scope), []
         doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(examples, out=report.append)
         self.assertEqual("".join(report), "")

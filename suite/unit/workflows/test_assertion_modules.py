@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from goldens.workflows.assertion import assert_matches
+from goldens import assert_matches
 from suite.unit.workflows.test_assertion import DTYPES, AssertionTest, doubling, randn
 
 
