@@ -1,6 +1,6 @@
 """What a check costs, next to the bare run and to pytest-regressions.
 
-    python scripts/benchmark.py [minilm] [scaling] [medium]
+    python scripts/benchmark.py [minilm] [half] [scaling] [medium]
 
 Needs transformers and pytest-regressions, and downloads all-MiniLM-L6-v2. Exits 1 if a target is missed.
 """
@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -164,6 +165,36 @@ def benchmark_minilm(folder: Path) -> list[bool]:
     ]
 
 
+def benchmark_half(folder: Path) -> list[bool]:
+    """A half-precision lane is judged step by step, which takes a run in fp64 as well."""
+    path, met = folder / "minilm.h5", []
+    if not path.exists():
+        goldens.record(MINILM, path)
+    wide = partial(bare, MINILM, torch.float64)
+    for dtype in (torch.float16, torch.bfloat16):
+        check, half = partial(passes, MINILM, path, dtype), partial(bare, MINILM, dtype)
+        ratio = statistics.median(seconds(check) / (seconds(half) + seconds(wide)) for _ in range(5))
+        # Every process holds torch and transformers, which the sum of two peaks would count twice.
+        rises = [
+            peak - before for _, peak, before in (in_fresh_process(work, imported) for work in (check, half, wide))
+        ]
+        met += [
+            report(f"{dtype} check over a bare half run and a bare fp64 run: time", ratio, "x", 1.5),
+            report(f"{dtype} check over the same: rise of peak memory", rises[0] / sum(rises[1:]), "x", 1.5),
+        ]
+    return met
+
+
+def imported() -> None:
+    """Load the libraries that a check and a bare run use, by running a tiny model of MiniLM's kind."""
+    import transformers
+
+    config = transformers.BertConfig(hidden_size=12, num_hidden_layers=1, intermediate_size=12, vocab_size=30000)
+    case = replace(MINILM, model=partial(transformers.BertModel, config), dtypes=WIDE)
+    with tempfile.TemporaryDirectory() as folder:
+        goldens.record(case, Path(folder, "tiny.h5"))
+
+
 def benchmark_scaling(folder: Path) -> list[bool]:
     tiny, tiny_path = stack_case(1, 8), folder / "tiny.h5"
     goldens.record(tiny, tiny_path)
@@ -199,7 +230,12 @@ def benchmark_medium(folder: Path) -> list[bool]:
 
 
 def main() -> int:
-    parts = {"minilm": benchmark_minilm, "scaling": benchmark_scaling, "medium": benchmark_medium}
+    parts = {
+        "minilm": benchmark_minilm,
+        "half": benchmark_half,
+        "scaling": benchmark_scaling,
+        "medium": benchmark_medium,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     chosen = parser.parse_args().parts or list(parts)

@@ -15,7 +15,8 @@ FLOOR = StepError(1.5, 0.75, 12.0)
 KERNEL_FLOOR = StepError(0.6, 0.52, 6.0)
 """A kernel that is held to its own accuracy may still round three times, or scale by one rounded constant."""
 RECORDED_MARGIN = 2
-OWN_MARGIN = 3
+FP32_FLOOR = StepError(0.02, 0.02, 0.2)
+"""The same for a result that the kernel keeps in fp32, such as a loss. It need not round to half precision at all."""
 SMALL = 16
 SMALL_MARGIN = 4
 """A tensor of fewer than SMALL elements has too few errors to average, so its bounds are this much wider."""
@@ -65,14 +66,18 @@ def widens_bound(error: StepError) -> bool:
     return any(RECORDED_MARGIN * value > floor for value, floor in zip(error, FLOOR, strict=True))
 
 
-def bound_of(recorded: StepError, own: StepError | None, response: Response, size: int) -> StepError:
+def bound_of(
+    recorded: StepError, own: StepError | None, response: Response, size: int, in_fp32: bool = False
+) -> StepError:
     """How far a step may be from the fp64 one.
 
-    `recorded` is its error at recording, and `own` the error of a kernel that is held to its own accuracy.
+    `recorded` is its error at recording, and `own` the error of a kernel that is held to its own accuracy. The
+    step ends in a tensor of `size` elements, which may be `in_fp32`.
     """
     bound = largest(FLOOR, recorded.times(RECORDED_MARGIN), response.smooth)
     if own is not None:
-        bound = StepError(*map(min, bound, largest(KERNEL_FLOOR, own.times(OWN_MARGIN))))
+        floor = largest(FP32_FLOOR, response.smooth.times(0.5)) if in_fp32 else KERNEL_FLOOR
+        bound = StepError(*map(min, bound, largest(floor, own.times(RECORDED_MARGIN))))
     return largest(bound, response.flips, response.known).times(SMALL_MARGIN if size < SMALL else 1)
 
 

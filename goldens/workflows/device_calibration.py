@@ -32,7 +32,7 @@ def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool =
     comparison = compare(tolerable, widest, first.tensors, first.ties, as_fp32=True)
     if comparison.setup or comparison.structure or (widest.precision == FP64 and not comparison.ok):
         raise Refused(
-            f"{case.name}: on {device} it differs from its golden by more than rounding. Run `goldens check`."
+            f"{case.name}: on {device} it differs from its golden by more than rounding. Run its tests to see how."
         )
     survey = Survey()
     attempt(case, partial(observe, case, widest, golden.tensors, probes=[survey], draws=golden.draws))
@@ -60,7 +60,7 @@ def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool =
             command = record_command(case.name, "--calibrate", lane.device, "--accept-precision")
             raise Refused(
                 f"{case.name}: in {lane}, {suspects[0]}. "
-                f"That looks like a bug, not like rounding. See `goldens check`; if it is intended: {command}"
+                f"That looks like a bug, not like rounding. Run its tests to see more. If it is intended: {command}"
             )
         refuse_blind(case, new, lane)
     return golden if new == golden else new

@@ -30,6 +30,7 @@ from goldens.workflows.stepwise import HOOKS_FAIL, SteppedRun
 
 _FAR_MORE = 1.5
 """A step is called noisy when it errs this many times as much as rounding explains."""
+_ONE_ROUNDING = StepError(0.25, 0.0, 0.25)
 _ALL_NOISE = 0.25
 """A step that errs by this share of its norm cannot be judged. It may hold uninitialised memory or other draws."""
 
@@ -104,6 +105,9 @@ def _worse_than_reference(run: SteppedRun, of_reference: Mapping[str, StepError]
 def _by_name(run: SteppedRun) -> dict[str, StepError]:
     errors: dict[str, StepError] = {}
     for step, error in run.errors.items():
+        value = run.values[step]
+        if value.numel() < SMALL and torch.equal(value, value.to(run.lane.dtype).to(value.dtype)):
+            error = largest(error, _ONE_ROUNDING)  # It was rounded to half precision, however luckily.
         # Two decimals keep the file small, and equal where two machines differ in the last bits.
         rounded = StepError(*(math.ceil(100 * min(value, 1e9)) / 100 for value in error))
         errors[name_of(step)] = largest(errors.get(name_of(step), NO_ERROR), rounded)

@@ -120,9 +120,10 @@ class SteppedRun:
 
     def _finding(self, step: Step, recorded: RecordedSteps, response: Response) -> StepFinding:
         name = name_of(step)
-        bound = bound_of(
-            recorded.errors.get(name, NO_ERROR), recorded.own.get(name), response, self.values[step].numel()
-        )
+        value = self.values[step]
+        known, own = recorded.errors.get(name, NO_ERROR), recorded.own.get(name)
+        # Under autocast, a half-precision kernel's result is often cast to fp32 afterwards.
+        bound = bound_of(known, own, response, value.numel(), value.element_size() > 2 and not self.lane.autocast)
         # `widen` names results. A boundary has no such name, so it takes the largest factor.
         widen = self.case.widen.items()
         factors = [factor for pattern, factor in widen if isinstance(step, Event) or keys.matches(pattern, step)]
