@@ -214,14 +214,15 @@ def score(name: str, columns: Sequence[str], seeds: int, folder: Path) -> Counte
     kernel, counts = KERNELS[name], Counter[tuple[str, str]]()
     problems = [Problem(kernel, shape, seed, folder) for seed in range(seeds) for shape in range(len(kernel.shapes))]
     first_seed = problems[: len(kernel.shapes)]
-    for what, bugs in (("bugs", kernel.bugs), ("extreme bugs", kernel.extreme_bugs)):
+    # An extreme bug counts once, since an early overflow in fp16 is no bug in bf16.
+    for what, bugs, most in (("bugs", kernel.bugs, len(DTYPES)), ("extreme bugs", kernel.extreme_bugs, 1)):
         for bug in bugs:
             cells = []
             for column in columns:
                 caught = [n for n, dtype in DTYPES.items() if not all(p.passes(column, bug, dtype) for p in first_seed)]
-                counts[what, column] += len(caught)
+                counts[what, column] += min(len(caught), most)
                 cells.append(" ".join(caught) or "-")
-            counts[what, "all"] += len(DTYPES)
+            counts[what, "all"] += most
             print_row(f"{name}: {bug}", cells)
     for change in ("", *kernel.harmless):
         alarms = [sum(not p.passes(c, change, dtype) for p in problems for dtype in DTYPES.values()) for c in columns]

@@ -154,6 +154,10 @@ def _unjudged(matching: Matching) -> list[str]:
         f"{key} ({kind}) cannot be opened, so it is not checked. Return its tensors from outputs=."
         for key, kind in matching.usual.facts.opaque.items()
     ]
+    remarks += [
+        f"only the reference writes to {key}. If that is a result, return it from outputs=. If not, write to a clone."
+        for key in matching.unwritten
+    ]
     if matching.unshared_weights:
         remarks.append(
             "the candidate uses weights that it does not hold, so their gradients are not checked. "

@@ -63,6 +63,8 @@ class Matching:
         self._second_opinions = self._each_second_opinion()
         self.passed: list[Finding] = []
         """The findings of the last run that matched."""
+        self.unwritten: list[Key] = []
+        """The inputs that only the reference writes to. It may use them as scratch space, or update a cache."""
         self.unshared_weights = False
         """Whether the candidate uses weights that it does not hold and the reference does not use."""
 
@@ -83,6 +85,7 @@ class Matching:
         """
         found = self.pair.run(self.trial, candidate=True)
         self.unshared_weights = bool(found.watched.captured.keys() - self.usual.watched.captured.keys())
+        self.unwritten = [key for key in self.usual.tensors if key.kind == Kind.INPUT and key not in found.tensors]
         mismatch = self._judged(found)
         if mismatch or all(gradient.numel() < 2 for gradient in found.watched.given_upstream.values()):
             return mismatch

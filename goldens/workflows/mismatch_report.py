@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -70,9 +71,9 @@ def _circumstances(matching: Matching, mismatch: Mismatch) -> Iterator[str]:
         yield f"{', '.join(sorted(uncovered))} may draw other numbers in each dtype and on each device"
 
 
-def _rerun(matching: Matching, mismatch: Mismatch, **options: object) -> Run | CannotRun:
+def _rerun(matching: Matching, mismatch: Mismatch, **options: Any) -> Run | CannotRun:
     strided = mismatch.found.watched.strided_upstream
-    run = partial(matching.pair.run, matching.trial, strided_upstream=strided, **options)  # type: ignore[arg-type]
+    run = partial(matching.pair.run, matching.trial, strided_upstream=strided, **options)
     return attempt(matching.pair.case, run)
 
 

@@ -179,6 +179,10 @@ class WritesTest(AssertionTest):
         self.fails("writes to the upstream gradient of output", candidate, double, randn(8, 8))
         self.passes(candidate, candidate, randn(8, 8))
 
+    def test_a_write_that_only_the_reference_makes_is_named(self):
+        with self.assertWarnsRegex(UserWarning, "only the reference writes to input 0"):
+            assert_matches(torch.relu, torch.relu_, randn(8, 8))
+
     def test_what_an_in_place_kernel_writes_is_compared(self):
         def scale(factor):
             return lambda x: (x.mul_(factor), None)[1]
