@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
         for name, ending in endings.items()
         for lane in lanes[name]
     )
-    unreached = sum(len(found.blind) for found in audits)
+    unreached = sum(len(found.unreached) for found in audits)
     totals = f"{counted(len(audits), 'case')} audited, {counted(unreached, 'unreached module')}"
     totals += f"; {len(errors)} could not be audited" * bool(errors) + catalogue.problem_count()
     totals += "; GOLDENS_REQUIRE was not met" * bool(unmet) + f"; {NOTHING_COMPARED}" * (not audits)

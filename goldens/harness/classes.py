@@ -80,7 +80,8 @@ def tests_of(cls: type, declared: Declared) -> list[LaneTest]:
 
 def register(cls: type, declared: Declared) -> None:
     """Note that a class owns a golden, and how its checks run."""
-    _owners[declared.path].add(cls)
+    if not declared.case.same_as:
+        _owners[declared.path].add(cls)
     _ways.update(check.via.lower() for check in declared.checks)
 
 
@@ -91,7 +92,7 @@ def declared_ways() -> set[str]:
 
 def require_own_file(cls: type, declared: Declared) -> None:
     """Raise CaseError if another class has a case of the same name, since they would overwrite each other's golden."""
-    if len(_owners[declared.path]) < 2:
+    if declared.case.same_as or len(_owners[declared.path]) < 2:
         return
     ours = sorted(places_of(cls))
     for other in list(_owners[declared.path]):

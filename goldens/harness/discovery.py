@@ -107,7 +107,7 @@ def _note_failure(project: Project, file: Path, error: BaseException) -> None:
 
 
 def _add_cases(project: Project, places: dict[type[unittest.TestCase], list[tuple[Path, str]]]) -> None:
-    by_golden: dict[Path, list[Found]] = {}
+    by_golden: dict[tuple[Path, str], list[Found]] = {}
     for owner, held in places.items():
         if (info := info_of(owner)) and info.incomplete:
             project.problems.append(info.incomplete)
@@ -120,7 +120,7 @@ def _add_cases(project: Project, places: dict[type[unittest.TestCase], list[tupl
                 project.problems.append(str(error))
             else:
                 if tests_of(owner, declared):
-                    by_golden.setdefault(declared.path, []).append(Found(declared, owner, held))
+                    by_golden.setdefault(declared.identity, []).append(Found(declared, owner, held))
     by_name: dict[str, list[Found]] = {}
     for first, *others in by_golden.values():
         rivals = [other for other in others if not _is_second_import(first, other)]

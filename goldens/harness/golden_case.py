@@ -22,6 +22,7 @@ from goldens.harness.declared import Declared, checks_of, parallel_checks_of
 from goldens.harness.marks import marked_skip, refuse_parametrize
 from goldens.harness.options import CASE_OPTIONS, ClassOptions, named_variants, reject_typos
 from goldens.harness.requirements import Attempt
+from goldens.harness.same_as import with_original
 from goldens.harness.session import Session, current_session, in_session
 from goldens.harness.unittest_run import note_attempt
 from goldens.judge.checked import ERROR, FAILED, SKIPPED
@@ -55,7 +56,7 @@ class GoldenCase(unittest.TestCase):
         model(): Build the module or function to test. It is called afresh for each run, with seeded randomness.
         inputs(): Return a tensor, a tuple of arguments, or a dict of keyword arguments.
         reference(): Optional. Build a plain model that gives the truth, for a kernel that cannot run in fp64.
-        weight_map(weights): Optional. Turn the reference's weights into the model's.
+        weight_map(weights): Optional. Turn the weights of the reference, or of `same_as`, into the model's.
         outputs(output, inputs): Optional. Choose what is compared.
         loss(output, inputs): Optional. Return the scalar to differentiate, in place of seeded upstream gradients.
         cast(key, dtype): Optional. Return the dtype that one input or weight takes in a lane.
@@ -66,6 +67,8 @@ class GoldenCase(unittest.TestCase):
             `self.variant` holds its value.
         backends: Back ends to hold to the same golden, such as `[goldens.export.OnnxRuntime()]`.
         parallel: Parallel runs to hold to the same golden, such as `[goldens.distributed.DDP()]`.
+        same_as: Another GoldenCase, whose golden this one is held to. It has no golden of its own, and takes the
+            other's inputs(), outputs(), loss(), cast() and options unless it has its own.
         train, weights, gradients, dtypes, devices and the rest: The options of `goldens.Case`.
 
     Raises:
@@ -88,7 +91,7 @@ class GoldenCase(unittest.TestCase):
     def __init_subclass__(cls, **options: "Unpack[ClassOptions]") -> None:
         super().__init_subclass__()
         reject_typos(cls, options)
-        cls._golden_options = {**_inherit(cls), **options}
+        cls._golden_options = with_original(cls, _inherit(cls), options)
         info = cls._golden_info = describe_class(cls, cls._golden_options.get("name", cls.__name__))
         if "_golden_base" in vars(cls):  # One of the library's own classes, which test modules import.
             return
@@ -144,7 +147,7 @@ def _add_cases(cls: type[GoldenCase], info: CaseClass) -> None:
         instance = cls()
         instance.variant = variant
         declared = _declare(instance, label)
-        if (rival := labels.setdefault(declared.path, label)) != label:
+        if not declared.case.same_as and (rival := labels.setdefault(declared.path, label)) != label:
             raise CaseError(f"{info.name}: the variants {rival!a} and {label!a} would share one golden. Rename one.")
         tests = info.tests_by_case[declared.case.name] = []
         for index, check in enumerate(declared.checks):
@@ -176,10 +179,27 @@ def _declare(instance: GoldenCase, label: str, path: Path | None = None) -> Decl
     cls, options = type(instance), instance._golden_options
     name = f"{cls._golden_info.name}.{label}" if label else cls._golden_info.name
     arguments: dict[str, Any] = {option: options[option] for option in CASE_OPTIONS if option in options}
-    arguments |= {**instance._golden_hooks(), "name": name}
+    original = _original_of(instance, label)
+    arguments |= {**instance._golden_hooks(), "name": name, "same_as": original and original.case}
     case = Case(**arguments)
     checks = checks_of(case, options.get("backends", [])) + parallel_checks_of(case, options.get("parallel", []), cls)
-    return Declared(case, path or golden_path(case.name, cls._golden_info.source), checks)
+    path = path or (original.path if original else golden_path(case.name, cls._golden_info.source))
+    return Declared(case, path, checks)
+
+
+def _original_of(instance: GoldenCase, label: str) -> Declared | None:
+    """The case that `same_as=` names: its variant of the same name, or its only one."""
+    other = instance._golden_options.get("same_as")
+    if other is None:
+        return None
+    variants = named_variants(other._golden_info.name, other._golden_options.get("variants"))
+    label = "" if "" in variants else label
+    if label not in variants:
+        raise CaseError(f"{type(instance).__name__}: {other.__name__} has no variant {label!r} to hold it to.")
+    # A subclass lends the other case what its setUp made.
+    twin = other()
+    vars(twin).update(vars(instance) if isinstance(instance, other) else {}, variant=variants[label])
+    return _declare(twin, label)
 
 
 def _add_test(cls: type, name: str, test: Callable[[GoldenCase], None]) -> None:

@@ -39,9 +39,10 @@ class ClassOptions(CaseOptions, total=False):
     variants: Mapping[str, Any] | Sequence[Any] | None
     backends: Sequence[Backend]
     parallel: Sequence[Any]
+    same_as: type
 
 
-CASE_OPTIONS = tuple(field.name for field in dataclasses.fields(Case) if field.name not in HOOKS)
+CASE_OPTIONS = tuple(field.name for field in dataclasses.fields(Case) if field.name not in (*HOOKS, "same_as"))
 OPTIONS = tuple(dict.fromkeys([*CASE_OPTIONS, *ClassOptions.__annotations__]))
 
 

@@ -72,10 +72,10 @@ class Plugin:
         dropped = {item for item, test in tests.items() if not self._is_chosen(test.check.lane)}
         if self.config.option.goldens_record:
             # One test records a case for all its lanes, so that no two workers of xdist measure the same golden.
-            recorders: dict[Path, pytest.Item] = {}
+            recorders: dict[tuple[Path, str], pytest.Item] = {}
             for item in sorted(tests, key=lambda item: item.get_closest_marker("skip") is not None):
                 if item not in dropped and tests[item].generated:
-                    recorders.setdefault(tests[item].declared.path, item)
+                    recorders.setdefault(tests[item].declared.identity, item)
             dropped |= {item for item, test in tests.items() if test.generated} - set(recorders.values())
         if dropped:
             self.config.hook.pytest_deselected(items=[item for item in items if item in dropped])

@@ -30,25 +30,39 @@ def judged_layers(golden: Golden, bounds: Bounds, events: Mapping[Event, Summary
         if shapes:
             layers.append(Layer(event, Finding(event.key, 0.0 if truth.shape == found.shape else math.inf, 0.0)))
         elif truth.shape == found.shape and truth.inexact == found.inexact:
-            own = finding(event.key, truth, found, bounds[event.key])
-            layers.append(Layer(event, own if own.ok else _as_another_call(golden, bounds, event, found) or own))
-    return layers
+            layers.append(Layer(event, finding(event.key, truth, found, bounds[event.key])))
+    return layers if shapes else _with_reordered_calls(golden, bounds, events, layers)
 
 
-def _as_another_call(golden: Golden, bounds: Bounds, event: Event, found: Summary) -> Finding | None:
-    """A module's calls may come in another order, as when a model loops over a set."""
-    for index in count():
-        key = replace(event, call=replace(event.call, index=index)).key
-        if key not in golden.tensors:
-            break
-        other = finding(event.key, golden.tensors[key], found, bounds[key])
-        if other.ok and other.allowed < math.inf:
-            return other
-    return None
+def _with_reordered_calls(
+    golden: Golden, bounds: Bounds, events: Mapping[Event, Summary], layers: list[Layer]
+) -> list[Layer]:
+    """Excuse calls that only changed places, as when a model loops over a set.
+
+    Each recorded call excuses at most one, so a call that merely repeats another stays wrong.
+    """
+    taken = {layer.event.key for layer in layers if layer.finding.ok}
+
+    def as_another_call(event: Event) -> Finding | None:
+        for index in count():
+            key = replace(event, call=replace(event.call, index=index)).key
+            if key not in golden.tensors:
+                break
+            if key not in taken:
+                other = finding(event.key, golden.tensors[key], events[event], bounds[key])
+                if other.ok and other.allowed < math.inf:
+                    taken.add(key)
+                    return other
+        return None
+
+    return [
+        layer if layer.finding.ok else Layer(layer.event, as_another_call(layer.event) or layer.finding)
+        for layer in layers
+    ]
 
 
 def first_to_differ(layers: Sequence[Layer]) -> tuple[str, Event] | None:
-    """A module answers for what it produced, and its caller for what it received."""
+    """Return the module to blame: the module itself for a wrong output, its caller for a wrong input."""
     produced = {(layer.event.call, layer.event.backward) for layer in layers if layer.event.produced}
     spoilt = {
         (layer.event.call, layer.event.backward) for layer in layers if layer.event.produced and not layer.finding.ok
@@ -78,6 +92,7 @@ def owner(names: Collection[str], called: Collection[str]) -> str | None:
 
 
 def blame(layers: Sequence[Layer], findings: Sequence[Finding]) -> str | None:
+    """The module in which the run first differs, or None if the traces cannot tell."""
     first = first_to_differ(layers)
     if first:
         return first[0]

@@ -12,6 +12,8 @@ from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
 
 _WRONG_SCALE = "wrong scale"
+_FAR_EXCESS = 100
+_FAR_ERROR = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class Finding:
     def beyond_rounding(self) -> bool:
         """Whether it fails in a way that points to a bug, which calibration should not absorb unasked."""
         return self.excess > ROUNDING_EXCESS or self.remark == _WRONG_SCALE
+
+    @property
+    def far_beyond_rounding(self) -> bool:
+        """Whether no kernel's rounding could explain it. Half precision's tolerances are wide, so its size counts too."""
+        return self.excess > _FAR_EXCESS or (self.beyond_rounding and self.error > _FAR_ERROR)
 
 
 @dataclass(frozen=True)

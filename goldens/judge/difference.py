@@ -1,15 +1,18 @@
 """What changed between two goldens."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from goldens.judge.blame import blame, judged_layers
 from goldens.judge.compare import Finding, finding
-from goldens.judge.golden import Golden
+from goldens.judge.golden import Bounds, Golden
+from goldens.judge.renaming import likely_renames, module_names, renamed_like, weight_names
 from goldens.judge.step_difference import step_facts, widened_steps
 from goldens.numerics.summary import Gap, Summary, summarise
 from goldens.spec import keys
+from goldens.spec.events import Call, Event, Phase, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64, Column
 
@@ -39,12 +42,24 @@ class Difference:
     widened: list[Widened]
     dropped: list[str]
     """The lanes that can no longer be checked."""
+    renames: list[dict[str, str]] = field(default_factory=list)
+    """The renames that the new golden took in. All else is compared under the new names."""
+    culprit: str | None = None
+    """The first module whose recorded values changed."""
+    undeclared: dict[str, str] = field(default_factory=dict)
+    """A rename that seems to have been recorded without `renamed=`, and so gave the weights other values."""
 
     def __bool__(self) -> bool:
-        return bool(self.facts or self.values or self.widened or self.dropped)
+        return bool(self.facts or self.values or self.widened or self.dropped or self.renames)
 
 
 def difference(old: Golden, new: Golden) -> Difference:
+    """Compare two goldens of one case."""
+    renames = new.renames[len(old.renames) :] if new.renames[: len(old.renames)] == old.renames else []
+    for each in renames:
+        old = renamed_like(old, each, weight_names(new), module_names(new))
+    reseeded = new.options.weights == "seeded" and not renames
+    guesses = likely_renames(old, new.tensors, new.ties) if reseeded else []
     before, after = (golden.of_kind(*keys.RESULTS, *keys.SETUP) for golden in (old, new))
     facts = _headline_facts(old, new)
     facts += [f"{key} is gone" for key in before if key not in after]
@@ -64,16 +79,39 @@ def difference(old: Golden, new: Golden) -> Difference:
     widened = [row for column in new.bounds for row in _widened(old, new, column, alike)] + _slower(old, new)
     facts += step_facts(old, new)
     widened += [Widened(*row) for row in widened_steps(old, new)]
+    changed = [value for value in values if not value.ok]
+    same_setup = not any(value.key.kind in keys.SETUP for value in changed) and old.options.seed == new.options.seed
     return Difference(
         facts,
-        [value for value in values if not value.ok],
+        changed,
         sorted(widened, key=lambda row: -row.factor),
         [
             column
             for column in (*map(Column, old.precisions), *old.calibrated)
             if column not in new.calibrated and column.precision not in new.precisions
         ],
+        renames,
+        _first_changed_module(old, new, loosest, changed) if changed and same_setup and not guesses else None,
+        guesses[0] if guesses else {},
     )
+
+
+def _first_changed_module(old: Golden, new: Golden, bounds: Bounds, changed: list[Finding]) -> str | None:
+    """Blame the new golden's traces as if they were those of a failing run."""
+    events: dict[Event, Summary] = {}
+    calls: dict[Call, Call] = {}
+    running: list[Call] = []
+    for key, summary in new.of_kind(Kind.TRACE).items():
+        if (event := parse_trace(key)) is None:
+            continue
+        # The file does not name a call's caller, but the order of its traces does.
+        if event.call not in calls:
+            calls[event.call] = replace(event.call, caller=running[-1].module if running else "")
+            running.append(event.call)
+        if event.phase == Phase.RETURNED and event.call in running:
+            del running[running.index(event.call) :]
+        events[replace(event, call=calls[event.call])] = summary
+    return blame(judged_layers(old, bounds, events, shapes=False), changed)
 
 
 def _form(summary: Summary) -> str:

@@ -9,6 +9,7 @@ from goldens.judge.steps import ANY_ERROR, RecordedSteps
 from goldens.judge.tolerances import fp32_estimate
 from goldens.numerics.summary import Gap, Summary
 from goldens.spec import keys
+from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
 from goldens.spec.options import RecordedOptions
@@ -47,13 +48,13 @@ class Golden:
     steps: dict[Column, RecordedSteps] = field(default_factory=dict)
     """For each half-precision lane that is judged step by step, or that was meant to be."""
     fingerprints: np.ndarray = field(default_factory=lambda: np.empty(0), compare=False)
-    """One number for the result of each operation of the fp64 run."""
+    """One number for each value that the fp64 run computed, sorted."""
+    renames: list[dict[str, str]] = field(default_factory=list)
+    """Each `renamed=` that it has taken in, oldest first."""
+    blueprint: Blueprint | None = None
+    """None if only the model itself can make its weights."""
     format: int = FORMAT
     """The version of the file that it was read from."""
-
-    @property
-    def lanes(self) -> list[Precision]:
-        return self.precisions
 
     @property
     def widest(self) -> Precision:

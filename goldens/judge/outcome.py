@@ -1,10 +1,12 @@
 """The result of a check, as plain data."""
 
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from goldens.base.enums import TextEnum
 from goldens.judge.blame import Layer
 from goldens.judge.compare import Finding
+from goldens.judge.elements import WrongElements
 from goldens.judge.steps import StepFinding
 from goldens.spec.lanes import Lane
 
@@ -14,7 +16,7 @@ class Verdict(TextEnum):
 
     OK = "ok"
     MATH = "math"
-    """The fp64 run differs too, so the model computes another function."""
+    """Another function is computed: the fp64 run differs too, or a compiled or exported run is far off."""
     PRECISION = "precision"
     """The fp64 run still matches, and this lane does not."""
     CHANGED = "changed"
@@ -25,8 +27,33 @@ class Verdict(TextEnum):
     """Inputs, kept weights or options changed, so nothing was compared."""
 
 
+@dataclass(frozen=True)
+class Source:
+    """What a report says about the line at fault."""
+
+    what: str
+    """What goes wrong there, in words that the operation's name completes."""
+    text: str
+    caller: str | None
+    """The line that called it, as "path/to/file.py:12"."""
+    last_right: str | None
+    """The line that made its argument, if that is not a neighbour. A step between the two may be missing."""
+    doubt: str
+    """Why the fault may lie on another line, if it may."""
+
+
+@dataclass(frozen=True)
+class RenameTrial:
+    """A rename that the weights' names suggest, and the result of the same check with it."""
+
+    renames: dict[str, str]
+    outcome: "Outcome"
+
+
 @dataclass(frozen=True, repr=False)
 class Outcome:
+    """The verdict of one check, with its evidence."""
+
     case: str
     lane: Lane
     verdict: Verdict
@@ -38,9 +65,19 @@ class Outcome:
     location: str | None = None
     """The source line at fault, as "path/to/file.py:12"."""
     operation: str | None = None
+    """The operation at fault, such as "mul" or "backward of mul"."""
+    source: Source | None = None
+    call: int | None = None
+    """Which call of the culprit it was, from 0."""
+    step: int | None = None
+    """The step of a training case at which it first differs, from 0."""
+    stage: str | None = None
+    """The part of that step that first differs."""
     changes: list[str] = field(default_factory=list)
     """What differs, for the verdicts "structure" and "setup"."""
     findings: list[Finding] = field(default_factory=list)
+    elements: list[WrongElements] = field(default_factory=list)
+    """Where the errors lie in each failing tensor that is stored whole."""
     layers: list[Layer] = field(default_factory=list)
     """Empty unless the check failed."""
     failed_steps: list[StepFinding] = field(default_factory=list)
@@ -53,6 +90,11 @@ class Outcome:
     has_reference: bool = False
     only_in_parallel: bool = False
     """One process still matches, so recording again would change nothing."""
+    eager_passes: bool = False
+    """The run was compiled or exported, and the eager run of the same lane still matches."""
+    same_as: str | None = None
+    """The case whose golden this one is held to, if that is another."""
+    rename: RenameTrial | None = None
 
     @property
     def ok(self) -> bool:
@@ -61,3 +103,6 @@ class Outcome:
     @property
     def label(self) -> str:
         return f"{self.lane} {self.via}".rstrip()
+
+
+AnyOutcome = TypeVar("AnyOutcome", bound=Outcome)

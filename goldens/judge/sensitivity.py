@@ -13,7 +13,7 @@ class Audit:
     case: str
     caught: dict[str, dict[str, Caught]]
     """By lane, then by module."""
-    blind: dict[str, str]
+    unreached: dict[str, str]
     """The modules in which no lane caught any fault, each with the reason."""
     unknown: dict[str, str]
     """The modules in which no fault can be planted, each with the reason."""

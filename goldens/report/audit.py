@@ -23,10 +23,10 @@ def describe_audit(audit: Audit) -> str:
     ]
     lines = [
         *("".join(f"{cell:21}" for cell in row[:-1]) + row[-1] for row in rows),
-        *(f"BLIND {module_label(name)}: {why}" for name, why in audit.blind.items()),
+        *(f"UNREACHED {module_label(name)}: {why}" for name, why in audit.unreached.items()),
         *(f"not audited {module_label(name)}: {why}" for name, why in audit.unknown.items()),
     ]
-    headline = f"{audit.case}: {counted(len(names), 'module')}, {len(audit.blind) or 'none'} blind"
+    headline = f"{audit.case}: {counted(len(names), 'module')}, {len(audit.unreached) or 'none'} unreached"
     return "\n".join(printable(line).rstrip(" ") for line in (headline, *(f"  {line}" for line in lines)))
 
 

@@ -8,11 +8,16 @@ from typing import Any
 from goldens.judge.blame import Layer
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked, Status
 from goldens.judge.compare import Finding
+from goldens.judge.elements import WrongElements
 from goldens.judge.outcome import Outcome
 from goldens.judge.steps import StepFinding
 from goldens.report.steps import MEASURES, describe_step
 
 FORMAT = 1
+_COPIED = (
+    *("verdict", "culprit", "call", "location", "operation", "step", "stage"),
+    *("changes", "notes", "blind", "judged", "stepped", "recorded_with", "checked_with"),
+)
 
 
 def counts(checks: Sequence[Checked]) -> dict[Status, int]:
@@ -35,12 +40,24 @@ def as_json(checks: Sequence[Checked]) -> str:
 
 
 def _result(outcome: Outcome) -> dict[str, Any]:
-    copied = ("verdict", "culprit", "changes", "notes", "blind", "judged", "stepped", "recorded_with", "checked_with")
-    return {name: getattr(outcome, name) for name in copied} | {
-        "tensors": [{"name": finding.key, **_measured(finding)} for finding in outcome.findings],
+    elements = {wrong.key: _elements(wrong) for wrong in outcome.elements}
+    return {name: getattr(outcome, name) for name in _COPIED} | {
+        "location_is_certain": outcome.source and not outcome.source.doubt,
+        "renamed": outcome.rename and outcome.rename.renames,
+        "tensors": [{"name": f.key, **_measured(f), "worst": elements.get(f.key)} for f in outcome.findings],
         "failed_steps": [_step(finding) for finding in outcome.failed_steps],
         "layers": [_layer(layer) for layer in outcome.layers],
     }
+
+
+def _elements(wrong: WrongElements) -> dict[str, Any]:
+    """Values that JSON has no number for, such as NaN, are given as text."""
+    expected, found = (
+        str(value) if isinstance(value, complex) or not math.isfinite(value) else value
+        for value in (wrong.expected, wrong.found)
+    )
+    confined = [wrong.confined.get(dim) for dim in range(len(wrong.index))]
+    return {"index": wrong.index, "expected": expected, "found": found, "confined": confined}
 
 
 def _step(finding: StepFinding) -> dict[str, Any]:

@@ -1,18 +1,21 @@
 """Results in words."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from goldens.base.wording import counted, module_label, printable, record_command
 from goldens.judge.compare import Finding
 from goldens.judge.difference import Difference, Widened
-from goldens.judge.outcome import Outcome, Verdict
+from goldens.judge.outcome import Outcome, RenameTrial, Verdict
+from goldens.report.places import culprit_words, describe_elements, source_lines
 from goldens.report.steps import steps_table
 from goldens.spec import keys
 from goldens.spec.keys import Kind
 
 _ROWS = 8
 _MOST_LINES = 25
+_DRIFT = 1.1
 _HEADLINES = {
     Verdict.MATH: "the math changed",
     Verdict.PRECISION: "precision was lost",
@@ -29,10 +32,12 @@ def describe(outcome: Outcome) -> str:
     if outcome.ok:
         return printable(head + "; ".join(["ok", *blind, *outcome.notes]))
     failed = [finding for finding in outcome.findings if not finding.ok]
-    place = "" if outcome.culprit is None else f" in {module_label(outcome.culprit)}"
-    lines = _shortened(outcome.changes, 2 * _ROWS)
+    lines = source_lines(outcome) + _shortened(outcome.changes, _ROWS if outcome.rename else 2 * _ROWS)
     if failed:
-        lines += [_tally(outcome), *findings_table(failed, _ROWS)]
+        rows = _ROWS // 2 if outcome.failed_steps else _ROWS
+        lines += [_tally(outcome), *findings_table(failed, rows), *_worst_element(outcome, failed)]
+    if outcome.rename:
+        lines += _rename_lines(outcome.rename)
     if outcome.failed_steps:
         lines += steps_table(outcome.failed_steps, _ROWS // 2)
     if outcome.verdict == Verdict.PRECISION:
@@ -41,17 +46,40 @@ def describe(outcome: Outcome) -> str:
             f"the error is up to {worst:,.1f} times the tolerance" if worst < math.inf else "values are lost outright"
         )
         lines.append(f"fp64 still matches, so the fault is in this lane alone: {size}")
+    if outcome.eager_passes:
+        lines.append(f"eager passes in this lane, so the fault is in the {outcome.via} run alone")
     lines += outcome.notes
     if outcome.recorded_with != outcome.checked_with:
         lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")
     lines = [*_shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
-    headline = f"{head}{_HEADLINES[outcome.verdict]}{place}{_scope(failed)}"
+    headline = f"{head}{_HEADLINES[outcome.verdict]}{culprit_words(outcome)}{_scope(failed)}"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
 
 
+def _by_importance(findings: Sequence[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: (finding.key.kind != Kind.OUTPUT, -finding.excess))
+
+
+def _worst_element(outcome: Outcome, failed: Sequence[Finding]) -> list[str]:
+    elements = {wrong.key: wrong for wrong in outcome.elements}
+    return [describe_elements(elements[f.key]) for f in _by_importance(failed) if f.key in elements][:1]
+
+
+def _keyword(renames: Mapping[str, str]) -> str:
+    return f"renamed={json.dumps(renames, ensure_ascii=False)}"
+
+
+def _rename_lines(trial: RenameTrial) -> list[str]:
+    outcome, start = trial.outcome, f"This looks like a rename. With {_keyword(trial.renames)},"
+    if outcome.ok:
+        return [f"{start} the numbers match"]
+    failure = f"{_HEADLINES[outcome.verdict]}{culprit_words(outcome)}"
+    return [f"{start} it still fails: {failure}", *(f"  {line}" for line in source_lines(outcome))]
+
+
 def findings_table(findings: Sequence[Finding], limit: int | None) -> list[str]:
-    """Outputs first, then the worst."""
-    ordered = sorted(findings, key=lambda finding: (finding.key.kind != Kind.OUTPUT, -finding.excess))
+    """A table of errors and tolerances: the outputs first, and then the worst."""
+    ordered = _by_importance(findings)
     width = max(len("tensor"), *(len(printable(finding.key)) for finding in ordered[:limit]))
     rows = [
         f"{printable(f.key):{width}} {_number(f.error, f):>8} {_number(f.allowed, f):>8} {f.remark}".rstrip()
@@ -61,15 +89,31 @@ def findings_table(findings: Sequence[Finding], limit: int | None) -> list[str]:
 
 
 def describe_difference(change: Difference, limit: int | None = None) -> list[str]:
-    lines = [f"DROPPED the {lane} lane" for lane in change.dropped] + _shortened(change.facts, limit)
+    """What changed between two goldens, with at most `limit` rows of each kind."""
+    lines = [f"DROPPED the {lane} lane" for lane in change.dropped]
+    if change.renames:
+        pairs = ", ".join(f"{old!r} to {new!r}" for renames in change.renames for old, new in renames.items())
+        lines.append(f"renamed{'' if change.values else ', values unchanged'}: {pairs}")
+    lines += _shortened(change.facts, limit)
+    if change.undeclared:
+        lines.append(
+            "This looks like a rename, which gave the weights other values. To see whether anything else changed, "
+            f"restore the old golden and declare {_keyword(change.undeclared)}"
+        )
     if change.values:
+        first = "" if change.culprit is None else f", first in {module_label(change.culprit)}"
         lines += [
-            f"values changed in {counted(len(change.values), 'tensor')}:",
+            f"values changed in {counted(len(change.values), 'tensor')}{first}:",
             *(f"  {row}" for row in findings_table(change.values, limit)),
         ]
-    if change.widened:
-        rows = _shortened([_widening(row) for row in change.widened], limit)
-        lines += [f"{counted(len(change.widened), 'tolerance')} widened:", *(f"  {row}" for row in rows)]
+    # New values round differently, which moves every tolerance a little.
+    drifted = [row for row in change.widened if change.values and row.factor < _DRIFT]
+    if widened := change.widened[: len(change.widened) - len(drifted)]:
+        rows = _shortened([_widening(row) for row in widened], limit)
+        lines += [f"{counted(len(widened), 'tolerance')} widened:", *(f"  {row}" for row in rows)]
+    if drifted:
+        most = math.ceil(100 * (drifted[0].factor - 1))
+        lines.append(f"{counted(len(drifted), 'tolerance')} grew with the new values, by at most {most}%")
     return list(map(printable, lines))
 
 
@@ -103,9 +147,26 @@ def _tally(outcome: Outcome) -> str:
     return "; ".join([*parts, "inputs and weights are unchanged"])
 
 
+def _next_step_without_golden(outcome: Outcome) -> str:
+    held = f"It is held to the golden of {outcome.same_as}"
+    if outcome.verdict == Verdict.STRUCTURE:
+        return f"{held}. Where names or forms differ, define weight_map() or outputs()."
+    if outcome.verdict == Verdict.PRECISION and not any(finding.far_beyond_rounding for finding in outcome.findings):
+        return f"{held}. If this error is acceptable, name the tensor in this case's widen=."
+    return f"{held}. If that case fails too, start there."
+
+
 def _next_step(outcome: Outcome) -> str:
     device = outcome.lane.device_type
-    if outcome.verdict == Verdict.PRECISION and outcome.via:
+    if outcome.rename:
+        return f"Add that keyword to the case. Once it passes, {record_command(outcome.case)} stores the new names."
+    if outcome.eager_passes and outcome.verdict != Verdict.PRECISION:
+        cause = "That is a bug, not rounding. " * (outcome.verdict == Verdict.MATH)
+        return f"{cause}Recording again would not help, since goldens are recorded eagerly."
+    if outcome.same_as:
+        return _next_step_without_golden(outcome)
+    far = any(finding.far_beyond_rounding for finding in outcome.findings)
+    if outcome.verdict == Verdict.PRECISION and outcome.via and not far:
         return (
             f"If this error is acceptable, name the tensor in the case's widen=, then: {record_command(outcome.case)}"
         )

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from goldens.base.errors import CaseError
+from goldens.spec import renames
 from goldens.spec.lanes import DTYPES, Lane, Precision, device_name, precision_of
 from goldens.spec.options import LATEST_SEEDING, RecordedOptions
 
@@ -29,7 +30,7 @@ class Case:
         train: Run in training mode, and record the buffers too.
         weights: "seeded" fills each parameter from its name. "keep" keeps what `model` made.
         reference: Builds a plain model that gives the truth and the tolerances.
-        weight_map: Makes the model's weights, by name, from the reference's.
+        weight_map: Makes the model's weights, by name, from those of the reference or of `same_as`.
         outputs: Given the output and the inputs, returns what to record in place of the output.
         loss: Given the output and the inputs, returns the scalar that the backward pass starts from.
         cast: Given a tensor's key and the lane's dtype, returns the dtype that the tensor should have.
@@ -44,7 +45,9 @@ class Case:
         budget: How many bytes of tensors to store whole. The rest are sketched. None stores all of them whole.
         seed: Picks other weights, inputs and dropout masks.
         stepwise: Judge half-precision lanes step by step, as well as end to end.
-        renamed: Old names of modules or parameters, each with its new name.
+        renamed: Old names of modules or parameters, each with its new name. The model keeps its seeded weights, and
+            so its golden. `*` stands for one part of a name, as in {"blocks.*.fc1": "blocks.*.up"}.
+        same_as: Another case, whose golden this one is held to. It is never recorded itself.
 
     Raises:
         GoldenError: An argument is not valid.
@@ -78,6 +81,7 @@ class Case:
     seed: int = 0
     stepwise: bool = True
     renamed: Mapping[str, str] = field(default_factory=dict)
+    same_as: "Case | None" = None
 
     # These two are not arguments. A golden decides them, through `RecordedCase`.
     seeding = LATEST_SEEDING
@@ -90,6 +94,7 @@ class Case:
         self._check_run_options()
         self._check_lanes()
         self._check_timing()
+        self._check_same_as()
 
     @property
     def precisions(self) -> tuple[Precision, ...]:
@@ -131,6 +136,15 @@ class Case:
             seed_names=dict(self.seed_names),
         )
 
+    @property
+    def recorded_as(self) -> "Case":
+        """The case whose golden this one is held to: itself, unless it has `same_as`."""
+        return self.same_as or self
+
+    def seed_name(self, name: str) -> str:
+        """The name that a weight or a buffer is seeded by. It is the one that it had before any rename."""
+        return renames.new_name(self.seed_names, name)
+
     def lists(self, precision: Precision) -> bool:
         """Whether `dtypes` names this precision, so that the model must run in it."""
         return self.dtypes is not None and precision in self.precisions
@@ -147,8 +161,10 @@ class Case:
                     f"{self.name}: {hook} must be a function, not a {type(value).__name__}. "
                     f"Each run calls it afresh: write a method in a GoldenCase, or {hook}=lambda: ... in a Case."
                 )
-        if self.weight_map and not self.reference:
-            raise CaseError(f"{self.name}: weight_map maps the reference's weights, so the case needs a reference.")
+        if self.weight_map and not self.reference and self.same_as is None:
+            raise CaseError(
+                f"{self.name}: weight_map maps another model's weights, so the case needs a reference or same_as=."
+            )
 
     def _check_run_options(self) -> None:
         for flag in ("train", "autocast", "stepwise"):
@@ -169,6 +185,22 @@ class Case:
             self._reject("widen", "a dict from tensor to a factor of at least 1, such as {'grad head.weight': 2}")
         if self.compile is not None and not isinstance(self.compile, str):
             self._reject("compile", "a mode of torch.compile, such as 'default' or 'max-autotune'")
+        if not renames.is_valid(self.renamed):
+            self._reject("renamed", "a dict from old name to new, such as {'fc1': 'up'}, with as many * on each side")
+
+    def _check_same_as(self) -> None:
+        if self.same_as is None:
+            return
+        if not isinstance(self.same_as, Case):
+            self._reject("same_as", "another Case")
+        if self.same_as.same_as:
+            raise CaseError(
+                f"{self.name}: {self.same_as.name} has no golden of its own. Use same_as={self.same_as.same_as.name}."
+            )
+        if self.timing:
+            raise CaseError(f"{self.name}: a case with same_as= has no file to store timings in. Remove timing=.")
+        if self.renamed:
+            raise CaseError(f"{self.name}: with same_as=, give the new names in weight_map() and not in renamed=.")
 
     def _check_lanes(self) -> None:
         if self.dtypes is not None and not (

@@ -1,5 +1,6 @@
 """The moments of a run at which a culprit can be found."""
 
+import re
 from dataclasses import dataclass
 
 from goldens.base.enums import TextEnum
@@ -45,6 +46,15 @@ class Event:
     def produced(self) -> bool:
         """Whether the module made this tensor, as opposed to being handed it."""
         return self.phase in (Phase.RETURNED, Phase.GRAD_RETURNED)
+
+
+_TRACE = re.compile(rf"(.*?)#([0-9]{{1,9}}) ({'|'.join(Phase)})(?: (.*))?", re.DOTALL)
+
+
+def parse_trace(key: Key) -> Event | None:
+    """The event that a trace's key names. The key does not say who the caller was, so that is left empty."""
+    match = _TRACE.fullmatch(key.name)
+    return match and Event(Call(match[1], int(match[2]), ""), Phase(match[3]), match[4] or "")
 
 
 Step = Event | Key

@@ -1,12 +1,11 @@
 """Lanes: the devices and precisions that a model is checked in."""
 
-import os
 from dataclasses import dataclass
 
 import torch
 
 from goldens.base.enums import TextEnum
-from goldens.base.errors import CaseError, GoldenError, Unavailable
+from goldens.base.errors import CaseError, Unavailable
 
 
 class Precision(TextEnum):
@@ -138,13 +137,3 @@ def has_device(name: str) -> bool:
 def require_device(name: str) -> None:
     if not has_device(name):
         raise Unavailable(f"no {name} device is available to torch {torch.__version__}")
-
-
-def required() -> frozenset[str]:
-    """The devices and back ends whose absence GOLDENS_REQUIRE turns from a skip into a failure."""
-    names = frozenset(os.environ.get("GOLDENS_REQUIRE", "").lower().replace(",", " ").split())
-    if vague := names & {"1", "true", "yes", "on", "gpu", "all"}:
-        raise GoldenError(
-            f"GOLDENS_REQUIRE={min(vague)} names no device or back end. Use, for example, cuda or cuda,onnx."
-        )
-    return names

@@ -1,7 +1,6 @@
 """The options of a case that its golden stores."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 LATEST_SEEDING = 2
 """The version of the rules by which new recordings seed weights and buffers."""
@@ -27,10 +26,7 @@ class RecordedOptions:
     seeding: int = 1
     """The version of the rules by which weights and buffers were seeded."""
     seed_names: dict[str, str] = field(default_factory=dict)
-    """For each weight that has been renamed, the name that it is still seeded by."""
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
+    """For each module or weight that has been renamed, the name that it is still seeded by."""
 
 
 BINDING = ("train", "weights", "gradients", "seed", "widen")

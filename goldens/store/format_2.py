@@ -10,17 +10,23 @@ from goldens.base.errors import DamagedGolden
 from goldens.judge.golden import Golden
 from goldens.judge.steps import RecordedSteps
 from goldens.numerics.step_error import StepError
+from goldens.spec.blueprint import Blueprint
+from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column
+from goldens.spec.renames import is_valid
 from goldens.spec.options import LATEST_SEEDING, RecordedOptions
 from goldens.store import format_1
 from goldens.store.index import fits, parsed, read_array, require
 
 _OPTIONS = format_1.INDEX["options"] | {"stepwise": bool, "seeding": int, "seed_names": {str: str}}
 _ERRORS = {str: [(float, type(None))]}
+_BLUEPRINT = {"buffers": {str: [int]}, "padding": {str: int}}
 _ADDED: dict[str, tuple[Any, Any]] = {
     "model_ran": (bool, True),
     "steps": ({str: {"errors": _ERRORS, "own": _ERRORS, "noisy": {str: float}, "unavailable": str}}, {}),
     "fingerprints": ({"offset": int, "count": int}, {"offset": 0, "count": 0}),
+    "renames": ([{str: str}], []),
+    "blueprint": (_BLUEPRINT, None),
 }
 """Each added field's form, and what its absence means."""
 
@@ -32,8 +38,10 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
     options = asdict(RecordedOptions()) | index["options"]
     added = {name: index.get(name, default) for name, (_, default) in _ADDED.items()}
     forms = {name: form for name, (form, _) in _ADDED.items()}
+    forms["blueprint"] = type(None) if added["blueprint"] is None else _BLUEPRINT
     require(fits(options, _OPTIONS) and fits(added, forms), "its index is malformed")
     _refuse_unknown("version of seeding", {options["seeding"]} - set(range(1, LATEST_SEEDING + 1)))
+    require(all(map(is_valid, [options["seed_names"], *added["renames"]])), "a rename is malformed")
     shared = {name: value for name, value in index.items() if name not in _ADDED}
     golden = format_1.decode(data, shared | {"options": {name: options[name] for name in format_1.INDEX["options"]}})
     return replace(
@@ -43,7 +51,17 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
         model_ran=added["model_ran"],
         steps={parsed(Column.parse, column): _steps(stored) for column, stored in added["steps"].items()},
         fingerprints=_fingerprints(data, **added["fingerprints"]),
+        renames=added["renames"],
+        blueprint=added["blueprint"] and _blueprint(golden, **added["blueprint"]),
     )
+
+
+def _blueprint(golden: Golden, buffers: dict[str, list[int]], padding: dict[str, int]) -> Blueprint:
+    require(all(size >= 0 for shape in buffers.values() for size in shape), "a buffer's shape is malformed")
+    for name, row in padding.items():
+        table = golden.tensors.get(Key(Kind.WEIGHT, name))
+        require(table is not None and 0 <= row < (table.shape or (0,))[0], "a padding row is malformed")
+    return Blueprint(buffers, padding)
 
 
 def _refuse_unknown(what: str, names: set[Any]) -> None:

@@ -90,6 +90,8 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
         "model_ran": golden.model_ran,
         "steps": {column: _steps(steps) for column, steps in golden.steps.items()},
         "fingerprints": {"offset": offsets["fingerprints"], "count": len(golden.fingerprints)},
+        "renames": golden.renames,
+        "blueprint": golden.blueprint and vars(golden.blueprint),
         "tolerances": {"offset": offsets["tolerances"], "columns": list(golden.bounds)},
         "tensors": rows,
     }

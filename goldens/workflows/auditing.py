@@ -35,7 +35,7 @@ def audit(case: Case, golden: Golden, lanes: Sequence[Lane]) -> Audit:
     caught = {str(auditor.lane): {name: auditor.caught(name) for name in auditor.modules} for auditor in auditors}
     modules = {name: traits for auditor in auditors for name, traits in auditor.modules.items()}
     seen = {name for rows in caught.values() for name, row in rows.items() if any(row.values())}
-    blind: dict[str, str] = {}
+    unreached: dict[str, str] = {}
     unknown: dict[str, str] = {}
     for name, traits in reversed(modules.items()):  # Children first, since a fault in one is a fault in its parent.
         if name in seen or any(_is_inside(other, name) for other in seen):
@@ -43,21 +43,21 @@ def audit(case: Case, golden: Golden, lanes: Sequence[Lane]) -> Audit:
         if any(auditor.sees_garbage(name) for auditor in auditors):
             seen.add(name)
         elif any(name in auditor.called for auditor in auditors):
-            blind[name] = "it is called, but nothing that is checked depends on what it returns"
+            unreached[name] = "it is called, but nothing that is checked depends on what it returns"
         elif not traits.weighted and any(name in auditor.unhookable for auditor in auditors):
             unknown[name] = "it bears no hook and has no weights"
         elif not traits.weighted and any(name in auditor.tensorless for auditor in auditors):
             unknown[name] = "it returns no tensor and has no weights"
         elif traits.inert:
             unknown[name] = "it is never called, and holds no arithmetic to test"
-        elif not any(_is_inside(other, name) for other in unknown) or any(_is_inside(o, name) for o in blind):
-            blind[name] = "it is never called, or only on empty tensors"
-    blind, unknown = (dict(reversed(found.items())) for found in (blind, unknown))
-    for name in (name for name in modules if name not in blind):
+        elif not any(_is_inside(other, name) for other in unknown) or any(_is_inside(o, name) for o in unreached):
+            unreached[name] = "it is never called, or only on empty tensors"
+    unreached, unknown = (dict(reversed(found.items())) for found in (unreached, unknown))
+    for name in (name for name in modules if name not in unreached):
         for index in range(modules[name].experts):
             if not any(auditor.sees_expert(name, index) for auditor in auditors):
-                blind[f"{name}[{index}]"] = "nothing that is checked depends on this expert's weights"
-    return Audit(case.name, caught, blind, unknown)
+                unreached[f"{name}[{index}]"] = "nothing that is checked depends on this expert's weights"
+    return Audit(case.name, caught, unreached, unknown)
 
 
 def _is_inside(name: str, outer: str) -> bool:

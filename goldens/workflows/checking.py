@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from goldens.base.errors import CaseError, MissingGolden
+from goldens.base.errors import CaseError, ImpossibleLane, MissingGolden
 from goldens.base.wording import record_command
 from goldens.capture.compiled import Compiled
 from goldens.capture.deployed import Backend, Deployed
@@ -28,6 +28,7 @@ from goldens.workflows.explaining import Failure, explained
 from goldens.workflows.hints import hints
 from goldens.workflows.observing import Observation, observe
 from goldens.workflows.refusals import unopened_outputs
+from goldens.workflows.rename_trial import tried_rename
 from goldens.workflows.runnable import require_recorded, skip_if_too_wide
 from goldens.workflows.stepwise import SteppedRun, stepped_run
 
@@ -40,6 +41,10 @@ class Result(Outcome):
         ok: Whether the check passed.
         verdict: "ok", "math", "precision", "changed", "structure" or "setup".
         culprit: The name of the module at fault, "" for the top module, or None.
+        location: The source line at fault, as "path/to/file.py:12", or None.
+        operation: The operation at fault, such as "mul" or "backward of mul", or None.
+        step: For a training case, the first step that differs, from 0. Otherwise None.
+        stage: For a training case, the part of that step that first differs. Otherwise None.
     """
 
     def __bool__(self) -> bool:
@@ -65,7 +70,7 @@ def check(
 
     Args:
         case: What to run.
-        path: The golden that `record` wrote for this case.
+        path: The golden that `record` wrote for this case, or for the one that its `same_as` names.
         device: The lane's device, such as "cpu" or "cuda".
         dtype: The lane's dtype: torch.float64, float32, float16 or bfloat16.
         autocast: Keep the weights in fp32, and run under `torch.autocast` in `dtype`.
@@ -95,10 +100,20 @@ def load_golden(case: Case, path: Path) -> Golden:
     try:
         return load(path)
     except MissingGolden:
-        raise MissingGolden(f"{case.name} has no golden at {path}. Record it: {record_command(case.name)}") from None
+        name = case.recorded_as.name
+        raise MissingGolden(f"{name} has no golden at {path}. Record it: {record_command(name)}") from None
 
 
 def check_lane(case: Case, golden: Golden, lane: Lane, executor: Executor = EAGER) -> Result:
+    """Check one lane. If weights have other names than the golden's, also try the likeliest rename."""
+    result = _check_as_declared(case, golden, lane, executor)
+    if result.verdict != Verdict.STRUCTURE or case.same_as:
+        return result
+    rename = tried_rename(case, golden, lane, partial(_check_as_declared, golden=golden, lane=lane, executor=executor))
+    return replace(result, rename=rename, culprit=None) if rename else result
+
+
+def _check_as_declared(case: Case, golden: Golden, lane: Lane, executor: Executor) -> Result:
     case, golden = bound(case, golden)
     if (mismatch := precheck(case, golden, lane, executor.name)) is not None:
         return mismatch
@@ -121,7 +136,11 @@ def check_lane(case: Case, golden: Golden, lane: Lane, executor: Executor = EAGE
 def precheck(case: Case, golden: Golden, lane: Lane, via: str = "") -> Result | None:
     """Raise if the golden cannot judge this lane. Give a "setup" result if the case's options are not the golden's."""
     case, golden = bound(case, golden)
-    require_recorded(case, golden, lane)
+    if case.same_as and (reason := golden.why_impossible(lane)):
+        raise ImpossibleLane(
+            f"{case.name} is held to {case.same_as.name}, which has no {lane.precision} lane: {reason}"
+        )
+    require_recorded(case.recorded_as, golden, lane)
     was, now = vars(golden.options), vars(case.stored_options)
     changes = [f"option {name} was {was[name]!r}, now {now[name]!r}" for name in BINDING if was[name] != now[name]]
     return replace(_passed(case, golden, lane, via), verdict=Verdict.SETUP, changes=changes) if changes else None
@@ -169,4 +188,5 @@ def _passed(case: Case, golden: Golden, lane: Lane, via: str) -> Result:
         recorded_with=golden.torch_version,
         checked_with=str(torch.__version__),
         has_reference=case.reference is not None,
+        same_as=case.same_as.name if case.same_as else None,
     )

@@ -1,24 +1,27 @@
-"""Explains a failed check: whether the math changed or precision was lost, and in which module."""
+"""Explains a failed check: whether the math changed or precision was lost, and where."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
+from goldens.capture.compiled import Compiled
 from goldens.capture.executors import Executor
 from goldens.capture.trace import Tracer
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import Layer, blame, blame_by_reference, first_to_differ, judged_layers
 from goldens.judge.compare import Comparison, Finding, compare_on_device
+from goldens.judge.elements import WrongElements, wrong_elements
 from goldens.judge.golden import Golden
-from goldens.judge.outcome import Outcome, Verdict
+from goldens.judge.outcome import AnyOutcome, Verdict
+from goldens.spec import keys
 from goldens.spec.case import Case
-from goldens.spec.keys import Kind
+from goldens.spec.events import Event
+from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane
+from goldens.workflows.locating import changed_math, located, lost_precision
+from goldens.workflows.narrowing import compiled_fault
 from goldens.workflows.observing import Observation, observe
-
-AnyOutcome = TypeVar("AnyOutcome", bound=Outcome)
 
 
 @dataclass(frozen=True)
@@ -38,37 +41,30 @@ class Failure:
 
 
 def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
-    """Give a failure its verdict and culprit. This costs further runs: one in fp64, and one with hooks."""
-    case, lane, comparison = failure.case, failure.lane, failure.comparison
+    """Give a failure its verdict, its culprit and its line. This costs a few further runs."""
+    lane, comparison = failure.lane, failure.comparison
     if comparison.setup:
         return replace(result, verdict=Verdict.SETUP, changes=comparison.setup)
     if comparison.structure:
-        culprit = _structural_culprit(failure) if failure.executor.eager else None
-        return replace(result, verdict=Verdict.STRUCTURE, changes=comparison.structure, culprit=culprit)
-    wide = Lane(lane.device, FP64)
-    exact = _in_fp64(failure, wide)
-    if isinstance(exact, str):
-        result.notes.append(f"there is no fp64 run to say why: {exact}")
-        verdict, evidence, traced_lane = Verdict.CHANGED, comparison, lane
-    elif exact.ok:
-        verdict, evidence, traced_lane = Verdict.PRECISION, comparison, lane
-    else:
-        verdict, evidence, traced_lane = Verdict.MATH, exact, wide
-    if verdict != Verdict.MATH and failure.step_culprit is not None:
-        return replace(result, verdict=verdict, culprit=failure.step_culprit)
-    # Hooks see eager code only, which says nothing of a fault that shows in no eager run.
-    layers = _layers(failure, traced_lane, evidence) if verdict == Verdict.MATH or failure.executor.eager else []
-    findings = evidence.findings or comparison.findings
-    if verdict == Verdict.MATH and lane != wide and evidence.findings:
-        result.notes.append("the errors are those of the fp64 run")
-    users = failure.found.facts.users
-    culprit = blame_by_reference(layers, findings, users) if case.reference else blame(layers, findings)
-    return replace(result, verdict=verdict, findings=findings, layers=layers, culprit=culprit)
+        result = replace(result, verdict=Verdict.STRUCTURE, changes=comparison.structure)
+        return _changed_structure(result, failure) if failure.executor.eager else result
+    wide = _in_fp64(failure)
+    if not isinstance(wide, str) and not wide.comparison.ok:
+        if lane.precision != FP64 and wide.comparison.findings:
+            result.notes.append("the errors are those of the fp64 run")
+        return _changed_math(replace(result, verdict=Verdict.MATH), failure, wide)
+    verdict = Verdict.CHANGED if isinstance(wide, str) else Verdict.PRECISION
+    result = replace(result, verdict=verdict, elements=_elements(failure))
+    if not failure.executor.runs_fp64 and _passes_eagerly(failure):
+        return _only_when_converted(result, failure)
+    if isinstance(wide, str):
+        result.notes.append(f"there is no fp64 run to say why: {wide}")
+    return _in_this_lane(result, failure)
 
 
-def _in_fp64(failure: Failure, wide: Lane) -> Comparison | str:
-    """How the fp64 run compares with the golden, or why there is no such run."""
-    case, golden = failure.case, failure.golden
+def _in_fp64(failure: Failure) -> Failure | str:
+    """The fp64 run and its comparison with the golden, or why there is no such run."""
+    case, golden, wide = failure.case, failure.golden, Lane(failure.lane.device, FP64)
     if (reason := golden.why_impossible(wide)) or golden.truth != FP64:
         return reason or "the golden was recorded in fp32"
     found: Observation | CannotRun
@@ -80,27 +76,107 @@ def _in_fp64(failure: Failure, wide: Lane) -> Comparison | str:
         return found.reason
     if found.facts.narrow:
         return f"it runs {found.facts.narrow}"
-    return compare_on_device(golden, wide, found.tensors, found.ties, failure.executor.kinds)[0]
+    comparison, _ = compare_on_device(golden, wide, found.tensors, found.ties, failure.executor.kinds)
+    return replace(failure, lane=wide, found=found, comparison=comparison)
 
 
-def _structural_culprit(failure: Failure) -> str | None:
-    """The first module to give another shape or other values, or else the owner of gradients that came or went."""
-    golden, found, lane = failure.golden, failure.found, failure.lane
-    if first := first_to_differ(_layers(failure, lane, failure.comparison, shapes=True)):
-        return first[0]
-    if found.ties != golden.ties:  # No one module owns a tie.
-        return None
-    gradients = {} if failure.case.reference else golden.of_kind(Kind.GRAD)
-    moved = [key for key, truth in gradients.items() if found.tensors.get(key, truth).shape != truth.shape]
-    return blame(_layers(failure, lane, failure.comparison), [Finding(key, math.inf, 0.0) for key in moved])
+def _changed_math(result: AnyOutcome, failure: Failure, wide: Failure) -> AnyOutcome:
+    evidence = wide if wide.comparison.findings else failure
+    result = replace(result, findings=evidence.comparison.findings, elements=_elements(evidence))
+    result = _blamed(result, wide)
+    # Inputs or kept weights that differ by rounding would make every value unknown.
+    if wide.comparison.precision != FP64:
+        return result
+    failed = [finding.key for finding in result.findings if not finding.ok]
+    return located(result, changed_math(wide.case, wide.golden, wide.lane.device, failed))
 
 
-def _layers(failure: Failure, lane: Lane, evidence: Comparison, shapes: bool = False) -> list[Layer]:
-    case, golden, tracer = failure.case, failure.golden, Tracer()
+def _in_this_lane(result: AnyOutcome, failure: Failure) -> AnyOutcome:
+    """Place a fault that the fp64 run does not show."""
+    if failure.step_culprit is not None:
+        result = replace(result, culprit=failure.step_culprit)
+    elif failure.executor.eager:
+        result = _blamed(result, failure)
+    if result.verdict != Verdict.PRECISION or not failure.executor.eager:
+        return result
+    kinds = {finding.key.kind for finding in result.findings if not finding.ok}
+    backward_only = kinds <= set(keys.GRADIENTS)
+    if result.failed_steps:
+        step = result.failed_steps[0].step
+        backward_only = step.backward if isinstance(step, Event) else step.kind in keys.GRADIENTS
+    return located(result, lost_precision(failure.case, failure.golden, failure.lane, result.culprit, backward_only))
+
+
+def _passes_eagerly(failure: Failure) -> bool:
+    case, golden, lane = failure.case, failure.golden, failure.lane
+    found = attempt(case, partial(observe, case, lane, golden.tensors, draws=golden.draws))
+    if isinstance(found, CannotRun):
+        return False
+    return compare_on_device(golden, lane, found.tensors, found.ties, failure.executor.kinds)[0].ok
+
+
+def _only_when_converted(result: AnyOutcome, failure: Failure) -> AnyOutcome:
+    """Explain the failure of a compiled or exported run whose eager run passes."""
+    is_bug = any(finding.far_beyond_rounding for finding in result.findings)
+    result = replace(result, verdict=Verdict.MATH if is_bug else result.verdict, eager_passes=True)
+    if not isinstance(failure.executor, Compiled):
+        return result
+    # Rounding that is a little too large builds up over many modules, so no one of them is to blame.
+    notes, culprit = compiled_fault(failure.case, failure.golden, failure.lane, find_module=is_bug)
+    return replace(result, culprit=culprit, notes=[*result.notes, *notes])
+
+
+def _elements(failure: Failure) -> list[WrongElements]:
+    golden, comparison = failure.golden, failure.comparison
+    lenient = comparison.precision != failure.lane.precision
+    bounds = golden.fp32_bounds(failure.lane.device) if lenient else golden.bounds_for(failure.lane)
+    failed = (finding.key for finding in comparison.findings if not finding.ok)
+    found = (wrong_elements(k, golden.tensors[k], failure.found.tensors[k], bounds[k].distance) for k in failed)
+    return list(filter(None, found))
+
+
+def _blamed(result: AnyOutcome, failure: Failure) -> AnyOutcome:
+    """Name the culprit by the traces of a run in the failure's lane."""
+    layers, findings = _layers(failure), result.findings
+    users, first = failure.found.facts.users, first_to_differ(layers)
+    culprit = blame_by_reference(layers, findings, users) if failure.case.reference else blame(layers, findings)
+    call = first[1].call.index if first and first[1].produced else None
+    return replace(result, layers=layers, culprit=culprit, call=call)
+
+
+def _changed_structure(result: AnyOutcome, failure: Failure) -> AnyOutcome:
+    """Blame the first module to give another shape or other values, or the owner of gradients that came or went."""
+    case, golden, found = failure.case, failure.golden, failure.found
+
+    def moved(*kinds: Kind) -> list[Key]:
+        return [key for key, was in golden.of_kind(*kinds).items() if found.tensors.get(key, was).shape != was.shape]
+
+    if first := first_to_differ(_layers(failure, shapes=True)):
+        result = replace(result, culprit=first[0])
+    elif found.ties == golden.ties:  # No one module owns a tie.
+        owned = [] if case.reference else [Finding(key, math.inf, 0.0) for key in moved(Kind.GRAD)]
+        result = replace(result, culprit=blame(_layers(failure), owned))
+    # With other weights, every value would be new.
+    weights = {key for key in found.tensors if key.kind == Kind.WEIGHT}
+    if weights != golden.of_kind(Kind.WEIGHT).keys() or moved(Kind.WEIGHT) or found.ties != golden.ties:
+        return result
+    if failure.comparison.precision != failure.lane.precision or not moved(Kind.OUTPUT, *keys.GRADIENTS):
+        return result
+    suspects = [*golden.of_kind(Kind.OUTPUT), *moved(*keys.GRADIENTS)]
+    fault = changed_math(case, golden, failure.lane.device, suspects)
+    # A module that lost its gradients was blamed for want of better. The detach may be anywhere after it.
+    return located(replace(result, culprit=None) if fault and fault.is_cut else result, fault)
+
+
+def _layers(failure: Failure, shapes: bool = False) -> list[Layer]:
+    case, golden, lane, tracer = failure.case, failure.golden, failure.lane, Tracer()
+    if not golden.of_kind(Kind.TRACE):
+        return []
     traced = attempt(case, partial(observe, case, lane, golden.tensors, probes=[tracer], draws=golden.draws))
     if isinstance(traced, CannotRun):  # Hooks break this model. The verdict stands without a culprit.
         return []
     # On another device than the golden's, an earlier module may be only as accurate as fp32, and is not to blame.
     elsewhere = lane.precision == FP64 and lane.device_type != golden.device
-    bounds = golden.fp32_bounds(lane.device) if elsewhere or evidence.precision == FP32 else golden.bounds_for(lane)
+    lenient = elsewhere or failure.comparison.precision == FP32
+    bounds = golden.fp32_bounds(lane.device) if lenient else golden.bounds_for(lane)
     return judged_layers(golden, bounds, tracer.events, shapes)

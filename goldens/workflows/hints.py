@@ -11,7 +11,8 @@ from goldens.workflows.observing import observe
 
 
 def hints(failure: Failure, verdict: Verdict) -> list[str]:
-    if verdict == Verdict.STRUCTURE and failure.case.reference:
+    """The remarks that apply to a failure. Finding one may cost a further run."""
+    if verdict == Verdict.STRUCTURE and failure.case.reference and not failure.case.same_as:
         return _gradients_of_reference_only(failure)
     on_accelerator = failure.lane.device_type != "cpu"
     if (

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 
 from goldens.base.errors import Refused
+from goldens.capture.stand_in import blueprint_of
+from goldens.capture.subject import with_subject
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
@@ -14,6 +16,7 @@ from goldens.numerics.summary import UNBOUNDED
 from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, has_device
+from goldens.workflows.locating import with_fingerprints
 from goldens.workflows.observing import Observation
 from goldens.workflows.refusals import refuse_blind, refuse_lane, refuse_overflow, refuse_useless_truth
 from goldens.workflows.step_recording import with_steps
@@ -23,6 +26,7 @@ _FAR_FROM_TRUTH = 1e-3
 
 
 def measure(case: Case) -> Golden:
+    """Run a case in each of its lanes, and return its golden. Raises Refused if that would protect nothing."""
     truth = find_truth(case, case.truth_device, case.reference is not None)
     refuse_useless_truth(case, truth.run)
     golden = Golden(
@@ -39,6 +43,7 @@ def measure(case: Case) -> Golden:
         bounds={},
         output_dtypes={},
         notes=_notes(case, truth),
+        renames=[dict(case.renamed)] if case.renamed else [],
     )
     own_runs = {}
     for precision in dict.fromkeys([golden.truth, *case.precisions]):
@@ -56,7 +61,14 @@ def measure(case: Case) -> Golden:
         golden = _with_models_own(case, golden)
     if not golden.precisions:
         raise Refused(f"{case.name}: none of its lanes can run. {' '.join(golden.impossible.values())}")
-    return with_steps(case, golden, own_runs)
+    return with_steps(case, with_provenance(case, golden), own_runs)
+
+
+def with_provenance(case: Case, golden: Golden) -> Golden:
+    """The golden with what other code needs from this model: its fingerprints, and the blueprint of its weights."""
+    lane = Lane(case.truth_device, golden.truth)
+    blueprint = with_subject(case, lane, blueprint_of, reference=True) if case.weights == "seeded" else None
+    return replace(with_fingerprints(case, golden), blueprint=blueprint)
 
 
 def _notes(case: Case, truth: Truth) -> list[str]:

@@ -56,7 +56,7 @@ def record(
     """Write a case's golden, unless the one at `path` is up to date.
 
     Args:
-        case: What to record.
+        case: What to record. A case with `same_as` has no golden of its own, so nothing is written for it.
         path: Where the golden is, or will be. An old one is replaced in one step.
         dtypes: The lanes' dtypes, in place of the case's.
         force: Also record a golden that is up to date or damaged.
@@ -76,6 +76,8 @@ def record(
         >>> print(goldens.record(case, "net.h5", dtypes=[torch.float32, torch.float16]))
         Net: new
     """
+    if case.same_as:
+        return Recording(case.name, "unchanged", [f"it has no golden of its own: it is held to {case.same_as.name}'s"])
     case = case if dtypes is None else replace(case, dtypes=dtypes)
     if calibrate:
         require_device(device_name(calibrate))

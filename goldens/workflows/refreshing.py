@@ -50,7 +50,7 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
     )
     if reason is None:
         return _upgraded(case, old, details)
-    new = measure(case)
+    new = replace(measure(case), renames=old.renames)
     lost = [precision for precision in old.precisions if precision in new.impossible and precision in case.precisions]
     if lost and not accept_precision:
         why = new.impossible[Column(lost[0])]
@@ -126,7 +126,7 @@ def _what_runs_now(case: Case, golden: Golden) -> str | None:
 
 
 def _calls_differ(case: Case, golden: Golden) -> bool:
-    """Stale traces fail no test, but they would blame the wrong module."""
+    """Whether the model's traces differ from the golden's. That fails no test, but would misdirect the next failure."""
     stored, lane = golden.of_kind(Kind.TRACE), Lane(case.home_device, golden.widest)
     if not stored or lane.column.general not in golden.bounds:
         return False

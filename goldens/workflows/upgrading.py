@@ -11,6 +11,7 @@ from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, Lane
 from goldens.workflows.calibration import Calibrator, acts_on_ranks
+from goldens.workflows.measuring import with_provenance
 from goldens.workflows.observing import observe
 from goldens.workflows.step_recording import with_steps
 
@@ -21,8 +22,8 @@ REASON = (
 
 
 def upgraded(case: Case, golden: Golden) -> Golden:
-    """The case must pass its golden, since what is added is measured on the present code."""
-    return with_steps(case, replace(_with_other_kernels(case, golden), format=FORMAT))
+    """Return the golden in the present format. The case must pass it, since the additions come from the present code."""
+    return with_steps(case, replace(with_provenance(case, _with_other_kernels(case, golden)), format=FORMAT))
 
 
 def _with_other_kernels(case: Case, golden: Golden) -> Golden:

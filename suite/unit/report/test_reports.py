@@ -146,7 +146,7 @@ class Names(unittest.TestCase):
             failed.message,
             describe_golden(golden),
             "\n".join(describe_difference(difference(golden, looser))),
-            describe_audit(replace(found, blind={name: "dead"})),
+            describe_audit(replace(found, unreached={name: "dead"})),
         ]
         checks = [passed, replace(failed, label=name), *(Checked(name, s, s, name) for s in (SKIPPED, ERROR))]
         return texts, Page(checks), strict(as_json(checks))

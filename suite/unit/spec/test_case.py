@@ -125,7 +125,7 @@ class WeightsTest(CoreTest):
 
 class RunOptionsTest(CoreTest):
     def test_only_training_mode_records_buffers(self):
-        self.assertEqual(self.record(small_case(normed)).of_kind(keys.BUFFER), {})
+        self.assertEqual(self.record(small_case(normed)).of_kind(keys.Kind.BUFFER), {})
         self.assertIn("buffer 1.num_batches_tracked", self.record(small_case(normed, train=True)).tensors)
 
     def test_outputs_can_mask_what_may_differ(self):
@@ -138,7 +138,7 @@ class RunOptionsTest(CoreTest):
 
     def test_a_loss_is_an_output_and_the_only_source_of_gradients(self):
         golden = self.record(applied(lambda x: x, loss=lambda output, inputs: output.sum()))
-        self.assertEqual(set(golden.of_kind(keys.OUTPUT)), {"output", "output loss"})
+        self.assertEqual(set(golden.of_kind(keys.Kind.OUTPUT)), {"output", "output loss"})
         self.assertEqual(golden.tensors["grad linear.bias"].values.tolist(), [4] * 8)
         with self.assertRaisesRegex(GoldenError, "one element"):
             self.record(applied(lambda x: x, loss=lambda output, inputs: output))
@@ -146,7 +146,7 @@ class RunOptionsTest(CoreTest):
     def test_gradients(self):
         for gradients, kinds in (("all", {"grad", "input_grad"}), ("parameters", {"grad"}), ("none", set())):
             golden = self.record(applied(torch.sin, gradients=gradients))
-            self.assertEqual({keys.kind_of(key) for key in golden.of_kind(*keys.GRADIENTS)}, kinds)
+            self.assertEqual({key.kind for key in golden.of_kind(*keys.GRADIENTS)}, kinds)
         self.passes(applied(lambda x: scaled_gradient(x, 2).sin(), gradients="none"))
 
     def test_dtypes_and_autocast_choose_the_lanes(self):

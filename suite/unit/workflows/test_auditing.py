@@ -30,14 +30,14 @@ def branches(gate):
     )
 
 
-class BlindModules(unittest.TestCase):
-    def test_a_dead_branch_is_blind_and_its_healthy_twin_is_not(self):
+class UnreachedModules(unittest.TestCase):
+    def test_a_dead_branch_is_unreached_and_its_healthy_twin_is_not(self):
         dead = audited(lambda: branches(0))
-        self.assertEqual(set(dead.blind), {"side", "side.0", "side.1"})
-        self.assertIn("BLIND side.0: it is called", describe_audit(dead))
-        self.assertEqual(audited(lambda: branches(1)).blind, {})
+        self.assertEqual(set(dead.unreached), {"side", "side.0", "side.1"})
+        self.assertIn("UNREACHED side.0: it is called", describe_audit(dead))
+        self.assertEqual(audited(lambda: branches(1)).unreached, {})
 
-    def test_unused_experts_and_modules_never_called_are_blind(self):
+    def test_unused_experts_and_modules_never_called_are_unreached(self):
         def route(m, x):
             return torch.cat([m.experts[0](x), m.experts[1](x[:0])])
 
@@ -45,20 +45,20 @@ class BlindModules(unittest.TestCase):
             return Lambda(route, experts=nn.ModuleList(nn.Linear(8, 8) for _ in range(3)), spare=nn.BatchNorm1d(8))
 
         found = audited(model, train=True)
-        self.assertEqual(set(found.blind), {"experts.1", "experts.2", "spare"})
-        self.assertIn("never called", found.blind["experts.2"])
+        self.assertEqual(set(found.unreached), {"experts.1", "experts.2", "spare"})
+        self.assertIn("never called", found.unreached["experts.2"])
 
-    def test_an_unused_expert_in_a_stacked_weight_is_blind(self):
+    def test_an_unused_expert_in_a_stacked_weight_is_unreached(self):
         def model(used):
             stack = Lambda(lambda m, x: (x @ m.up[used]).sum(0), up=nn.Parameter(torch.ones(3, 8, 8)))
             return lambda: nn.Sequential(OrderedDict(experts=stack))
 
-        self.assertEqual(list(audited(model([0, 2])).blind), ["experts[1]"])
-        self.assertEqual(audited(model([0, 1, 2])).blind, {})
+        self.assertEqual(list(audited(model([0, 2])).unreached), ["experts[1]"])
+        self.assertEqual(audited(model([0, 1, 2])).unreached, {})
 
-    def test_a_dropout_that_only_lends_its_rate_is_not_blind(self):
+    def test_a_dropout_that_only_lends_its_rate_is_not_unreached(self):
         found = audited(lambda: Lambda(lambda m, x: nn.functional.dropout(x, m.drop.p), drop=nn.Dropout()))
-        self.assertEqual((found.blind, list(found.unknown)), ({}, ["drop"]))
+        self.assertEqual((found.unreached, list(found.unknown)), ({}, ["drop"]))
 
     def test_containers_and_borrowed_weights_are_seen(self):
         def model():
@@ -70,12 +70,12 @@ class BlindModules(unittest.TestCase):
             )
 
         found = audited(model)
-        self.assertEqual(found.blind, {})
+        self.assertEqual(found.unreached, {})
         self.assertLess(found.caught["cpu fp32"]["layers.0.out_proj"]["weights"], 1e-4)
 
     def test_an_output_that_is_normalised_is_seen(self):
         found = audited(lambda: nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8, eps=1e-20)), gradients="none")
-        self.assertEqual(found.blind, {})
+        self.assertEqual(found.unreached, {})
         self.assertEqual(found.caught["cpu fp32"]["0"], {"output": 1.0, "rounding": "fp16"})
 
     def test_outputs_that_no_scale_changes_are_seen(self):
@@ -86,17 +86,17 @@ class BlindModules(unittest.TestCase):
                 best=Lambda(lambda m, x: x.argmax(-1)),
             )
 
-        self.assertEqual(audited(model).blind, {})
+        self.assertEqual(audited(model).unreached, {})
 
     @unittest.skipUnless(hasattr(torch.jit, "script"), "this torch has no TorchScript")
-    def test_modules_that_bear_no_hook_are_not_called_blind(self):
+    def test_modules_that_bear_no_hook_are_not_called_unreached(self):
         def model():
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return nn.Sequential(torch.jit.script(nn.Linear(8, 8)), torch.jit.script(nn.Tanh()))
 
         found = audited(model)
-        self.assertEqual((found.blind, list(found.unknown)), ({}, ["1"]))
+        self.assertEqual((found.unreached, list(found.unknown)), ({}, ["1"]))
 
     def test_a_module_whose_output_must_alias_its_input_does_not_seem_to_catch_everything(self):
         def double_through_alias(m, x):
@@ -146,24 +146,24 @@ class Sizes(unittest.TestCase):
 class Subjects(unittest.TestCase):
     def test_a_plain_function(self):
         found = audited(lambda: torch.tanh, lanes=(FP32, BF16))
-        self.assertEqual(found.blind, {})
+        self.assertEqual(found.unreached, {})
         self.assertLess(found.caught["cpu fp32"][""]["gradient"], 1e-5)
         self.assertEqual(set(found.caught["cpu bf16"][""]), {"output", "gradient"})
 
-    def test_a_function_that_returns_no_tensor_is_not_called_blind(self):
+    def test_a_function_that_returns_no_tensor_is_not_called_unreached(self):
         found = audited(lambda: lambda x: x.tanh().tolist(), gradients="none")
-        self.assertEqual((found.blind, list(found.unknown)), ({}, [""]))
+        self.assertEqual((found.unreached, list(found.unknown)), ({}, [""]))
 
     def test_with_a_reference_the_faults_go_into_the_model(self):
         def model():
             return Lambda(lambda m, x: m.fused(x), fused=nn.Linear(8, 8), spare=nn.Tanh())
 
         found = audited(model, reference=lambda: nn.Linear(8, 8))
-        self.assertEqual(set(found.blind), {"spare"})
+        self.assertEqual(set(found.unreached), {"spare"})
 
     def test_training_with_dropout(self):
         found = audited(lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.3)), train=True)
-        self.assertEqual(found.blind, {})
+        self.assertEqual(found.unreached, {})
         self.assertGreater(found.caught["cpu fp32"]["2"]["output"], 1e-8)  # Another mask would fail at any size.
 
     def test_a_failing_case_is_refused(self):
@@ -215,15 +215,15 @@ def cases_in(file):
 
 
 class Command(ProjectTest):
-    def test_a_blind_module_exits_1(self):
+    def test_an_unreached_module_exits_1(self):
         (self.folder / "test_net.py").write_text(CASES)
         for found in cases_in(self.folder / "test_net.py"):
             record(found.case, found.path)
         status, out, _ = command("audit", "--dtype", "fp32")
         self.assertEqual(status, 1)
-        self.assertIn("Net.dead: 3 modules, 1 blind", out)
-        self.assertIn("BLIND module 0.spare", out)
-        self.assertIn("Net.healthy: 2 modules, none blind", out)
+        self.assertIn("Net.dead: 3 modules, 1 unreached", out)
+        self.assertIn("UNREACHED module 0.spare", out)
+        self.assertIn("Net.healthy: 2 modules, none unreached", out)
         self.assertNotIn("cpu bf16", out)
         self.assertIn("skipped 1 audit of Data", out)
         self.assertIn("2 cases audited, 1 unreached module", out)

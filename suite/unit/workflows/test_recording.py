@@ -55,7 +55,7 @@ class RefusalTest(CoreTest):
     def test_a_half_lane_that_cannot_run_is_left_out_unless_it_was_asked_for(self):
         case = applied(lambda x: torch.linalg.inv(x[:, :4]))
         self.assertRaisesRegex(GoldenError, "cpu fp16", goldens.record, case, self.path, [torch.float16])
-        self.assertEqual(self.record(case, None).lanes, ["fp64", "fp32"])
+        self.assertEqual(self.record(case, None).precisions, ["fp64", "fp32"])
         self.assertRaisesRegex(ImpossibleLane, "no fp16 lane", goldens.check, case, self.path, dtype=torch.float16)
         self.record(case, None)
         self.assertEqual(self.recording.status, "unchanged")

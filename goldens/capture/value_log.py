@@ -1,0 +1,175 @@
+"""Notes the fingerprint of every value that a run computes, and which values each was computed from."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from goldens.base.torch_private import in_custom_function, without_modes
+from goldens.capture import weights
+from goldens.capture.executors import Executor
+from goldens.capture.modes import Args, KernelMode, Kwargs
+from goldens.capture.operations import OperationProbe, dense_tensors, written_by
+from goldens.capture.subject import Subject
+from goldens.capture.trees import flatten
+from goldens.numerics.fingerprint import fingerprint
+from goldens.spec.keys import Key, Kind
+from goldens.spec.operations import Operation, Value
+
+_OVERWRITING = ("copy_", "fill_", "zero_")
+_MOST_WRITES = 256
+MOST_VALUES = 100_000
+"""A run that computes more is not followed."""
+
+
+@dataclass
+class _Memory:
+    """What is known of one storage."""
+
+    values: dict[object, Value] = field(default_factory=dict)
+    """By the offset, shape, strides and dtype of the tensor that holds each."""
+    before_writes: dict[object, Value] = field(default_factory=dict)
+    writes: list[Value] = field(default_factory=list)
+
+
+def _layout(tensor: Tensor) -> object:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class ValueLog(OperationProbe):
+    """After a run, `values` lists its values in order. Run it through `executor` to learn which were its results."""
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.results: dict[Key, Value] = {}
+        """The outputs, gradients and buffers, under the model's own names."""
+        self.executor = _NotingResults(self)
+
+    @property
+    def complete(self) -> bool:
+        return len(self.values) <= MOST_VALUES
+
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        self.values, self.results = [], {}
+        self._memories: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
+        self._watches_cuts = subject.case.gradients != "none"
+        self._cutters: dict[Value, Operation] = {}
+        """For each value that could have carried a gradient, the operation that would be to blame if it did not."""
+        model = subject.module
+        buffers = weights.buffers_of(model) | weights.buffers_of(model, persistent=False)
+        given = {
+            Kind.INPUT: flatten(subject.inputs)[0],
+            Kind.WEIGHT: weights.parameters_of(model),
+            Kind.BUFFER: buffers,
+        }
+        with without_modes():
+            for kind, tensors in given.items():
+                for name, tensor in tensors.items():
+                    for value in map(self._read, dense_tensors(tensor)):
+                        value.name = Key(kind, name)
+                        value.from_input, value.from_weight = kind == Kind.INPUT, kind == Kind.WEIGHT
+                        value.active = value.from_input and value.inexact
+        with super().attached(subject):
+            yield subject
+
+    def ran(self, operation: Operation, func: Any, args: Args, kwargs: Kwargs, mode: KernelMode) -> Any:
+        name = operation.name
+        if not self.complete:
+            return mode.call(func, args, kwargs)
+        # These read only their argument's shape, or else introduce a constant.
+        creates = name.endswith("_like") or name.startswith("new_") or name == "lift_fresh"
+        read = [] if creates else dense_tensors((args[1:] if name in _OVERWRITING else args, kwargs))
+        with without_modes():
+            sources = [self._read(tensor) for tensor in read]
+        differentiable = self._note_cuts(operation, read, sources)
+        result = mode.call(func, args, kwargs)
+        with without_modes():
+            if name.removeprefix("new_").startswith("empty"):
+                for tensor in dense_tensors(result):  # Whatever the memory held would make each recording differ.
+                    tensor.untyped_storage().fill_(0)
+                return result
+            written = [] if torch.Tag.inplace_view in func.tags else dense_tensors(written_by(func, args, kwargs))
+            for tensor in written:
+                self._overwritten(tensor)
+            for tensor in (*written, *dense_tensors(result)):
+                memory = self._memory(tensor)
+                if _layout(tensor) not in memory.values:
+                    value = self._add(tensor, operation, sources)
+                    value.is_view = func.is_view
+                    if any(tensor is target for target in written):
+                        memory.writes.append(value)
+                    if differentiable and not torch.is_grad_enabled():
+                        self._cutters[value] = operation
+        return result
+
+    def note_results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> None:
+        groups = {
+            Kind.OUTPUT: outputs,
+            Kind.GRAD: {name: tensor.grad for name, tensor in weights.parameters_of(subject.module).items()},
+            Kind.INPUT_GRAD: {name: leaf.grad for name, leaf in subject.leaves.items()},
+            Kind.BUFFER: weights.buffers_of(subject.module),
+        }
+        for kind, tensors in groups.items():
+            for name, held in tensors.items():
+                for tensor in dense_tensors(held):
+                    value = self.results[Key(kind, name)] = self._read(tensor)
+                    if kind == Kind.OUTPUT and not tensor.requires_grad:
+                        value.cut_by = self._cutters.get(value)
+
+    def _note_cuts(self, operation: Operation, read: list[Tensor], sources: list[Value]) -> bool:
+        """Note each argument that has lost its gradient. Gives whether any argument still has one."""
+        # An autograd.Function turns gradients off inside, and then supplies its own.
+        if not self._watches_cuts or operation.backward or in_custom_function():
+            return False
+        for tensor, value in zip(read, sources, strict=True):
+            if operation.name == "detach":
+                if tensor.requires_grad:
+                    self._cutters[value] = operation
+            elif value.inexact and not tensor.requires_grad:
+                value.cut_by = self._cutters.get(value)
+        return any(tensor.requires_grad for tensor in read)
+
+    def _memory(self, tensor: Tensor) -> _Memory:
+        return self._memories.setdefault(tensor.untyped_storage(), _Memory())
+
+    def _overwritten(self, tensor: Tensor) -> None:
+        memory = self._memory(tensor)
+        memory.before_writes |= memory.values
+        memory.values = {}
+        if tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
+            memory.before_writes, memory.writes = {}, []
+
+    def _read(self, tensor: Tensor) -> Value:
+        memory = self._memory(tensor)
+        if known := memory.values.get(_layout(tensor)):
+            return known
+        # A write through another view made this value, or else code that no operation shows.
+        earlier = memory.before_writes.get(_layout(tensor))
+        sources = [*memory.writes[-_MOST_WRITES:], *filter(None, [earlier])]
+        return self._add(tensor, memory.writes[-1].operation if memory.writes else None, sources)
+
+    def _add(self, tensor: Tensor, operation: Operation | None, sources: list[Value]) -> Value:
+        value = Value(fingerprint(tensor), operation, sources, inexact=weights.is_inexact(tensor))
+        value.from_input = any(source.from_input for source in sources)
+        value.from_weight = any(source.from_weight for source in sources)
+        value.active = (value.from_input and value.from_weight) or any(source.active for source in sources)
+        # The gradients that the backward pass starts from are made before autograd runs any node.
+        starts_backward = operation is not None and operation.backward and operation.forward is None
+        value.is_gradient = starts_backward or any(source.is_gradient for source in sources)
+        self._memory(tensor).values[_layout(tensor)] = value
+        self.values.append(value)
+        return value
+
+
+class _NotingResults(Executor):
+    def __init__(self, log: ValueLog) -> None:
+        self.log = log
+
+    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
+        self.log.note_results(subject, outputs)
+        return super().results(subject, outputs)

@@ -1,0 +1,39 @@
+"""One number that identifies a tensor of an fp64 run. It is part of the file format."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from goldens.numerics.sketch import sketch
+
+SAME = 2e-12
+"""How far apart two fingerprints of the same math may be, relative to their size."""
+_LARGE = 4321.5
+_HUGE = 1e30
+_WEIGHTS = np.sqrt(np.arange(1, 17) / 16)
+
+
+def fingerprint(tensor: Tensor) -> float:
+    """Ten times the norm, plus a projection on a fixed vector. Only the order of the elements counts, not the shape."""
+    real = tensor.detach().resolve_conj().resolve_neg()
+    real = (torch.view_as_real(real) if real.is_complex() else real).to(torch.float64)
+    norm = float(torch.linalg.vector_norm(real))
+    if not norm < _LARGE:
+        # A mask's entries would drown the others, and each dtype has its own.
+        real = real.nan_to_num(_HUGE / 2).clamp(-_HUGE, _HUGE).asinh()
+        norm = float(torch.linalg.vector_norm(real))
+    if not norm:
+        return float(np.log(real.numel() + np.pi))
+    return abs(10 * norm + float(np.einsum("i,i", sketch(real, len(_WEIGHTS)).cpu().numpy(), _WEIGHTS)))
+
+
+def are_known(fingerprints: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """For each fingerprint, whether the sorted array `known` holds it."""
+    margin = SAME * np.abs(fingerprints)
+    return np.searchsorted(known, fingerprints - margin) < np.searchsorted(known, fingerprints + margin, "right")
+
+
+def distinct(fingerprints: np.ndarray) -> np.ndarray:
+    """The fingerprints in order, with one of each."""
+    ordered = np.sort(fingerprints)
+    return ordered[np.diff(ordered, prepend=-np.inf) > SAME / 100 * np.abs(ordered)]
