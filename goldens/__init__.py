@@ -4,13 +4,24 @@ import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = ["Case", "GoldenCase", "GoldenError", "Unavailable", "assert_matches", "check", "record", "time_ratio"]
+__all__ = [
+    "Case",
+    "GoldenCase",
+    "GoldenError",
+    "TrainingCase",
+    "Unavailable",
+    "assert_matches",
+    "check",
+    "record",
+    "time_ratio",
+]
 
 # Each name is imported when it is first used, so that `goldens --help` does not wait for torch.
 _MODULES = {
     "Case": "goldens.spec.case",
     "GoldenCase": "goldens.harness.golden_case",
     "GoldenError": "goldens.base.errors",
+    "TrainingCase": "goldens.harness.training_case",
     "Unavailable": "goldens.base.errors",
     "assert_matches": "goldens.workflows.assertion",
     "check": "goldens.workflows.checking",
@@ -21,6 +32,7 @@ _MODULES = {
 if TYPE_CHECKING:
     from goldens.base.errors import GoldenError, Unavailable
     from goldens.harness.golden_case import GoldenCase
+    from goldens.harness.training_case import TrainingCase
     from goldens.spec.case import Case
     from goldens.timing.ratio import time_ratio
     from goldens.workflows.assertion import assert_matches

@@ -123,9 +123,9 @@ class OutputFaults(Probe):
 
         with ExitStack() as stack:
             for name, module in _modules_of(subject.module).items():
-                if name and name in self.faults:
+                if (name or subject.case.loop) and name in self.faults:
                     stack.enter_context(module.register_forward_hook(partial(hook, name)))
-            yield replace(subject, call=call) if "" in self.faults else subject
+            yield replace(subject, call=call) if "" in self.faults and not subject.case.loop else subject
 
     def _spoilt(self, name: str, output: Any) -> Any:
         found = []

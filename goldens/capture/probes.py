@@ -9,6 +9,7 @@ from torch import Tensor
 from goldens.capture import weights
 from goldens.capture.precision import ChoiceWatch, FastHalfProducts
 from goldens.capture.subject import Subject
+from goldens.spec.keys import Key
 
 
 class Probe:
@@ -35,6 +36,10 @@ class Probe:
 
     def after_backward(self) -> None:
         """Called when the backward pass has ended."""
+
+    def extra_outputs(self) -> dict[Key, Tensor | None]:
+        """What it saw that is to be judged along with the run's own results."""
+        return {}
 
 
 class Survey(Probe):

@@ -99,4 +99,5 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         users=subject.link.users() if subject.link else {},
         constant_inputs=subject.constants,
     )
-    return Capture(executor.results(subject, forward.outputs), subject.ties, facts)
+    seen = {key: tensor for probe in probes for key, tensor in probe.extra_outputs().items()}
+    return Capture(executor.results(subject, forward.outputs) | seen, subject.ties, facts)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from goldens.capture.subject import Subject, with_subject
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.distributed.running import Engine, OnRank
+from goldens.distributed.training import loop_on_ranks
 from goldens.distributed.world import World
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
@@ -14,7 +15,7 @@ from goldens.spec.case import Case
 from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
 from goldens.workflows.binding import bound
-from goldens.workflows.checking import Result, check_lane, judge
+from goldens.workflows.checking import Result, check_lane, check_loop, judge
 from goldens.workflows.observing import Observation
 
 
@@ -36,7 +37,11 @@ def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world
     world.exchange(None)  # Ranks arrive at different times, and an error has only a short while to reach them all.
     with world.in_step(case.name):
         lane = Lane(world.device(lane.device_type), lane.precision)
-        result = judge(case, golden, lane, executor, observe)
+        if case.loop:
+            run = loop_on_ranks(case, golden, engine.name, engine.wrap_for_loop, world)
+            result = check_loop(case, golden, lane, run, engine.name)
+        else:
+            result = judge(case, golden, lane, executor, observe)
         if not result.ok:
             result.notes.extend(disagreements[:1])
             if _passes_alone(case, golden, lane):

@@ -46,6 +46,10 @@ class Parallel(abc.ABC):
     def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module:
         """The module to call in place of `step`, whose only child is `model`."""
 
+    def wrap_for_loop(self, model: nn.Module, mesh: Any) -> nn.Module:
+        """The module to hand to a training loop in place of `model`."""
+        return self.wrap(model, model, mesh)
+
     def require(self, lane: Lane) -> None:
         if not torch.distributed.is_available():
             raise Unavailable(f"torch {torch.__version__} was built without torch.distributed")
@@ -57,7 +61,8 @@ class Parallel(abc.ABC):
         self.require(lane)
         if (mismatch := precheck(case, golden, lane, self.name)) is not None:
             return mismatch
-        refuse_draws(case, golden, self.name)
+        if not case.loop:  # A loop may draw its batches alike on every rank.
+            refuse_draws(case, golden, self.name)
         if world.exists():
             return check_on_ranks(case, golden, lane, self, world.join())
         return launch.check(Job.of(owner, case.name, lane, self.name, golden), self.ranks)

@@ -32,6 +32,8 @@ class Engine(Protocol):
 
     def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module: ...
 
+    def wrap_for_loop(self, model: nn.Module, mesh: Any) -> nn.Module: ...
+
 
 class _Step(nn.Module):
     """What an engine wraps. It returns just the tensors that backward starts from, as engines look for those."""

@@ -53,12 +53,15 @@ class DDP(Parallel):
         self.comm_hook = comm_hook
 
     def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module:
-        group = mesh.get_group()
         # find_unused_parameters leaves an unused parameter without a gradient, as in one process. DDP then warns if
         # every parameter is used, and it refuses a model that has none, so we add one that is never used.
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float64)
         step.register_parameter("unused", nn.Parameter(torch.zeros(1, dtype=dtype, device=mesh.device_type)))
-        wrapper = nn.parallel.DistributedDataParallel(step, process_group=group, find_unused_parameters=True)
+        return self.wrap_for_loop(step, mesh)
+
+    def wrap_for_loop(self, model: nn.Module, mesh: Any) -> nn.Module:
+        group = mesh.get_group()
+        wrapper = nn.parallel.DistributedDataParallel(model, process_group=group, find_unused_parameters=True)
         if self.comm_hook:
             wrapper.register_comm_hook(group, self.comm_hook)
         return wrapper

@@ -57,6 +57,8 @@ def checks_of(case: Case, backends: Sequence[Backend] = ()) -> list[Check]:
         raise CaseError(
             f"{case.name}: backends must be a list of objects with a name and run(), such as [goldens.export.C()]."
         )
+    if backends and case.loop:
+        raise CaseError(f"{case.name}: back ends cannot train. List them on a GoldenCase of the same model.")
     if backends and case.train:
         raise CaseError(
             f"{case.name}: back ends run the forward pass in eval mode. List them on a case without train=True."

@@ -30,6 +30,7 @@ class CaseOptions(TypedDict, total=False):
     budget: int | None
     seed: int
     stepwise: bool
+    own_autocast: bool
     renamed: Mapping[str, str]
 
 
@@ -42,7 +43,7 @@ class ClassOptions(CaseOptions, total=False):
     same_as: type
 
 
-CASE_OPTIONS = tuple(field.name for field in dataclasses.fields(Case) if field.name not in (*HOOKS, "same_as"))
+CASE_OPTIONS = tuple(field.name for field in dataclasses.fields(Case) if field.name not in (*HOOKS, "loop", "same_as"))
 OPTIONS = tuple(dict.fromkeys([*CASE_OPTIONS, *ClassOptions.__annotations__]))
 
 

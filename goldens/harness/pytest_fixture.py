@@ -28,6 +28,7 @@ class FixtureOptions(CaseOptions, total=False):
     outputs: Callable[[Any, Any], Any] | None
     loss: Callable[[Any, Any], Any] | None
     cast: Callable[..., Any] | None
+    loop: Callable[..., Any] | None
 
 
 class CheckGolden:
@@ -44,7 +45,7 @@ class CheckGolden:
     def __call__(
         self,
         model: Callable[[], Callable[..., Any]],
-        inputs: Callable[[], Any],
+        inputs: Callable[[], Any] | None = None,
         *,
         backends: Sequence[Backend] = (),
         **options: "Unpack[FixtureOptions]",
@@ -53,7 +54,8 @@ class CheckGolden:
 
         Args:
             model: A function that builds the module or function to test.
-            inputs: A function that returns a tensor, a tuple of arguments, or a dict of keyword arguments.
+            inputs: A function that returns a tensor, a tuple of arguments, or a dict of keyword arguments. Give
+                `loop=` in its place to check a training loop.
             backends: Back ends to hold to the same golden, such as `[goldens.export.OnnxRuntime()]`.
             **options: The other arguments of `goldens.Case`. `name` tells apart several goldens of one test, which
                 are otherwise numbered.
@@ -86,7 +88,7 @@ class CheckGolden:
         return self.results[0][1].message if self.results else "no lane matches --goldens-device and --goldens-dtype"
 
     def _declare(self, model: Any, inputs: Any, backends: Sequence[Backend], options: dict[str, Any]) -> Declared:
-        known = [*CASE_OPTIONS, *HOOKS]
+        known = [*CASE_OPTIONS, *HOOKS, "loop"]
         for option in options.keys() - known:
             hint = f" {_CLASS_ONLY[option]}" if option in _CLASS_ONLY else suggestion(option, known)
             raise CaseError(f"check_golden has no argument {option!r}.{hint}")
@@ -95,5 +97,5 @@ class CheckGolden:
         if name in self._names:
             raise CaseError(f"{self._test_id} has two goldens named {label!r}. Give each a name= of its own.")
         self._names.append(name)
-        case = Case(name, model, inputs, **options)
+        case = Case(name, model, **options if inputs is None else options | {"inputs": inputs})
         return Declared(case, function_golden_path(name, self._file), checks_of(case, backends))

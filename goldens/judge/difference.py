@@ -60,7 +60,7 @@ def difference(old: Golden, new: Golden) -> Difference:
         old = renamed_like(old, each, weight_names(new), module_names(new))
     reseeded = new.options.weights == "seeded" and not renames
     guesses = likely_renames(old, new.tensors, new.ties) if reseeded else []
-    before, after = (golden.of_kind(*keys.RESULTS, *keys.SETUP) for golden in (old, new))
+    before, after = (golden.results | golden.of_kind(*keys.SETUP) for golden in (old, new))
     facts = _headline_facts(old, new)
     facts += [f"{key} is gone" for key in before if key not in after]
     facts += [f"{key} is new" for key in after if key not in before]
@@ -81,6 +81,8 @@ def difference(old: Golden, new: Golden) -> Difference:
     widened += [Widened(*row) for row in widened_steps(old, new)]
     changed = [value for value in values if not value.ok]
     same_setup = not any(value.key.kind in keys.SETUP for value in changed) and old.options.seed == new.options.seed
+    # A loop's traces change with its first batch too, so they cannot say that a module is at fault.
+    blames = same_setup and not guesses and not new.options.loop
     return Difference(
         facts,
         changed,
@@ -91,7 +93,7 @@ def difference(old: Golden, new: Golden) -> Difference:
             if column not in new.calibrated and column.precision not in new.precisions
         ],
         renames,
-        _first_changed_module(old, new, loosest, changed) if changed and same_setup and not guesses else None,
+        _first_changed_module(old, new, loosest, changed) if changed and blames else None,
         guesses[0] if guesses else {},
     )
 

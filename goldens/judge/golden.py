@@ -13,6 +13,7 @@ from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
 from goldens.spec.options import RecordedOptions
+from goldens.spec.training import is_judged
 
 Bounds = Mapping[Key, Gap]
 FORMAT = 2
@@ -53,6 +54,8 @@ class Golden:
     """Each `renamed=` that it has taken in, oldest first."""
     blueprint: Blueprint | None = None
     """None if only the model itself can make its weights."""
+    autocast: dict[Precision, list[str]] = field(default_factory=dict)
+    """For a training loop, the modules that it calls under autocast in each half precision."""
     format: int = FORMAT
     """The version of the file that it was read from."""
 
@@ -104,17 +107,26 @@ class Golden:
         bounds = dict(self.bounds[column])
         for pattern, factor in self.options.widen.items():
             for key, (distance, along) in self.bounds[column].items():
-                if key.kind in keys.RESULTS and keys.matches(pattern, key):
+                if self.is_result(key) and keys.matches(pattern, key):
                     bounds[key] = max(bounds[key], Gap(distance * factor, along * factor))
         return bounds
 
     def of_kind(self, *kinds: Kind) -> dict[Key, Summary]:
         return {key: summary for key, summary in self.tensors.items() if key.kind in kinds}
 
+    @property
+    def results(self) -> dict[Key, Summary]:
+        """The tensors that a run produces and is judged by."""
+        return {key: summary for key, summary in self.tensors.items() if self.is_result(key)}
+
+    def is_result(self, key: Key) -> bool:
+        """A training loop's outputs and gradients are those of its first calls, which only help to find a culprit."""
+        return is_judged(key) if self.options.loop else key.kind in keys.RESULTS
+
     def blind_tensors(self, column: Column, stepwise: bool = True) -> tuple[list[Key], int]:
         """The results for which zeros would pass, and how many results there are. Pure rounding noise is left out."""
         noise, bounds = self.truth_bounds, self.widened(column)
-        signal = {key: s.norm for key, s in self.of_kind(*keys.RESULTS).items() if s.norm > noise[key].distance}
+        signal = {key: s.norm for key, s in self.results.items() if s.norm > noise[key].distance}
         blind = [key for key, norm in signal.items() if norm <= min(bounds[key])]
         steps = self.steps.get(column, self.steps.get(column.general))
         # A step shows a fault of its own lane. One that the fp64 run shares takes a wider lane to show.

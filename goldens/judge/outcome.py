@@ -8,7 +8,9 @@ from goldens.judge.blame import Layer
 from goldens.judge.compare import Finding
 from goldens.judge.elements import WrongElements
 from goldens.judge.steps import StepFinding
+from goldens.judge.training.curve import Curve
 from goldens.spec.lanes import Lane
+from goldens.spec.training import Stage
 
 
 class Verdict(TextEnum):
@@ -71,7 +73,7 @@ class Outcome:
     """Which call of the culprit it was, from 0."""
     step: int | None = None
     """The step of a training case at which it first differs, from 0."""
-    stage: str | None = None
+    stage: Stage | None = None
     """The part of that step that first differs."""
     changes: list[str] = field(default_factory=list)
     """What differs, for the verdicts "structure" and "setup"."""
@@ -95,6 +97,8 @@ class Outcome:
     same_as: str | None = None
     """The case whose golden this one is held to, if that is another."""
     rename: RenameTrial | None = None
+    curve: Curve | None = None
+    """A training loop's loss, against the golden's."""
 
     @property
     def ok(self) -> bool:

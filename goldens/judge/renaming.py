@@ -87,6 +87,7 @@ def _renamed(golden: Golden, of_weights: Renames, of_modules: Renames) -> Golden
         tensors=_with_keys(keys.__getitem__, golden.tensors),
         bounds={column: _with_keys(keys.__getitem__, bounds) for column, bounds in golden.bounds.items()},
         ties=sorted(ties),
+        autocast={each: [new_name(of_modules, name) for name in names] for each, names in golden.autocast.items()},
         steps={
             column: RecordedSteps(
                 _with_keys(step, steps.errors),

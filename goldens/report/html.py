@@ -11,6 +11,7 @@ import jinja2
 from goldens.base.wording import printable
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.outcome import Verdict
+from goldens.report.curve import curve_plot
 from goldens.report.data import counts
 from goldens.report.plot import large_plot, small_plot, times
 from goldens.spec.lanes import PRECISIONS, Column
@@ -56,6 +57,7 @@ def _template() -> jinja2.Template:
         "word": _word,
         "places": _places,
         "caption": _caption,
+        "curve_plot": curve_plot,
         "large_plot": large_plot,
         "small_plot": small_plot,
     }
@@ -80,7 +82,7 @@ def _entry(check: Checked) -> object:
     if check.status == SKIPPED:
         return check.status, check.message
     if result is not None and result.verdict in (Verdict.MATH, Verdict.STRUCTURE, Verdict.SETUP):
-        evidence = (result.verdict, result.culprit, *_places(check), *result.changes, *result.findings)
+        evidence = (result.verdict, result.culprit, result.step, *_places(check), *result.changes, *result.findings)
         return check.status, check.case, evidence
     return check.status, check.case, check.label if check.status == PASSED else "", check.message
 
@@ -97,7 +99,7 @@ def _lanes(labels: Iterable[str]) -> list[Column]:
 def _word(check: Checked) -> str:
     """Return what a check's cell in the grid says."""
     if check.status == FAILED and check.result is not None:
-        return check.result.verdict
+        return check.result.stage or check.result.verdict
     return {PASSED: "ok", SKIPPED: "skip"}.get(check.status, check.status)
 
 

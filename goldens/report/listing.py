@@ -9,6 +9,7 @@ from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Gap, Summary
 from goldens.report.steps import step_remarks
+from goldens.report.training import loop_remarks
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column
@@ -33,7 +34,7 @@ def describe_golden(golden: Golden) -> str:
         f"layer traces: {len(traces)}, digest {_digest(traces.items())}",
         "",
         *(_lane(golden, column) for column in golden.bounds),
-        *step_remarks(golden),
+        *(loop_remarks(golden) if golden.options.loop else step_remarks(golden)),
         *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items()),
         *(
             f"time of {what} on {kind}: {ratio:.3f}x ({low:.3f} to {high:.3f})"
@@ -67,7 +68,7 @@ def _table(golden: Golden) -> list[str]:
         return f"{digest:8}  {stored:6}  {norm:9}  {tolerances} {name}"
 
     rows = [row("digest", "stored", "norm", {column: column for column in bounds}, "tensor")]
-    for key, summary in (golden.of_kind(*keys.RESULTS) | golden.of_kind(*keys.SETUP)).items():
+    for key, summary in (golden.results | golden.of_kind(*keys.SETUP)).items():
         if summary.values is None:
             form = "is None" if summary.shape is None else list(summary.shape)
             rows.append(row("", "" if summary.shape is None else "shape", "", {}, f"{key} {form}"))

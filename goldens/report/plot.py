@@ -10,7 +10,8 @@ from goldens.base.wording import module_label
 from goldens.judge.blame import first_to_differ
 from goldens.judge.compare import Finding
 from goldens.judge.outcome import Outcome
-from goldens.spec.keys import Kind
+from goldens.spec.keys import Key, Kind
+from goldens.spec.training import step_key
 
 _GROUPS = {Kind.OUTPUT: "outputs", Kind.GRAD: "gradients", Kind.INPUT_GRAD: "gradients", Kind.BUFFER: "buffers"}
 _FLOOR = -3
@@ -142,7 +143,11 @@ def _points(outcome: Outcome) -> list[_Point]:
     prefix = f"{outcome.culprit}." if outcome.culprit else ""
     failed = [finding for finding in outcome.findings if not finding.ok and outcome.culprit is not None]
     marked = next((finding for finding in failed if finding.key.name.startswith(prefix)), None)
-    return [_Point(f.key, _GROUPS[f.key.kind], f, f is marked) for f in outcome.findings]
+    return [_Point(f.key, _group(f.key), f, f is marked) for f in outcome.findings]
+
+
+def _group(key: Key) -> str:
+    return f"step {step_key(key).step}" if key.kind == Kind.STEP else _GROUPS[key.kind]
 
 
 def _binned(points: Sequence[_Point], most: int) -> list[_Point]:

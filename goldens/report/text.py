@@ -10,6 +10,7 @@ from goldens.judge.difference import Difference, Widened
 from goldens.judge.outcome import Outcome, RenameTrial, Verdict
 from goldens.report.places import culprit_words, describe_elements, source_lines
 from goldens.report.steps import steps_table
+from goldens.report.training import loop_headline
 from goldens.spec import keys
 from goldens.spec.keys import Kind
 
@@ -34,8 +35,9 @@ def describe(outcome: Outcome) -> str:
     failed = [finding for finding in outcome.findings if not finding.ok]
     lines = source_lines(outcome) + _shortened(outcome.changes, _ROWS if outcome.rename else 2 * _ROWS)
     if failed:
-        rows = _ROWS // 2 if outcome.failed_steps else _ROWS
-        lines += [_tally(outcome), *findings_table(failed, rows), *_worst_element(outcome, failed)]
+        rows = _ROWS // 2 if outcome.failed_steps or outcome.stage else _ROWS
+        tally = [] if outcome.stage else [_tally(outcome)]
+        lines += [*tally, *findings_table(failed, rows), *_worst_element(outcome, failed)]
     if outcome.rename:
         lines += _rename_lines(outcome.rename)
     if outcome.failed_steps:
@@ -52,7 +54,12 @@ def describe(outcome: Outcome) -> str:
     if outcome.recorded_with != outcome.checked_with:
         lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")
     lines = [*_shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
-    headline = f"{head}{_HEADLINES[outcome.verdict]}{culprit_words(outcome)}{_scope(failed)}"
+    what = (
+        f"at optimiser step {outcome.step}, {HEADLINES[outcome.stage]}"
+        if outcome.stage
+        else _HEADLINES[outcome.verdict]
+    )
+    headline = f"{head}{what}{culprit_words(outcome)}{_scope(failed)}"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
 
 
@@ -149,7 +156,7 @@ def _tally(outcome: Outcome) -> str:
 
 def _next_step_without_golden(outcome: Outcome) -> str:
     held = f"It is held to the golden of {outcome.same_as}"
-    if outcome.verdict == Verdict.STRUCTURE:
+    if outcome.verdict == Verdict.STRUCTURE and not outcome.stage:
         return f"{held}. Where names or forms differ, define weight_map() or outputs()."
     if outcome.verdict == Verdict.PRECISION and not any(finding.far_beyond_rounding for finding in outcome.findings):
         return f"{held}. If this error is acceptable, name the tensor in this case's widen=."
@@ -163,8 +170,10 @@ def _next_step(outcome: Outcome) -> str:
     if outcome.eager_passes and outcome.verdict != Verdict.PRECISION:
         cause = "That is a bug, not rounding. " * (outcome.verdict == Verdict.MATH)
         return f"{cause}Recording again would not help, since goldens are recorded eagerly."
-    if outcome.same_as:
+    if outcome.same_as and not outcome.only_in_parallel:
         return _next_step_without_golden(outcome)
+    if outcome.stage and outcome.verdict in (Verdict.STRUCTURE, Verdict.CHANGED) and not outcome.via:
+        return f"If this is intended: {record_command(outcome.case, '--accept-precision')}"
     far = any(finding.far_beyond_rounding for finding in outcome.findings)
     if outcome.verdict == Verdict.PRECISION and outcome.via and not far:
         return (

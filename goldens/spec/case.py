@@ -18,6 +18,17 @@ ALLOWANCES = ("nan", "overflow", "zeros")
 _NO_NAMES: Mapping[str, str] = MappingProxyType({})
 HOOKS = ("model", "inputs", "reference", "weight_map", "outputs", "loss", "cast")
 
+_NOT_FOR_LOOPS = {
+    **dict.fromkeys(("reference", "weight_map"), "To hold one loop to another, use same_as=."),
+    **dict.fromkeys(("outputs", "loss"), "The loop computes its own loss, and yields what it wants compared."),
+    "autocast": "Its half-precision lanes always use autocast. If the loop turns that on, declare own_autocast=True.",
+    **dict.fromkeys(("compile", "timing"), "A loop is run eagerly, and is not timed."),
+}
+
+
+def _no_inputs() -> tuple[()]:
+    return ()
+
 
 @dataclass(frozen=True)
 class Case:
@@ -48,6 +59,8 @@ class Case:
         renamed: Old names of modules or parameters, each with its new name. The model keeps its seeded weights, and
             so its golden. `*` stands for one part of a name, as in {"blocks.*.fc1": "blocks.*.up"}.
         same_as: Another case, whose golden this one is held to. It is never recorded itself.
+        loop: In place of `inputs`, a function `(model)` or `(model, lane)` that trains the model. See `TrainingCase`.
+        own_autocast: The loop turns autocast on by itself in the half-precision lanes.
 
     Raises:
         GoldenError: An argument is not valid.
@@ -60,7 +73,7 @@ class Case:
 
     name: str
     model: Callable[[], Callable[..., Any]]
-    inputs: Callable[[], Any]
+    inputs: Callable[[], Any] = _no_inputs
     train: bool = False
     weights: str = "seeded"
     reference: Callable[[], Callable[..., Any]] | None = None
@@ -82,6 +95,8 @@ class Case:
     stepwise: bool = True
     renamed: Mapping[str, str] = field(default_factory=dict)
     same_as: "Case | None" = None
+    loop: Callable[..., Any] | None = None
+    own_autocast: bool = False
 
     # These two are not arguments. A golden decides them, through `RecordedCase`.
     seeding = LATEST_SEEDING
@@ -91,6 +106,7 @@ class Case:
         if not isinstance(self.name, str) or not self.name.strip():
             raise CaseError(f"A case's name must be some text, not {self.name!r}.")
         self._check_hooks()
+        self._check_loop()
         self._check_run_options()
         self._check_lanes()
         self._check_timing()
@@ -132,6 +148,8 @@ class Case:
             budget=self.budget,
             reference=self.reference is not None,
             stepwise=self.stepwise,
+            loop=self.loop is not None,
+            own_autocast=self.own_autocast,
             seeding=self.seeding,
             seed_names=dict(self.seed_names),
         )
@@ -166,8 +184,26 @@ class Case:
                 f"{self.name}: weight_map maps another model's weights, so the case needs a reference or same_as=."
             )
 
+    def _check_loop(self) -> None:
+        if isinstance(self.same_as, Case) and (self.loop is None) != (self.same_as.loop is None):
+            raise CaseError(f"{self.name}: same_as= holds a training loop to a loop, and a model to a model.")
+        if self.loop is None:
+            if self.inputs is _no_inputs:
+                raise CaseError(f"{self.name}: give the case inputs=, or loop= to check a training loop.")
+            if self.own_autocast:
+                raise CaseError(f"{self.name}: own_autocast is for a training loop. Did you mean autocast=True?")
+            return
+        if not callable(self.loop):
+            self._reject("loop", "a function that trains the model that it is given")
+        unused = {name: advice for name, advice in _NOT_FOR_LOOPS.items() if getattr(self, name)}
+        unused |= {"inputs": "The loop makes its own batches."} if self.inputs is not _no_inputs else {}
+        unused |= {"gradients": "Freeze weights in model() or loop()."} if self.gradients != "all" else {}
+        for name, advice in unused.items():
+            raise CaseError(f"{self.name}: a training case has no use for {name}. {advice}")
+        object.__setattr__(self, "train", True)
+
     def _check_run_options(self) -> None:
-        for flag in ("train", "autocast", "stepwise"):
+        for flag in ("train", "autocast", "stepwise", "own_autocast"):
             if not isinstance(getattr(self, flag), bool):
                 self._reject(flag, "True or False")
         for option, choices in (("weights", ("seeded", "keep")), ("gradients", ("all", "parameters", "none"))):

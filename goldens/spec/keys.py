@@ -18,6 +18,8 @@ class Kind(TextEnum):
     WEIGHT = "weight"
     TRACE = "trace"
     """A tensor that crossed a module's boundary. It helps to find a culprit, and never fails a test."""
+    STEP = "step"
+    """What is kept of an optimiser step of a training loop. `spec.training` describes the names."""
 
 
 GRADIENTS = (Kind.GRAD, Kind.INPUT_GRAD)
@@ -53,7 +55,7 @@ def matches(pattern: str, text: str) -> bool:
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text, re.DOTALL) is not None
 
 
-OUTPUT, GRAD, INPUT_GRAD, BUFFER, INPUT, WEIGHT, TRACE = Kind
+OUTPUT, GRAD, INPUT_GRAD, BUFFER, INPUT, WEIGHT, TRACE, STEP = Kind
 
 
 def kind_of(key: str) -> Kind:

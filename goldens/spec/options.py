@@ -23,11 +23,14 @@ class RecordedOptions:
     reference: bool = False
     """Whether the truth came from a reference model."""
     stepwise: bool = True
+    loop: bool = False
+    """Whether the case is a training loop."""
+    own_autocast: bool = False
     seeding: int = 1
     """The version of the rules by which weights and buffers were seeded."""
     seed_names: dict[str, str] = field(default_factory=dict)
     """For each module or weight that has been renamed, the name that it is still seeded by."""
 
 
-BINDING = ("train", "weights", "gradients", "seed", "widen")
+BINDING = ("loop", "train", "weights", "gradients", "seed", "widen")
 """The options that change what a run gives or is held to. The others only shape the next recording."""

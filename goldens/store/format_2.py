@@ -12,13 +12,20 @@ from goldens.judge.steps import RecordedSteps
 from goldens.numerics.step_error import StepError
 from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import Column
-from goldens.spec.renames import is_valid
+from goldens.spec.lanes import Column, Precision
 from goldens.spec.options import LATEST_SEEDING, RecordedOptions
+from goldens.spec.renames import is_valid
+from goldens.spec.training import step_key
 from goldens.store import format_1
 from goldens.store.index import fits, parsed, read_array, require
 
-_OPTIONS = format_1.INDEX["options"] | {"stepwise": bool, "seeding": int, "seed_names": {str: str}}
+_OPTIONS = format_1.INDEX["options"] | {
+    "stepwise": bool,
+    "seeding": int,
+    "seed_names": {str: str},
+    "loop": bool,
+    "own_autocast": bool,
+}
 _ERRORS = {str: [(float, type(None))]}
 _BLUEPRINT = {"buffers": {str: [int]}, "padding": {str: int}}
 _ADDED: dict[str, tuple[Any, Any]] = {
@@ -26,6 +33,7 @@ _ADDED: dict[str, tuple[Any, Any]] = {
     "steps": ({str: {"errors": _ERRORS, "own": _ERRORS, "noisy": {str: float}, "unavailable": str}}, {}),
     "fingerprints": ({"offset": int, "count": int}, {"offset": 0, "count": 0}),
     "renames": ([{str: str}], []),
+    "autocast": ({str: [str]}, {}),
     "blueprint": (_BLUEPRINT, None),
 }
 """Each added field's form, and what its absence means."""
@@ -44,6 +52,9 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
     require(all(map(is_valid, [options["seed_names"], *added["renames"]])), "a rename is malformed")
     shared = {name: value for name, value in index.items() if name not in _ADDED}
     golden = format_1.decode(data, shared | {"options": {name: options[name] for name in format_1.INDEX["options"]}})
+    for key, summary in golden.of_kind(Kind.STEP).items():
+        require(summary.inexact and summary.values is not None, "an optimiser step's tensor is malformed")
+        parsed(lambda text: step_key(Key.parse(text)), key)
     return replace(
         golden,
         format=2,
@@ -52,6 +63,7 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
         steps={parsed(Column.parse, column): _steps(stored) for column, stored in added["steps"].items()},
         fingerprints=_fingerprints(data, **added["fingerprints"]),
         renames=added["renames"],
+        autocast={parsed(Precision, text): names for text, names in added["autocast"].items()},
         blueprint=added["blueprint"] and _blueprint(golden, **added["blueprint"]),
     )
 

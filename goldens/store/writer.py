@@ -92,6 +92,7 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
         "fingerprints": {"offset": offsets["fingerprints"], "count": len(golden.fingerprints)},
         "renames": golden.renames,
         "blueprint": golden.blueprint and vars(golden.blueprint),
+        **({"autocast": golden.autocast} if golden.autocast else {}),
         "tolerances": {"offset": offsets["tolerances"], "columns": list(golden.bounds)},
         "tensors": rows,
     }

@@ -24,6 +24,7 @@ from goldens.workflows.binding import bound
 from goldens.workflows.checking import check_lane, precheck
 from goldens.workflows.observing import observe
 from goldens.workflows.stepwise import SteppedRun, stepped_run
+from goldens.workflows.training.checking import loop_excess
 
 SIZES = (*(float(f"{digit}e{power}") for power in range(-16, 0) for digit in (1, 3)), 1.0)
 
@@ -159,6 +160,8 @@ class _Auditor:
     def _excess(self, probe: Probe, kinds: tuple[Kind, ...] = keys.RESULTS, stepwise: bool = False) -> float:
         """The worst error over tolerance in one run. Above 1, the test would fail."""
         case, golden = self.case, self.golden
+        if case.loop:
+            return loop_excess(case, golden, self.lane, probe)
         stepped = stepped_run(case, golden, self.lane, probes=[probe]) if stepwise else ""
         run = partial(observe, case, self.lane, golden.tensors, probes=[probe], draws=golden.draws)
         found = stepped.found if isinstance(stepped, SteppedRun) else attempt(case, run)

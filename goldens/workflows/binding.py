@@ -75,6 +75,9 @@ def _check_renames(case: Case, renames: Renames, names: set[str], modules: set[s
 
 def _held_to(case: Case, original: Case, golden: Golden) -> tuple[Case, Golden]:
     """Bind a `same_as` case. It takes its weights from the original's, as a model does from its reference's."""
+    if case.loop:  # Its weights have the original's names, so they are seeded alike.
+        held = replace(golden, options=replace(golden.options, widen=case.stored_options.widen))
+        return RecordedCase.of(case, original.seeding, original.seed_names), held
     source = original.reference or original.model
     if golden.blueprint:
         source = StandIn(golden.tensors, golden.ties, golden.blueprint)

@@ -34,6 +34,15 @@ def acts_on_ranks(run: Observation, survey: Survey) -> bool:
     return survey.chose or any(not summary.inexact for summary in outputs)
 
 
+def other_kernels(lane: Lane, jitter: Jitter) -> list[Probe]:
+    """The probes that make a jittered run round as other kernels may."""
+    if lane.precision == FP32:
+        return [OtherKernels(1 if jitter.size > 0 else -1, jitter.draw)]
+    if lane.half and lane.device_type == "cpu":
+        return [LayerNormSums(), *([] if lane.dtype in cpu_half_matmul_dtypes() else [FastHalf()])]
+    return []
+
+
 @dataclass(frozen=True)
 class Calibrator:
     """Runs a model again and again with its weights and inputs jittered, and turns the errors into tolerances."""
@@ -77,11 +86,7 @@ class Calibrator:
 
     def _jittered_run(self, lane: Lane, jitter: Jitter, probes: list[Probe]) -> Observation:
         run = partial(observe, self.case, lane, self.truth, draws=self.draws, reference=self.reference, jitter=jitter)
-        kernels: list[Probe] = []
-        if lane.precision == FP32:
-            kernels = [OtherKernels(1 if jitter.size > 0 else -1, jitter.draw)]
-        elif lane.half and lane.device_type == "cpu":
-            kernels = [LayerNormSums(), *([] if lane.dtype in cpu_half_matmul_dtypes() else [FastHalf()])]
+        kernels = other_kernels(lane, jitter)
         # Some operators refuse to run under a mode.
         if kernels and not isinstance(found := attempt(self.case, partial(run, probes=kernels + probes)), CannotRun):
             return found

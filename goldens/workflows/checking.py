@@ -20,6 +20,7 @@ from goldens.judge.outcome import Outcome, Verdict
 from goldens.judge.steps import RecordedSteps
 from goldens.report.text import describe
 from goldens.spec.case import Case
+from goldens.spec.decoding import is_scores
 from goldens.spec.lanes import FP64, Lane
 from goldens.spec.options import BINDING
 from goldens.store.files import load
@@ -31,6 +32,8 @@ from goldens.workflows.refusals import unopened_outputs
 from goldens.workflows.rename_trial import tried_rename
 from goldens.workflows.runnable import require_recorded, skip_if_too_wide
 from goldens.workflows.stepwise import SteppedRun, stepped_run
+from goldens.workflows.training.checking import LoopRunner, judge_loop
+from goldens.workflows.training.observing import observe_loop
 
 
 @dataclass(frozen=True, repr=False)
@@ -91,7 +94,7 @@ def check(
     """
     if compiled and backend:
         raise CaseError(f"{case.name}: a check is either compiled or through a back end, not both.")
-    lane = Lane.of(device, dtype, autocast)
+    lane = Lane.of(device, dtype, autocast and not case.loop)  # A loop's half precision is always under autocast.
     executor = Deployed(backend) if backend else Compiled() if compiled else EAGER
     return check_lane(case, load_golden(case, Path(path)), lane, executor)
 
@@ -117,6 +120,10 @@ def _check_as_declared(case: Case, golden: Golden, lane: Lane, executor: Executo
     case, golden = bound(case, golden)
     if (mismatch := precheck(case, golden, lane, executor.name)) is not None:
         return mismatch
+    if case.loop:
+        if not executor.eager:
+            raise CaseError(f"{case.name}: a training loop runs eagerly, so it has no {executor.name} check.")
+        return check_loop(case, golden, lane, partial(observe_loop, case, truth=golden.tensors, draws=golden.draws))
     if lane.precision == FP64 and not executor.runs_fp64:
         raise CaseError(
             f"{case.name}: the fp64 lane promotes each operation as it runs, so it is always eager. "
@@ -131,6 +138,11 @@ def _check_as_declared(case: Case, golden: Golden, lane: Lane, executor: Executo
             skip_if_too_wide(case, golden, lane, result)
         raise result.error
     return result
+
+
+def check_loop(case: Case, golden: Golden, lane: Lane, run: LoopRunner, via: str = "") -> Result:
+    """Give the verdict on a training loop, which `run` runs."""
+    return judge_loop(_passed(case, golden, lane, via), case, golden, run, check_lane)
 
 
 def precheck(case: Case, golden: Golden, lane: Lane, via: str = "") -> Result | None:
@@ -156,6 +168,8 @@ def refuse_draws(case: Case, golden: Golden, via: str) -> None:
 
 def judge(case: Case, golden: Golden, lane: Lane, executor: Executor, run: Callable[[Lane], Observation]) -> Result:
     """Give the verdict on `run(lane)`, which runs the model through `executor`."""
+    if not executor.eager:  # Only hooks can see the scores behind a model's tokens.
+        golden = replace(golden, tensors={key: s for key, s in golden.tensors.items() if not is_scores(key)})
     stepped = stepped_run(case, golden, lane, executor)
     found = stepped.found if isinstance(stepped, SteppedRun) else run(lane)
     comparison, remark = compare_on_device(golden, lane, found.tensors, found.ties, executor.kinds)

@@ -5,13 +5,18 @@ from functools import partial
 from goldens.capture.atomics import HalfAtomics
 from goldens.capture.user_code import attempt
 from goldens.judge.outcome import Verdict
+from goldens.report.tokens import describe_tokens
 from goldens.spec import keys
+from goldens.spec.decoding import decodes
+from goldens.spec.keys import Kind
 from goldens.workflows.explaining import Failure
 from goldens.workflows.observing import observe
 
 
 def hints(failure: Failure, verdict: Verdict) -> list[str]:
     """The remarks that apply to a failure. Finding one may cost a further run."""
+    if decodes(failure.golden.tensors) and verdict != Verdict.SETUP:
+        return _first_wrong_token(failure)
     if verdict == Verdict.STRUCTURE and failure.case.reference and not failure.case.same_as:
         return _gradients_of_reference_only(failure)
     on_accelerator = failure.lane.device_type != "cpu"
@@ -23,6 +28,12 @@ def hints(failure: Failure, verdict: Verdict) -> list[str]:
     ):
         return _half_atomics(failure)
     return []
+
+
+def _first_wrong_token(failure: Failure) -> list[str]:
+    found, outputs = failure.found.tensors, failure.golden.of_kind(Kind.OUTPUT)
+    lines = (describe_tokens(key, truth, found[key]) for key, truth in outputs.items() if key in found)
+    return [next(filter(None, lines), "the tokens are the same")]
 
 
 def _gradients_of_reference_only(failure: Failure) -> list[str]:

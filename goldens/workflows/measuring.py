@@ -12,8 +12,11 @@ from goldens.capture.subject import with_subject
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
+from goldens.judge.steps import RecordedSteps
 from goldens.numerics.summary import UNBOUNDED
+from goldens.spec import keys
 from goldens.spec.case import Case
+from goldens.spec.decoding import decodes
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, has_device
 from goldens.workflows.locating import with_fingerprints
@@ -61,7 +64,11 @@ def measure(case: Case) -> Golden:
         golden = _with_models_own(case, golden)
     if not golden.precisions:
         raise Refused(f"{case.name}: none of its lanes can run. {' '.join(golden.impossible.values())}")
-    return with_steps(case, with_provenance(case, golden), own_runs)
+    golden = with_provenance(case, golden)
+    if decodes(golden.tensors):
+        halves = [Column(precision) for precision in golden.precisions if precision.half and case.stepwise]
+        return replace(golden, steps=dict.fromkeys(halves, RecordedSteps(unavailable="the model decodes")))
+    return with_steps(case, golden, own_runs)
 
 
 def with_provenance(case: Case, golden: Golden) -> Golden:
@@ -74,6 +81,12 @@ def with_provenance(case: Case, golden: Golden) -> Golden:
 def _notes(case: Case, truth: Truth) -> list[str]:
     facts = truth.run.facts
     notes = [f"{key} ({kind}) cannot be opened, so it is not checked" for key, kind in facts.opaque.items()]
+    results = [s for key, s in truth.run.tensors.items() if key.kind in keys.RESULTS and s.size]
+    if not any(s.inexact for s in results) and any(s.inexact for s in truth.traces.values()):
+        notes.append(
+            "only integers are judged, since no scores behind them could be seen, so a small error will pass. "
+            "Return the scores too"
+        )
     if truth.survey.strays:
         notes.append(
             f"the model does not hold {truth.survey.strays} of the parameters in use, "

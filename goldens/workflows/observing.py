@@ -5,16 +5,20 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from goldens.capture.decoding import ScoreWatch
 from goldens.capture.executors import EAGER, Executor
 from goldens.capture.probes import Probe
 from goldens.capture.run import RunFacts, execute
 from goldens.capture.subject import Subject, with_subject
+from goldens.capture.user_code import attempt
 from goldens.capture.weights import Jitter
 from goldens.numerics.summary import WHOLE, Request, Summary, summarise_all
 from goldens.spec import keys
 from goldens.spec.case import Case
+from goldens.spec.decoding import decodes
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
+from goldens.workflows.decoding import score_probe
 
 BUCKETS = 256
 TINY_BUCKETS = 16
@@ -40,6 +44,8 @@ def reduced(tensors: Mapping[Key, Tensor | None], truth: Mapping[Key, Summary]) 
     def request(key: Key, tensor: Tensor | None) -> Request:
         known = truth.get(key)
         comparable = known is not None and tensor is not None and known.size == tensor.numel()
+        # Tokens that end sooner or later are kept whole too, to tell where they first differ.
+        comparable |= known is not None and key.kind == Kind.OUTPUT and not known.inexact and not known.buckets
         return Request(tensor, known.buckets if known and comparable else TINY_BUCKETS, _may_be_mask(key))
 
     return summarise_all({key: request(key, tensor) for key, tensor in tensors.items()})
@@ -64,12 +70,22 @@ def observe(
     def reduce(tensors: Mapping[Key, Tensor | None]) -> dict[Key, Summary]:
         return _as_truth(tensors, case.budget) if truth is None else reduced(tensors, truth)
 
-    def action(subject: Subject) -> Observation:
-        given = {} if jitter else reduce(subject.setup)  # With jitter, it is the same as without.
-        capture = execute(subject, executor, probes, draws=draws)
-        return Observation(given | reduce(capture.tensors), capture.ties, capture.facts)
+    def run(*extra: Probe) -> Observation:
+        def action(subject: Subject) -> Observation:
+            given = {} if jitter else reduce(subject.setup)  # With jitter, it is the same as without.
+            capture = execute(subject, executor, [*probes, *extra], draws=draws)
+            return Observation(given | reduce(capture.tensors), capture.ties, capture.facts)
 
-    return with_subject(case, lane, action, reference=reference, jitter=jitter)
+        return with_subject(case, lane, action, reference=reference, jitter=jitter)
+
+    if truth is not None:
+        has_scores = executor.eager and decodes(truth)
+        return run(score_probe(case, lane, truth, draws=draws, reference=reference)) if has_scores else run()
+    found = run()
+    if not any(key.kind == Kind.OUTPUT and s.size and not s.inexact for key, s in found.tensors.items()):
+        return found
+    watched = attempt(case, lambda: run(ScoreWatch()))  # Its integers may be tokens.
+    return watched if isinstance(watched, Observation) and decodes(watched.tensors) else found
 
 
 def _may_be_mask(key: Key) -> bool:

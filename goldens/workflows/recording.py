@@ -13,8 +13,10 @@ from goldens.judge.difference import difference
 from goldens.judge.golden import Golden
 from goldens.report.steps import step_remarks
 from goldens.report.text import describe_difference
+from goldens.report.training import loop_remarks
 from goldens.spec import keys
 from goldens.spec.case import Case
+from goldens.spec.decoding import decodes
 from goldens.spec.lanes import FP64, Column, device_name, require_device
 from goldens.store.files import load, save
 from goldens.timing.cases import with_timings
@@ -22,6 +24,11 @@ from goldens.workflows.binding import bound
 from goldens.workflows.device_calibration import calibrated
 from goldens.workflows.measuring import measure
 from goldens.workflows.refreshing import reference_failures, refreshed
+from goldens.workflows.training.measuring import measure_loop
+from goldens.workflows.training.recording import calibrated_loop, refreshed_loop
+
+_FOR_MODELS = measure, refreshed, calibrated
+_FOR_LOOPS = measure_loop, refreshed_loop, calibrated_loop
 
 
 @dataclass(frozen=True)
@@ -83,10 +90,14 @@ def record(
         require_device(device_name(calibrate))
     old = _existing(Path(path), force)
     details: list[str] = []
-    golden = refreshed(case, old, force, accept_precision, details) if old else measure(case)
+    new, refresh, on_device = _FOR_LOOPS if case.loop else _FOR_MODELS
+    if old and old.options.loop == (case.loop is not None):
+        golden = refresh(case, old, force, accept_precision, details)
+    else:
+        golden = new(case)
     case, _ = bound(case, golden)
     if calibrate:
-        golden = calibrated(case, golden, device_name(calibrate), accept_precision)
+        golden = on_device(case, golden, device_name(calibrate), accept_precision)
     if timings:
         golden = with_timings(case, golden, details)
     failures = reference_failures(case, golden)
@@ -112,11 +123,13 @@ def _existing(path: Path, force: bool) -> Golden | None:
 
 def _remarks(golden: Golden) -> list[str]:
     remarks = [
+        *(loop_remarks(golden) if golden.options.loop else ()),
         *golden.notes,
         *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items() if lane != FP64 or golden.truth == FP64),
     ]
     gradients = golden.of_kind(*keys.GRADIENTS).values()
-    if gradients and all(summary.shape is None for summary in gradients):
+    expects_gradients = not golden.options.loop and not decodes(golden.tensors)
+    if gradients and expects_gradients and all(summary.shape is None for summary in gradients):
         remarks.append(
             "no gradient was computed, so only the forward pass is checked. "
             "Look for detach() or no_grad(), or declare gradients='none'"

@@ -11,13 +11,14 @@ from goldens.judge.golden import Golden
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.workflows.observing import observe
+from goldens.workflows.training.observing import observe_loop
 
 
 def why_not(case: Case, golden: Golden, lane: Lane) -> str | None:
     """Run the model in a lane. Gives None if it runs, and otherwise the reason."""
     if lane.precision == FP64 and case.no_fp64:
         return case.no_fp64
-    run = attempt(case, partial(observe, case, lane, golden.tensors, draws=golden.draws))
+    run = attempt(case, partial(observe_loop if case.loop else observe, case, lane, golden.tensors, draws=golden.draws))
     if isinstance(run, CannotRun):
         return run.reason
     return f"it runs {run.facts.narrow}" if run.facts.narrow else None

@@ -1,0 +1,82 @@
+"""The executor that runs a case's training loop in place of one forward and backward pass."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+from goldens.base.errors import CaseError
+from goldens.capture.executors import Executor, Forward
+from goldens.capture.subject import Subject
+from goldens.capture.training.scalers import Fp32Counters
+from goldens.capture.training.steps import LoopLog, StepWatch
+from goldens.capture.user_code import user_code
+from goldens.spec.keys import Key
+from goldens.spec.lanes import FP64
+from goldens.spec.training import LoopLane
+
+_lane: ContextVar[LoopLane | None] = ContextVar("lane", default=None)
+
+
+def current_lane() -> LoopLane | None:
+    """The lane whose model is being built or trained, if there is one."""
+    return _lane.get()
+
+
+@contextmanager
+def in_lane(lane: LoopLane) -> Iterator[None]:
+    token = _lane.set(lane)
+    try:
+        yield
+    finally:
+        _lane.reset(token)
+
+
+class Looping(Executor):
+    """Runs the loop. Its tensors are summarised as they arise, so they are in `log` and not among the results.
+
+    `wrap` turns the model into what the loop is given. `StepWatch` describes the other arguments.
+    """
+
+    log: LoopLog
+
+    def __init__(
+        self,
+        known: Collection[Key],
+        clues: bool,
+        scale_limit: float = math.inf,
+        wrap: Callable[[Subject], nn.Module] | None = None,
+    ) -> None:
+        self._known, self._clues, self._scale_limit, self._wrap = known, clues, scale_limit, wrap
+
+    def prepared(self, subject: Subject) -> Subject:
+        if subject.call is not subject.module:
+            raise CaseError(f"{subject.case.name}: a loop trains a module, so model() must return one.")
+        self._model = self._wrap(subject) if self._wrap else subject.module
+        return subject
+
+    def forward(self, subject: Subject) -> Forward:
+        case, lane = subject.case, subject.lane
+        assert case.loop
+        watch = StepWatch(subject, self._known, self._clues, self._scale_limit)
+        counters = Fp32Counters() if lane.precision == FP64 else nullcontext()
+        with user_code(case, f"loop() in {lane}"), watch.watching(), counters:
+            given = case.loop(self._model, lane) if _takes_lane(case.loop) else case.loop(self._model)
+            for value in given if isinstance(given, Iterator) else [given]:
+                watch.yielded(value)
+        self.log = watch.log
+        del self._model
+        return Forward({}, {})
+
+    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
+        return {}
+
+
+def _takes_lane(loop: Callable[..., Any]) -> bool:
+    """Whether the loop asks for a second argument."""
+    parameters = inspect.signature(loop).parameters.values()
+    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) > 1

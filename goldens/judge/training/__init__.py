@@ -1,0 +1,1 @@
+"""Judges a training loop, one optimiser step after another."""

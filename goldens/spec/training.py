@@ -1,0 +1,121 @@
+"""The vocabulary of training cases: stages, the keys of an optimiser step, and the lane that a loop sees."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from goldens.base.enums import TextEnum
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import Lane
+
+
+class Stage(TextEnum):
+    """Where in an optimiser step a loop first left its golden."""
+
+    DATA = "data"
+    """The order, sampling or masking of batches."""
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    """The model's backward pass, or the loss."""
+    GRADIENTS = "gradients"
+    """Clipping, unscaling, accumulation or a missing `zero_grad`."""
+    HYPERPARAMETERS = "hyperparameters"
+    UPDATE = "update"
+    """The optimiser's arithmetic or its state."""
+    AFTER_STEP = "after step"
+    """Weights or buffers that change outside the optimiser."""
+
+
+class Part(TextEnum):
+    """What is kept of an optimiser step. The members stand in the order in which they are judged."""
+
+    PRESET = "preset"
+    """How a weight changed before the first optimiser step."""
+    FIRST_INPUT = "first_input"
+    """An argument of the loop's very first call of the model."""
+    INPUT = "input"
+    OUTPUT = "output"
+    BACKWARD = "backward"
+    """The direction of the gradients that the backward passes made."""
+    SKIPPED = "skipped"
+    """Marks a step that a gradient scaler skipped."""
+    GRAD = "grad"
+    """A gradient as the optimiser received it."""
+    SETTING = "setting"
+    """One hyperparameter, with an element for each updated weight in the order of their names."""
+    UPDATE = "update"
+    STATE = "state"
+    MOVED = "moved"
+    """How a weight changed between this optimiser step and the next."""
+    BUFFER = "buffer"
+    YIELD = "yield"
+
+    @property
+    def stage(self) -> Stage:
+        return _STAGES[self]
+
+    @property
+    def is_clue(self) -> bool:
+        """Whether it only helps to place a failure. Equal loops may feed the model differently, so it fails nothing."""
+        return self in (Part.FIRST_INPUT, Part.INPUT, Part.OUTPUT, Part.BACKWARD)
+
+
+_STAGES = {
+    part: stage
+    for stage, parts in {
+        Stage.DATA: (Part.FIRST_INPUT, Part.INPUT),
+        Stage.FORWARD: (Part.OUTPUT, Part.YIELD),
+        Stage.BACKWARD: (Part.BACKWARD,),
+        Stage.GRADIENTS: (Part.SKIPPED, Part.GRAD),
+        Stage.HYPERPARAMETERS: (Part.SETTING,),
+        Stage.UPDATE: (Part.UPDATE, Part.STATE),
+        Stage.AFTER_STEP: (Part.PRESET, Part.MOVED, Part.BUFFER),
+    }.items()
+    for part in parts
+}
+
+
+class StepKey(NamedTuple):
+    """The pieces of a key such as `step 3 update head.weight`."""
+
+    step: int
+    part: Part
+    name: str = ""
+
+    @property
+    def key(self) -> Key:
+        return Key(Kind.STEP, f"{self.step} {self.part} {self.name}".rstrip())
+
+
+@lru_cache(maxsize=2**16)
+def step_key(key: Key) -> StepKey:
+    """Split a key of the kind "step". Raises ValueError if it is malformed."""
+    step, part, *name = key.name.split(" ", 2)
+    if not step.isdecimal():
+        raise ValueError(f"{key!r} does not count an optimiser step")
+    return StepKey(int(step), Part(part), *name)
+
+
+def is_judged(key: Key) -> bool:
+    """Whether a key belongs to a loop and can fail a check."""
+    return key.kind == Kind.STEP and not step_key(key).part.is_clue
+
+
+@dataclass(frozen=True)
+class LoopLane(Lane):
+    """The lane that a training loop runs in. Its half precisions are mixed: fp32 weights, under autocast.
+
+    Attributes:
+        device: Such as "cpu" or "cuda".
+        precision: "fp64", "fp32", "fp16" or "bf16".
+        dtype: The narrowest dtype that is computed in, which is the one to give to `torch.autocast`.
+        half: Whether the lane is one of mixed precision.
+        rank: This process's place among the `ranks` processes of a parallel run. Otherwise it is 0 of 1.
+    """
+
+    rank: int = 0
+    ranks: int = 1
+
+    @property
+    def autocast(self) -> bool:
+        return self.half

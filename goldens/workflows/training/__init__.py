@@ -1,0 +1,1 @@
+"""Records and checks the cases that have a training loop."""
