@@ -99,6 +99,27 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Whether it is autograd's stand-in for zeros, which has no memory."""
+    return tensor._is_zerotensor()
+
+
+def next_node_number() -> int:
+    """The number that autograd will give the next node that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_node() -> tuple[str, int] | None:
+    """The name and the number of the node that the backward pass is running, if there is one."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+def in_custom_function() -> bool:
+    """Whether the forward pass of an autograd.Function is running. Unlike no_grad(), it turns forward-mode AD off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def inductor_backend(mode: str) -> Callable[..., Callable[..., Any]]:
     """What `torch.compile(mode=mode)` compiles each graph with."""
     return cast(Any, torch)._TorchCompileInductorWrapper(mode, None, None)

@@ -79,7 +79,7 @@ def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs) -> BuiltModel
 
 def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacements:
     def by_seed_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {case.seed_names.get(name, name): tensor for name, tensor in tensors.items()}
+        return {case.seed_name(name): tensor for name, tensor in tensors.items()}
 
     seeded = weights.seeded_tensors(built.module) if case.weights == "seeded" else {}
     held = weights.buffers_of(built.module) | weights.buffers_of(built.module, persistent=False)

@@ -155,7 +155,7 @@ class _Builder:
         seeded = weights.seeded_tensors(module) if self.case.weights == "seeded" else {}
         for name, tensor in seeded.items():
             tensor.data = torch.empty_like(tensor, dtype=self._precise(tensor))
-            weights.seed_tensor(tensor, self.case.seed_names.get(name, name), self.case.seed)
+            weights.seed_tensor(tensor, self.case.seed_name(name), self.case.seed)
         if seeded and self.case.seeding >= 2:
             restore_invariants(module, self.case.seed)
         setup: dict[Key, Tensor | None] = {}
