@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -62,7 +62,7 @@ class ValueLog(OperationProbe):
         """For each value that could have carried a gradient, the operation that would be to blame if it did not."""
         model = subject.module
         buffers = weights.buffers_of(model) | weights.buffers_of(model, persistent=False)
-        given = {
+        given: dict[Kind, Mapping[str, Tensor | None]] = {
             Kind.INPUT: flatten(subject.inputs)[0],
             Kind.WEIGHT: weights.parameters_of(model),
             Kind.BUFFER: buffers,
@@ -91,7 +91,7 @@ class ValueLog(OperationProbe):
         with without_modes():
             if name.removeprefix("new_").startswith("empty"):
                 for tensor in dense_tensors(result):  # Whatever the memory held would make each recording differ.
-                    tensor.untyped_storage().fill_(0)
+                    cast(Any, tensor.untyped_storage()).fill_(0)
                 return result
             written = [] if torch.Tag.inplace_view in func.tags else dense_tensors(written_by(func, args, kwargs))
             for tensor in written:

@@ -43,7 +43,7 @@ class Finding:
 
     @property
     def far_beyond_rounding(self) -> bool:
-        """Whether no kernel's rounding could explain it. Half precision's tolerances are wide, so its size counts too."""
+        """Whether no kernel's rounding could explain it. Half tolerances are wide, so its size counts too."""
         return self.excess > _FAR_EXCESS or (self.beyond_rounding and self.error > _FAR_ERROR)
 
 

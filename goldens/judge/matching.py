@@ -178,8 +178,7 @@ class Expectation:
         truth = self.truth
         figures = step_error(truth, found, unit)
         if truth.dim() and truth.shape[-1] > 4 * _PIECE:
-            pieces = (_in_pieces(tensor) for tensor in (truth, found))
-            figures[2] = figures[2].maximum(step_error(*pieces, unit)[2])
+            figures[2] = figures[2].maximum(step_error(_in_pieces(truth), _in_pieces(found), unit)[2])
         return StepError(*figures.tolist()).times(torch.finfo(unit).eps / torch.finfo(self.dtype).eps)
 
     def _wrong_non_finite(self, found: Tensor) -> Tensor:

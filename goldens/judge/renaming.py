@@ -155,7 +155,7 @@ def _pairings(before: Mapping[str, object], after: Mapping[str, object]) -> Iter
 
 def _with_aliases(pairs: Mapping[str, str], old_ties: list[list[str]], new_ties: list[list[str]]) -> dict[str, str]:
     olds, news = ({group[0]: group for group in ties} for ties in (old_ties, new_ties))
-    expanded = {}
+    expanded: dict[str, str] = {}
     for old, new in pairs.items():
         was, now = olds.get(old, [old]), news.get(new, [new])
         expanded |= {name: name for name in was if name in now}

@@ -25,7 +25,9 @@ def source_lines(outcome: Outcome) -> list[str]:
     text = source.text if len(source.text) <= _LONGEST_TEXT else f"{source.text[: _LONGEST_TEXT - 3]}..."
     lines = [f"{outcome.location}: {source.what} {outcome.operation}", f"    {text}".rstrip()]
     caller = source.caller and f"called from {source.caller}"
-    last_right = source.last_right and f"if that line is right, look between it and {source.last_right}, which made its argument"
+    last_right = (
+        source.last_right and f"if that line is right, look between it and {source.last_right}, which made its argument"
+    )
     return list(filter(None, [*lines, caller, last_right, source.doubt]))
 
 

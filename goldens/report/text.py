@@ -54,11 +54,7 @@ def describe(outcome: Outcome) -> str:
     if outcome.recorded_with != outcome.checked_with:
         lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")
     lines = [*_shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
-    what = (
-        f"at optimiser step {outcome.step}, {HEADLINES[outcome.stage]}"
-        if outcome.stage
-        else _HEADLINES[outcome.verdict]
-    )
+    what = loop_headline(outcome.step, outcome.stage) if outcome.stage else _HEADLINES[outcome.verdict]
     headline = f"{head}{what}{culprit_words(outcome)}{_scope(failed)}"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
 

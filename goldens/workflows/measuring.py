@@ -87,6 +87,9 @@ def _notes(case: Case, truth: Truth) -> list[str]:
             "only integers are judged, since no scores behind them could be seen, so a small error will pass. "
             "Return the scores too"
         )
+    notes += [
+        f"input {name} takes no gradient, since the model raises if it does" for name in sorted(facts.constant_inputs)
+    ]
     if truth.survey.strays:
         notes.append(
             f"the model does not hold {truth.survey.strays} of the parameters in use, "

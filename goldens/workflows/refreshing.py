@@ -39,7 +39,7 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
     if truth_stands and lossy and not accept_precision:
         raise Refused(
             f"{case.name}: the math is unchanged, but {', '.join(lossy)} lost accuracy. Recording would widen the "
-            f"tolerances and hide that. See `goldens check`; if it is intended: {flag}"
+            f"tolerances and hide that. The failing test says where. If it is intended: {flag}"
         )
     reason = (
         "--force was given"
@@ -52,7 +52,7 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
         return _upgraded(case, old, details)
     new = replace(measure(case), renames=old.renames)
     lost = [precision for precision in old.precisions if precision in new.impossible and precision in case.precisions]
-    if lost and not accept_precision:
+    if lost and old.model_ran and not accept_precision:
         why = new.impossible[Column(lost[0])]
         raise Refused(f"{case.name}: its {lost[0]} lane would be lost: {why}. If that is intended: {flag}")
     details.append(f"recorded again because {reason}")

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from goldens.base.errors import GoldenError
+from goldens.capture.subject import Subject, with_subject
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, RenameTrial
 from goldens.judge.renaming import likely_renames
-from goldens.spec.case import Case
-from goldens.capture.subject import Subject, with_subject
 from goldens.numerics.summary import Summary
+from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 

@@ -22,7 +22,7 @@ REASON = (
 
 
 def upgraded(case: Case, golden: Golden) -> Golden:
-    """Return the golden in the present format. The case must pass it, since the additions come from the present code."""
+    """Return the golden in the present format. The case must pass it, since the additions come from today's code."""
     return with_steps(case, replace(with_provenance(case, _with_other_kernels(case, golden)), format=FORMAT))
 
 

@@ -41,7 +41,11 @@ class Layer(nn.Module):
 class Port(nn.Module):
     def __init__(self, wrong_layer=None):
         super().__init__()
-        self.embed, self.norm, self.head = nn.Embedding(64, WIDTH, 0), nn.RMSNorm(WIDTH, 1e-6), nn.Linear(WIDTH, 64, False)
+        self.embed, self.norm, self.head = (
+            nn.Embedding(64, WIDTH, 0),
+            nn.RMSNorm(WIDTH, 1e-6),
+            nn.Linear(WIDTH, 64, False),
+        )
         self.layers = nn.ModuleList(Layer(index == wrong_layer) for index in range(2))
 
     def forward(self, tokens):

@@ -67,7 +67,9 @@ class LightningTest(CoreTest):
                 return torch.optim.Adam(self.parameters(), lr=0.01)
 
         def loop(model, lane):
-            quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+            quiet = dict.fromkeys(
+                ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+            )
             trainer = lightning.Trainer(
                 accelerator="cpu", max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=clip, **quiet
             )
