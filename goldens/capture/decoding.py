@@ -15,10 +15,8 @@ from goldens.capture.modes import Args, KernelMode, Kwargs, name_of
 from goldens.capture.probes import Probe
 from goldens.capture.subject import Subject
 from goldens.capture.trees import children_of, leaves, map_children
-from goldens.spec.decoding import scores_key
+from goldens.spec.decoding import CHOICES, scores_key
 from goldens.spec.keys import Key
-
-_CHOICES = frozenset({"argmax", "max", "topk", "sort", "multinomial"})
 
 
 @dataclass(frozen=True)
@@ -114,7 +112,7 @@ class _Choices(KernelMode):
         self._chose = chose
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if name_of(func) in _CHOICES and args[0].is_floating_point() and args[0].dim():
+        if name_of(func) in CHOICES and args[0].is_floating_point() and args[0].dim():
             self._chose(args[0])
         return func(*args, **kwargs)
 

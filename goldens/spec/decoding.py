@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 from goldens.spec.keys import Key, Kind
 
+CHOICES = frozenset({"argmax", "max", "topk", "sort", "multinomial"})
+"""The operations that choose a token."""
 _PREFIX = "(scores)."
 
 

@@ -18,6 +18,7 @@ from goldens.judge.lost_precision import lossy_operation
 from goldens.judge.outcome import AnyOutcome, Source
 from goldens.spec import keys
 from goldens.spec.case import Case
+from goldens.spec.decoding import CHOICES, is_scores
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64, Lane, has_device
 from goldens.spec.operations import Line
@@ -63,6 +64,8 @@ def changed_math(case: Case, golden: Golden, device: str, failed: Collection[Key
     ]
     search = Search(log.values, golden.fingerprints, other_model=case.reference is not None)
     forward = [log.results[key] for key in own if key.kind not in keys.GRADIENTS and key in log.results]
+    if any(map(is_scores, failed)):  # The model does not return its scores, so start from what was chosen among.
+        forward += [old for new in log.values if new.operation and new.operation.name in CHOICES for old in new.sources]
     if search.unknown.intersection(forward):
         return search.in_forward(forward)
     gradients = [key for key in own if key.kind in keys.GRADIENTS]

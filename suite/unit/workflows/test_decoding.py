@@ -147,3 +147,4 @@ class GenerateTest(CoreTest):
                 self.verdict("ok", llama(**options), torch.bfloat16)
                 result = self.verdict("math", llama(eps=0.1, **options), torch.bfloat16)
                 self.assertEqual(result.culprit, "model.layers.0.input_layernorm")
+                self.assertIn("modeling_llama.py:", result.location)
