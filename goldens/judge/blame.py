@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, dropwhile
 
 from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Bounds, Golden
 from goldens.numerics.summary import Summary
-from goldens.spec.events import Event, Phase
+from goldens.spec.events import Call, Event, Phase
 from goldens.spec.keys import Key, Kind
+from goldens.spec.renames import parts_of
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,20 @@ def first_to_differ(layers: Sequence[Layer]) -> tuple[str, Event] | None:
         if event.backward or (event.call, False) not in produced - spoilt:
             return event.call.caller, event
     return None
+
+
+def heals(layers: Sequence[Layer]) -> bool:
+    """Whether the first trace that differs lies inside a module call that still gives the recorded results."""
+    if (first := first_to_differ(layers)) is None:
+        return False
+    module, event = first
+    around = {".".join(parts_of(module)[:depth]) for depth in range(len(parts_of(module)) + 1)}
+    calls: dict[str, Call] = {}
+    for layer in dropwhile(lambda layer: layer.event != event, layers):
+        if layer.event.produced and layer.event.backward == event.backward and layer.event.call.module in around:
+            calls.setdefault(layer.event.call.module, layer.event.call)
+    results = [layer for layer in layers if layer.event.produced and layer.event.backward == event.backward]
+    return any(all(layer.finding.ok for layer in results if layer.event.call == call) for call in calls.values())
 
 
 def owner(names: Collection[str], called: Collection[str]) -> str | None:

@@ -53,14 +53,3 @@ class Key(str):
 def matches(pattern: str, text: str) -> bool:
     """Match a whole text against a pattern. Only `*` is special, since names may hold brackets and question marks."""
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text, re.DOTALL) is not None
-
-
-OUTPUT, GRAD, INPUT_GRAD, BUFFER, INPUT, WEIGHT, TRACE, STEP = Kind
-
-
-def kind_of(key: str) -> Kind:
-    return Key.parse(key).kind
-
-
-def name_of(key: str) -> str:
-    return Key.parse(key).name

@@ -11,6 +11,7 @@ import numpy as np
 from goldens.capture.operation_errors import OperationErrors, Signatures
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.value_log import ValueLog
+from goldens.judge.blame import heals
 from goldens.judge.compare import compare
 from goldens.judge.first_fault import Fault, Search, fingerprints_of
 from goldens.judge.golden import Golden
@@ -88,7 +89,8 @@ def located(result: AnyOutcome, fault: Fault | None) -> AnyOutcome:
     if fault is None:
         return result
     operation = fault.operation
-    if result.culprit in fault.rewritten:  # A harmless rewrite may have misled the traces.
+    # A harmless rewrite may mislead the traces. Values alone cannot show that: a flipped router picks known rows too.
+    if result.culprit in fault.rewritten and heals(result.layers):
         result = replace(result, culprit=None, call=None)
     if result.culprit and result.culprit not in (call.module for call in operation.calls):
         return result

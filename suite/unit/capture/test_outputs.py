@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from goldens import Case
-from goldens.spec import keys
+from goldens.spec.keys import Kind
 from suite.unit.support.cases import CoreTest, applied, portable
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -60,12 +60,12 @@ class OutputsTest(CoreTest):
         for name in EXOTIC:
             with self.subTest(name):
                 failed = [finding.key for finding in self.verdict("math", exotic(name)).findings if not finding.ok]
-                self.assertEqual(keys.name_of(failed[0]).partition(".")[0], name)
+                self.assertEqual(failed[0].name.partition(".")[0], name)
 
     def test_names_are_paths_that_cannot_collide(self):
         golden = self.record(applied(lambda x: {"a.b": x, "a": {"b": x}, 0: [x], "0": Pair(x, Cache(x))}))
         names = {"'a.b'", "a.b", "0.0", "'0'.left", "'0'.right.layers.0.item"}
-        self.assertEqual(set(map(keys.name_of, golden.of_kind(keys.OUTPUT))), names)
+        self.assertEqual({key.name for key in golden.of_kind(Kind.OUTPUT)}, names)
 
     def test_an_object_that_cannot_be_opened_is_named(self):
         self.record(applied(lambda x: {"y": x, "handle": object()}))
@@ -77,7 +77,7 @@ class OutputsTest(CoreTest):
             result.append(result)
             return result
 
-        self.assertEqual(list(self.record(applied(function)).of_kind(keys.OUTPUT)), ["output 0"])
+        self.assertEqual(list(self.record(applied(function)).of_kind(Kind.OUTPUT)), ["output 0"])
 
     def test_a_sparse_gradient_equals_a_dense_one(self):
         def case(sparse):

@@ -45,10 +45,11 @@ class ReferenceCulprits(FolderTest):
         goldens.record(case(weight_map=weight_map), self.path, WIDE)
         self.assertEqual(goldens.check(case("gain", weight_map=weight_map), self.path).culprit, "kernel")
 
-    def test_a_fault_from_before_recording_is_not_blamed_on_the_layer_that_suffers(self):
+    def test_a_fault_from_before_recording_is_found_by_value_and_not_in_the_layer_that_suffers(self):
         goldens.record(case("input"), self.path, WIDE)
         result = goldens.check(case("input"), self.path)
-        self.assertEqual((result.verdict, result.culprit), ("math", None))
+        self.assertEqual((result.verdict, result.culprit), ("math", "kernel"))
+        self.assertIn("2 * tensor - tensor.detach()", str(result))
 
     def test_recording_a_broken_kernel_keeps_the_traces_that_name_it(self):
         goldens.record(case(), self.path, WIDE)
