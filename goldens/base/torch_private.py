@@ -141,6 +141,11 @@ def without_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def without_python_dispatch() -> AbstractContextManager[Any]:
+    """A far cheaper `without_modes`, for plain tensors only: it turns tensor subclasses off too."""
+    return cast(Any, torch._C)._DisableTorchDispatch()
+
+
 def forget_redistributions() -> None:
     """DTensor caches how it moved a sharded embedding's indices, with a mask that belongs to one dtype of weights."""
     plans = getattr(sys.modules.get("torch.distributed.tensor._redistribute"), "_gen_transform_infos", None)

@@ -29,6 +29,8 @@ class BoundaryProbe(Probe):
 
     last_call: int | None = None
     """A module's calls from this index on share it."""
+    watches_tensors = True
+    """If False, only the calls are followed, and the run keeps its own autograd graph."""
 
     def crossed(self, event: Event, tensor: Tensor) -> Tensor | None:
         """Called outside the run's modes. A tensor that is returned for a gradient takes that gradient's place."""
@@ -78,7 +80,7 @@ class BoundaryProbe(Probe):
     def _before(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._begin_call(name)
         self._stack.append(call)
-        if call is None:
+        if call is None or not self.watches_tensors:
             return None
         views: dict[int, Tensor] = {}
         args, values = _isolated(args, views), _isolated(tuple(kwargs.values()), views)
@@ -88,7 +90,7 @@ class BoundaryProbe(Probe):
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         call = self._stack.pop()
-        if call is None:
+        if call is None or not self.watches_tensors:
             return None
         output = _isolated(output, {})
         self._watch(call, Phase.RETURNED, Phase.GRAD_ENTERED, output, None)

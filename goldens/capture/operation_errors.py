@@ -54,7 +54,7 @@ class OperationErrors(OperationProbe):
 
     def ran(self, operation: Operation, func: Any, args: Args, kwargs: Kwargs, mode: KernelMode) -> Any:
         skipped = func.is_view or {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view} & set(func.tags)
-        operands = [tensor for tensor in dense_tensors((args, kwargs)) if tensor.is_floating_point()]
+        operands = [tensor for tensor in dense_tensors(*args, *kwargs.values()) if tensor.is_floating_point()]
         # Other libraries' operators may do anything, such as talk to another process. `mode` looks inside them.
         foreign = func.namespace != "aten" or "empty" in operation.name
         if skipped or foreign or not operands or self.module not in (None, operation.module):

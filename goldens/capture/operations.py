@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,22 +11,28 @@ from torch import Tensor, nn
 
 from goldens.base.torch_private import is_zero_tensor, next_node_number, running_node, schema_of
 from goldens.capture.boundaries import BoundaryProbe
-from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
+from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of
 from goldens.capture.source_lines import running_lines
 from goldens.capture.subject import Subject
-from goldens.spec.events import Event
-from goldens.spec.operations import Operation
+from goldens.spec.events import Call
+from goldens.spec.operations import Line, Operation
+
+_BATCH_NORM = torch.ops.aten.native_batch_norm.default
 
 
 class OperationProbe(BoundaryProbe):
     """Hands each operation of a run, forward and backward, to `ran`."""
 
+    watches_tensors = False
+    finds_places = True
+    """If False, operations have no lines and no calls, which makes a run of many small modules far cheaper."""
+
     def ran(self, operation: Operation, func: Any, args: Args, kwargs: Kwargs, mode: KernelMode) -> Any:
         """Run the operation with `mode.call`, and return its result."""
         raise NotImplementedError
 
-    def crossed(self, event: Event, tensor: Tensor) -> None:
-        """Only the modules' calls matter here, and not what crosses their boundaries."""
+    def began(self, call: Call, enclosing: list[Call]) -> None:
+        self._call_lines[call] = next(iter(running_lines()), None)
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
@@ -33,17 +40,22 @@ class OperationProbe(BoundaryProbe):
         self._operations: list[Operation] = []
         self._node_numbers: list[int] = []
         """For each of those operations, the number that autograd would have given its next node."""
-        with super().attached(subject), _Handing(self):
+        self._call_lines: dict[Call, Line | None] = {}
+        self._in_backward = False
+        with super().attached(subject) if self.finds_places else nullcontext(), _Handing(self):
             yield subject
 
     def described(self, func: Any) -> Operation:
         self._count += 1
+        if not self.finds_places:
+            return Operation(self._count, name_of(func), (), (), self._in_backward)
         lines, calls = running_lines(), tuple(call for call in self._stack if call)
         forward = self._forward_operation() if self._in_backward else None
         derived = forward is not None and not lines
         if forward:
             lines, calls = lines or forward.lines, calls or forward.calls
-        operation = Operation(self._count, name_of(func), lines, calls, self._in_backward, forward, derived)
+        call_lines = tuple(self._call_lines[call] for call in calls)
+        operation = Operation(self._count, name_of(func), lines, calls, self._in_backward, forward, derived, call_lines)
         if not derived:  # Checkpointing builds more of the graph during the backward pass.
             self._operations.append(operation)
             self._node_numbers.append(next_node_number())
@@ -68,21 +80,28 @@ class _Handing(KernelMode):
         return self.probe.ran(self.probe.described(func), func, args, kwargs, self)
 
 
+@cache
+def _written_names(func: Any) -> list[str]:
+    return [formal.name for formal in schema_of(func).arguments if formal.alias_info and formal.alias_info.is_write]
+
+
 def written_by(func: Any, args: Args, kwargs: Kwargs) -> list[Any]:
     """The arguments that an operation writes to."""
-    names = [formal.name for formal in schema_of(func).arguments if formal.alias_info and formal.alias_info.is_write]
-    if name_of(func) == "native_batch_norm" and args[5]:  # In training it writes to these, and does not declare it.
+    names = _written_names(func)
+    if func is _BATCH_NORM and args[5]:  # In training it writes to these, and does not declare it.
         names = ["running_mean", "running_var"]
     return [value for name, value in bind(func, args, kwargs).items() if name in names] if names else []
 
 
-def dense_tensors(tree: Any) -> list[Tensor]:
-    """The tensors in a tree that hold plain elements in memory of their own."""
-    return [
-        tensor
-        for tensor in tensors_in(tree)
-        if type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or is_zero_tensor(tensor))
-        and tensor.numel()
-    ]
+def dense_tensors(*values: Any) -> list[Tensor]:
+    """The tensors among an operation's arguments or results that hold plain elements in memory of their own."""
+    found = []
+    for value in values:
+        kind = type(value)
+        if kind is Tensor or kind is nn.Parameter:
+            odd = value.is_nested or value.is_quantized or value.is_meta or is_zero_tensor(value)
+            if not odd and value.layout is torch.strided and value.numel():
+                found.append(value)
+        elif isinstance(value, list | tuple):
+            found += dense_tensors(*value)
+    return found

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from goldens.base.torch_private import in_custom_function, without_modes
+from goldens.base.torch_private import in_custom_function, without_modes, without_python_dispatch
 from goldens.capture import weights
 from goldens.capture.executors import Executor
 from goldens.capture.modes import Args, KernelMode, Kwargs
@@ -40,10 +40,16 @@ def _layout(tensor: Tensor) -> object:
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
+def _creates(name: str) -> bool:
+    """Whether an operation reads only its argument's shape, or else introduces a constant."""
+    return name.endswith("_like") or name.startswith("new_") or name == "lift_fresh"
+
+
 class ValueLog(OperationProbe):
     """After a run, `values` lists its values in order. Run it through `executor` to learn which were its results."""
 
-    def __init__(self) -> None:
+    def __init__(self, finds_places: bool = True) -> None:
+        self.finds_places = finds_places
         self.values: list[Value] = []
         self.results: dict[Key, Value] = {}
         """The outputs, gradients and buffers, under the model's own names."""
@@ -81,25 +87,24 @@ class ValueLog(OperationProbe):
         name = operation.name
         if not self.complete:
             return mode.call(func, args, kwargs)
-        # These read only their argument's shape, or else introduce a constant.
-        creates = name.endswith("_like") or name.startswith("new_") or name == "lift_fresh"
-        read = [] if creates else dense_tensors((args[1:] if name in _OVERWRITING else args, kwargs))
-        with without_modes():
+        read = [] if _creates(name) else dense_tensors(*args[name in _OVERWRITING :], *kwargs.values())
+        with without_python_dispatch():
             sources = [self._read(tensor) for tensor in read]
         differentiable = self._note_cuts(operation, read, sources)
         result = mode.call(func, args, kwargs)
-        with without_modes():
+        with without_python_dispatch():
             if name.removeprefix("new_").startswith("empty"):
                 for tensor in dense_tensors(result):  # Whatever the memory held would make each recording differ.
                     cast(Any, tensor.untyped_storage()).fill_(0)
                 return result
-            written = [] if torch.Tag.inplace_view in func.tags else dense_tensors(written_by(func, args, kwargs))
+            written = dense_tensors(*written_by(func, args, kwargs))
+            written = [] if written and torch.Tag.inplace_view in func.tags else written
             for tensor in written:
                 self._overwritten(tensor)
             for tensor in (*written, *dense_tensors(result)):
-                memory = self._memory(tensor)
-                if _layout(tensor) not in memory.values:
-                    value = self._add(tensor, operation, sources)
+                memory, layout = self._memory(tensor), _layout(tensor)
+                if layout not in memory.values:
+                    value = memory.values[layout] = self._add(tensor, operation, sources)
                     value.is_view = func.is_view
                     if any(tensor is target for target in written):
                         memory.writes.append(value)
@@ -135,7 +140,8 @@ class ValueLog(OperationProbe):
         return any(tensor.requires_grad for tensor in read)
 
     def _memory(self, tensor: Tensor) -> _Memory:
-        return self._memories.setdefault(tensor.untyped_storage(), _Memory())
+        storage = tensor.untyped_storage()
+        return self._memories.get(storage) or self._memories.setdefault(storage, _Memory())
 
     def _overwritten(self, tensor: Tensor) -> None:
         memory = self._memory(tensor)
@@ -145,23 +151,24 @@ class ValueLog(OperationProbe):
             memory.before_writes, memory.writes = {}, []
 
     def _read(self, tensor: Tensor) -> Value:
-        memory = self._memory(tensor)
-        if known := memory.values.get(_layout(tensor)):
+        memory, layout = self._memory(tensor), _layout(tensor)
+        if known := memory.values.get(layout):
             return known
         # A write through another view made this value, or else code that no operation shows.
-        earlier = memory.before_writes.get(_layout(tensor))
-        sources = [*memory.writes[-_MOST_WRITES:], *filter(None, [earlier])]
-        return self._add(tensor, memory.writes[-1].operation if memory.writes else None, sources)
+        sources = [*memory.writes[-_MOST_WRITES:], *filter(None, [memory.before_writes.get(layout)])]
+        memory.values[layout] = self._add(tensor, memory.writes[-1].operation if memory.writes else None, sources)
+        return memory.values[layout]
 
     def _add(self, tensor: Tensor, operation: Operation | None, sources: list[Value]) -> Value:
         value = Value(fingerprint(tensor), operation, sources, inexact=weights.is_inexact(tensor))
-        value.from_input = any(source.from_input for source in sources)
-        value.from_weight = any(source.from_weight for source in sources)
-        value.active = (value.from_input and value.from_weight) or any(source.active for source in sources)
         # The gradients that the backward pass starts from are made before autograd runs any node.
-        starts_backward = operation is not None and operation.backward and operation.forward is None
-        value.is_gradient = starts_backward or any(source.is_gradient for source in sources)
-        self._memory(tensor).values[_layout(tensor)] = value
+        value.is_gradient = operation is not None and operation.backward and operation.forward is None
+        for source in sources:
+            value.from_input |= source.from_input
+            value.from_weight |= source.from_weight
+            value.active |= source.active
+            value.is_gradient |= source.is_gradient
+        value.active |= value.from_input and value.from_weight
         self.values.append(value)
         return value
 

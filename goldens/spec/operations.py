@@ -29,6 +29,8 @@ class Operation:
     """In the backward pass, the operation whose gradient it helps to compute."""
     derived: bool = False
     """Whether autograd ran it, and not code of the model. Its lines are then those of `forward`."""
+    call_lines: tuple[Line | None, ...] = ()
+    """For each of `calls`, the line that made it."""
 
     @property
     def module(self) -> str:

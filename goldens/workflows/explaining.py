@@ -155,7 +155,8 @@ def _changed_structure(result: AnyOutcome, failure: Failure) -> AnyOutcome:
         result = replace(result, culprit=first[0])
     elif found.ties == golden.ties:  # No one module owns a tie.
         owned = [] if case.reference else [Finding(key, math.inf, 0.0) for key in moved(Kind.GRAD)]
-        result = replace(result, culprit=blame(_layers(failure), owned))
+        layers = _layers(failure)
+        result = replace(result, culprit=blame(layers, owned), layers=layers if first_to_differ(layers) else [])
     # With other weights, every value would be new.
     weights = {key for key in found.tensors if key.kind == Kind.WEIGHT}
     if weights != golden.of_kind(Kind.WEIGHT).keys() or moved(Kind.WEIGHT) or found.ties != golden.ties:

@@ -11,7 +11,7 @@ import numpy as np
 from goldens.capture.operation_errors import OperationErrors, Signatures
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.value_log import ValueLog
-from goldens.judge.blame import heals
+from goldens.judge.blame import first_to_differ, heals
 from goldens.judge.compare import compare
 from goldens.judge.first_fault import Fault, Search, fingerprints_of
 from goldens.judge.golden import Golden
@@ -20,6 +20,7 @@ from goldens.judge.outcome import AnyOutcome, Source
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.decoding import CHOICES, is_scores
+from goldens.spec.events import Phase
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64, Lane, has_device
 from goldens.spec.operations import Line
@@ -37,7 +38,7 @@ def with_fingerprints(case: Case, golden: Golden) -> Golden:
     values = []
     for device, reference in runs if golden.truth == FP64 else ():
         lane = Lane(device, FP64)
-        logged = _logged(case, golden, lane, reference)
+        logged = _logged(case, golden, lane, ValueLog(finds_places=False), reference)
         if logged is None or not compare(golden, lane, logged[1].tensors, logged[1].ties).ok:
             break
         values += logged[0].values
@@ -45,8 +46,9 @@ def with_fingerprints(case: Case, golden: Golden) -> Golden:
     return replace(golden, fingerprints=fingerprints if len(fingerprints) <= MOST_FINGERPRINTS else np.empty(0))
 
 
-def _logged(case: Case, golden: Golden, lane: Lane, reference: bool = False) -> tuple[ValueLog, Observation] | None:
-    log = ValueLog()
+def _logged(
+    case: Case, golden: Golden, lane: Lane, log: ValueLog, reference: bool = False
+) -> tuple[ValueLog, Observation] | None:
     run = partial(observe, case, lane, golden.tensors, log.executor, [log], draws=golden.draws, reference=reference)
     found = attempt(case, run)
     return None if isinstance(found, CannotRun) or not log.complete else (log, found)
@@ -54,7 +56,7 @@ def _logged(case: Case, golden: Golden, lane: Lane, reference: bool = False) -> 
 
 def changed_math(case: Case, golden: Golden, device: str, failed: Collection[Key]) -> Fault | None:
     """Where the fp64 run first computes a value that the golden does not know, on the way to the `failed` results."""
-    logged = _logged(case, golden, Lane(device, FP64)) if len(golden.fingerprints) else None
+    logged = _logged(case, golden, Lane(device, FP64), ValueLog()) if len(golden.fingerprints) else None
     if logged is None:
         return None
     log, users = logged[0], logged[1].facts.users
@@ -101,15 +103,37 @@ def located(result: AnyOutcome, fault: Fault | None) -> AnyOutcome:
     name = f"cast to {fault.cast_to}" if fault.cast_to else operation.name.strip("_")
     if operation.derived and operation.forward:
         name = f"backward of {operation.forward.name.strip('_')}"
+    call = next((call.index for call in operation.calls if call.module == result.culprit), result.call)
+    if handing := _line_that_passed(result, fault):
+        source = Source(
+            "an argument that is passed here changes the result of", _text(handing), None, None, fault.doubt
+        )
+        return replace(result, location=_place(handing), operation=name, source=source, call=call)
     if not operation.lines:
         return replace(result, operation=name)
     line, callers = operation.lines[0], [line for line in operation.lines if line != operation.lines[0]]
-    text = linecache.getline(line.file, line.number).strip()
     made = fault.last_right.lines[:1] if fault.last_right else ()
     distant = [_place(other) for other in made if other.file != line.file or abs(other.number - line.number) > 1]
-    source = Source(fault.what, text, _place(callers[0]) if callers else None, next(iter(distant), None), fault.doubt)
-    call = next((call.index for call in operation.calls if call.module == result.culprit), result.call)
+    source = Source(
+        fault.what, _text(line), _place(callers[0]) if callers else None, next(iter(distant), None), fault.doubt
+    )
     return replace(result, location=_place(line), operation=name, source=source, call=call)
+
+
+def _line_that_passed(result: AnyOutcome, fault: Fault) -> Line | None:
+    """The line that called the operation's module, if the traces show that it passed a wrong, but known, argument."""
+    first, operation = first_to_differ(result.layers), fault.operation
+    if first is None or first[0] != result.culprit or first[1].phase != Phase.ENTERED or operation.backward:
+        return None
+    call = first[1].call
+    if call not in operation.calls or (fault.last_right and call in fault.last_right.calls):
+        return None
+    line = operation.call_lines[operation.calls.index(call)]
+    return None if (line,) == operation.lines[:1] else line
+
+
+def _text(line: Line) -> str:
+    return linecache.getline(line.file, line.number).strip()
 
 
 def _place(line: Line) -> str:

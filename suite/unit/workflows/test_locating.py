@@ -134,6 +134,19 @@ class LineTest(CoreTest):
         wrong = small_case(lambda: Wired(nn.LayerNorm(8), nn.Linear(8, 8), nn.Identity()))
         self.places("wire", self.verdict("structure", wrong))
 
+    def test_a_wrong_argument_is_placed_where_it_is_passed(self):
+        class Passing(nn.Sequential):
+            def forward(self, x):
+                bent = x.sin()
+                return self[0](bent if len(self) == 1 else x) + bent  # passed
+
+        def net(*extra):
+            return small_case(lambda: Passing(Lambda(lambda self, x: x.exp()), *extra))
+
+        self.record(net())
+        result = self.places("passed", self.verdict("math", net(nn.Identity())))
+        self.assertEqual((result.culprit, result.operation), ("", "exp"))
+
     def test_a_rewrite_that_changes_a_trace_is_not_the_culprit(self):
         def net(sign, factor):
             mirrored = Lambda(lambda self, x: sign * self.odd(sign * x), odd=nn.Tanh())
@@ -227,6 +240,11 @@ class FingerprintTest(CoreTest):
                 variants = [x * (1 + 1e-14 * noise), x[:, None], x * (1 + 1e-7 * noise), x.flip(0), -x, x * 0]
                 known = are_known(np.array(list(map(fingerprint, variants))), distinct(np.array([fingerprint(x)])))
                 self.assertEqual(known.tolist(), [True, True, False, False, False, False], (size, scale))
+
+    def test_every_layout_and_dtype_of_the_same_values_agrees(self):
+        x = torch.randn(30, 7, generator=torch.Generator().manual_seed(0))
+        forms = [x.double(), x.double().T.contiguous().T, x.double().requires_grad_()]
+        self.assertTrue(are_known(np.array(list(map(fingerprint, forms))), np.array([fingerprint(x)])).all())
 
     def test_a_mask_does_not_drown_the_other_elements(self):
         def masked(value, mask):
