@@ -65,10 +65,15 @@ class FunctionAdvice:
     """For `goldens.check` and `goldens.record`, whose cases no command can find."""
 
     path: str
+    case: str = "case"
+    """The expression for the case that owns the golden."""
+    dtypes: tuple[str, ...] = ()
+    """The dtypes to record, if they are not the case's own."""
 
     def record(self, name: str, flags: Sequence[str]) -> str:
+        dtypes = [f"dtypes=[{', '.join(self.dtypes)}]"] if self.dtypes else []
         options = [f"{flag.replace('-', '_')}={value or True!r}" for flag, value in _with_values(flags).items()]
-        return f"goldens.record({', '.join(['case', repr(self.path), *options])})"
+        return f"goldens.record({', '.join([self.case, repr(self.path), *dtypes, *options])})"
 
 
 _advice: ContextVar[Advice | None] = ContextVar("advice", default=None)

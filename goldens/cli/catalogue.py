@@ -45,6 +45,8 @@ class Entry:
     name: str
     path: Path
     tests: list[Test]
+    recorded_as: str
+    """The name of the case that owns the golden."""
 
 
 @dataclass(frozen=True)
@@ -136,4 +138,4 @@ def _entry(found: Found) -> Entry:
         for test in tests_of(found.owner, found.declared)
         if found.only is None or test.name in found.only
     ]
-    return Entry(found.declared.case.name, found.declared.path, tests)
+    return Entry(found.declared.case.name, found.declared.path, tests, found.declared.case.recorded_as.name)

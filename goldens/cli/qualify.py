@@ -87,7 +87,7 @@ def _remarks(trials: Sequence[Trial]) -> str:
 def _problems(trials: Sequence[Trial]) -> list[str]:
     def describe(trial: Trial) -> str:
         # The advice to record again is for a user's own case.
-        lines = [line for line in trial.message.splitlines() if "goldens record" not in line]
+        lines = [line for line in trial.message.splitlines() if "goldens.record(" not in line]
         return "\n  ".join([f"{trial.ending.upper()}: {trial.model} [{trial.lane}], {trial.condition}", *lines])
 
     return [describe(trial) for trial in trials if trial.ending in _PROBLEMS]

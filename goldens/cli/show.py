@@ -42,9 +42,9 @@ def _named(target: str) -> list[tuple[Golden, Path]]:
         return [(load(Path(target)), Path(target))]
     with Pool() as pool:
         entries = read_catalogue(pool.first, root, [target]).entries
-    if missing := [entry.name for entry in entries if not entry.path.exists()]:
+    if missing := [entry.recorded_as for entry in entries if not entry.path.exists()]:
         raise MissingGolden(printable(f"{missing[0]} has no golden yet. Record it: {record_command(missing[0])}"))
-    return [(load(entry.path), entry.path) for entry in entries]
+    return [(load(path, name), path) for path, name in {entry.path: entry.recorded_as for entry in entries}.items()]
 
 
 def _for_git(path: Path) -> str:

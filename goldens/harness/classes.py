@@ -72,6 +72,11 @@ def declared_by(cls: type) -> list[Declared]:
     return info.cases if (info := info_of(cls)) else []
 
 
+def original_of(cls: type) -> type | None:
+    """The class that this one is held to with `same_as=`, if any."""
+    return getattr(cls, "_golden_options", {}).get("same_as")
+
+
 def tests_of(cls: type, declared: Declared) -> list[LaneTest]:
     """The tests of one case that unittest would run. A class may have removed some."""
     tests = info.tests_by_case[declared.case.name] if (info := info_of(cls)) else []
@@ -115,7 +120,8 @@ def places_of(cls: type) -> Iterator[tuple[Path, str]]:
 
 
 def command_advice(cls: type) -> CommandAdvice:
-    """The command that records this class's cases. It names the file if the commands would not import it."""
+    """The command that records this class's golden. It names the file if the commands would not import it."""
+    cls = original_of(cls) or cls
     info = info_of(cls)
     if info is None or is_found_by_commands(info.file) or not info.file.is_file():
         return CommandAdvice()

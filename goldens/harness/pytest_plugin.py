@@ -12,7 +12,7 @@ import pytest
 
 from goldens.base.errors import GoldenError
 from goldens.base.wording import PytestAdvice, advising
-from goldens.harness.classes import CaseClass, LaneTest, info_of
+from goldens.harness.classes import CaseClass, LaneTest, info_of, original_of, places_of
 from goldens.harness.declared import Check
 from goldens.harness.pytest_fixture import CheckGolden
 from goldens.harness.pytest_names import id_in_project, names_of, program_of
@@ -155,16 +155,24 @@ class Plugin:
         return is_chosen_lane(lane, self.devices, self.precisions)
 
     def _advice(self, item: pytest.Item) -> PytestAdvice:
-        names, info = names_of(item), _class_of(item)
+        names, info, path = names_of(item), _class_of(item), item.path
+        if place := _place_of_original(item):
+            path, names = place[0], [place[1]]
         # A class with variants has other goldens too, so only this test is named. Any test records its whole case.
-        if info and _LANE_TEST in item.stash and len(info.cases) == 1:
+        elif info and _LANE_TEST in item.stash and len(info.cases) == 1:
             names.pop()
-        file = os.path.relpath(item.path, self.config.invocation_params.dir)
+        file = os.path.relpath(path, self.config.invocation_params.dir)
         return PytestAdvice("::".join([file, *names]), program_of(self.config))
 
 
 def _class_of(item: pytest.Item) -> CaseClass | None:
     return info_of(item.cls) if isinstance(item, pytest.Function) else None
+
+
+def _place_of_original(item: pytest.Item) -> tuple[Path, str] | None:
+    """The file and the name of the class whose golden a test is held to, if that is another class."""
+    other = original_of(item.cls) if isinstance(item, pytest.Function) and item.cls else None
+    return min(places_of(other), default=None) if other else None
 
 
 def _reword(item: pytest.Item, report: pytest.TestReport, message: str, error: GoldenError | None) -> None:

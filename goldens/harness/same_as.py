@@ -35,4 +35,5 @@ def with_original(cls: type, inherited: Mapping[str, Any], own: Mapping[str, Any
 
 
 def _is_helper(name: str) -> bool:
-    return name not in HOOKS and not name.startswith(("test", "__", "_golden"))
+    """Marks do not come along, so a port still runs where its original is skipped for want of a library."""
+    return name not in HOOKS and not name.startswith(("test", "__", "_golden", "pytestmark"))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from goldens.base.enums import TextEnum
+from goldens.base.wording import Advice
 from goldens.judge.blame import Layer
 from goldens.judge.compare import Finding
 from goldens.judge.elements import WrongElements
@@ -99,6 +100,8 @@ class Outcome:
     rename: RenameTrial | None = None
     curve: Curve | None = None
     """A training loop's loss, against the golden's."""
+    advice: Advice | None = None
+    """How to record the case, if the report is to say so in the words of `goldens.check`."""
 
     @property
     def ok(self) -> bool:

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-from goldens.base.wording import counted, module_label, printable, record_command
+from goldens.base.wording import advising, counted, module_label, printable, record_command
 from goldens.judge.compare import Finding
 from goldens.judge.difference import Difference, Widened
 from goldens.judge.outcome import Outcome, RenameTrial, Verdict
@@ -53,7 +53,8 @@ def describe(outcome: Outcome) -> str:
     lines += outcome.notes
     if outcome.recorded_with != outcome.checked_with:
         lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")
-    lines = [*_shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
+    with advising(outcome.advice):
+        lines = [*_shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
     what = loop_headline(outcome.step, outcome.stage) if outcome.stage else _HEADLINES[outcome.verdict]
     headline = f"{head}{what}{culprit_words(outcome)}{_scope(failed)}"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))

@@ -7,20 +7,26 @@ from contextlib import suppress
 from pathlib import Path
 
 from goldens.base.errors import DamagedGolden, GoldenError, MissingGolden, Refused
+from goldens.base.wording import record_command
 from goldens.judge.golden import Golden
 from goldens.store import limits
 from goldens.store.reader import decode
+from goldens.store.seal import Broken
 from goldens.store.writer import encode
 
 
-def parse(data: bytes, label: object) -> Golden:
+def parse(data: bytes, label: object, case_name: str = "CASE") -> Golden:
+    """Decode a golden. An error starts with `label`, and advises how to record the case again if that would help."""
     try:
         return decode(data)
+    except Broken as error:
+        command = record_command(case_name, "--force")
+        raise DamagedGolden(f"{label} {error} Restore it from version control, or record it again: {command}") from None
     except DamagedGolden as error:
         raise DamagedGolden(f"{label} {error}") from None
 
 
-def load(path: Path) -> Golden:
+def load(path: Path, case_name: str = "CASE") -> Golden:
     try:
         if path.stat().st_size > limits.MAX_FILE_BYTES:
             raise DamagedGolden(f"{path} is over {limits.MAX_FILE_BYTES:,} bytes, the limit for a golden.")
@@ -31,7 +37,7 @@ def load(path: Path) -> Golden:
         raise MissingGolden(f"{path} does not exist.") from None
     except OSError as error:
         raise GoldenError(f"{path} cannot be read: {error.strerror}.") from error
-    return parse(data, path)
+    return parse(data, path, case_name)
 
 
 def save(golden: Golden, path: Path) -> None:

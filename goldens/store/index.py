@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def invalid(problem: str) -> DamagedGolden:
-    return DamagedGolden(f"is not a valid golden: {problem}. {seal.RESTORE}")
+    return seal.Broken(f"is not a valid golden: {problem}.")
 
 
 def require(condition: bool, problem: str) -> None:

@@ -13,7 +13,10 @@ SIZE = 512
 MAGIC = b"\x89GOLDENS\r\n\x1a\n"
 _HEAD = struct.Struct("<12s32sIQQQ")
 _SEALED_FROM = len(MAGIC) + 32
-RESTORE = "Restore it from version control, or record it again with `goldens record --force`."
+
+
+class Broken(DamagedGolden):
+    """Damage that recording again would mend. Whoever knows the case adds that advice to the message."""
 
 
 class Header(NamedTuple):
@@ -32,31 +35,31 @@ def seal(data: bytes, index_offset: int, index_length: int, version: int = VERSI
 
 def unseal(data: bytes) -> Header:
     """Verify every byte, and give the header."""
+    if data.startswith(b"version https://git-lfs"):
+        raise DamagedGolden("is a Git LFS pointer, not the golden itself. Run `git lfs pull`.")
     if not data.startswith(MAGIC) or len(data) < SIZE:
-        raise DamagedGolden(_why_not_a_golden(data))
+        raise Broken(_why_not_a_golden(data))
     _, digest, version, length, index_offset, index_length = _HEAD.unpack_from(data)
     if hashlib.sha256(memoryview(data)[_SEALED_FROM:]).digest() != digest:
         if len(data) < length:
-            raise DamagedGolden(f"is truncated or damaged: it has {len(data):,} of {length:,} bytes. {RESTORE}")
-        raise DamagedGolden(f"is damaged: its checksum does not match. {RESTORE}")
+            raise Broken(f"is truncated or damaged: it has {len(data):,} of {length:,} bytes.")
+        raise Broken("is damaged: its checksum does not match.")
     if version > VERSION:
         raise DamagedGolden(
             f"has format version {version}, newer than this release's {VERSION}. Upgrade torch-goldens."
         )
     if version < 1 or length != len(data):
-        raise DamagedGolden(f"is damaged: its header is wrong. {RESTORE}")
+        raise Broken("is damaged: its header is wrong.")
     return Header(index_offset, index_length, version)
 
 
 def _why_not_a_golden(data: bytes) -> str:
     if not data:
-        return f"is empty. {RESTORE}"
-    if data.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the golden itself. Run `git lfs pull`."
+        return "is empty."
     if data.startswith(MAGIC[: len(data)]):
-        return f"is truncated: it has only {len(data)} bytes. {RESTORE}"
+        return f"is truncated: it has only {len(data)} bytes."
     if data.startswith(MAGIC[:8]) and data[8:16].replace(b"\r", b"").startswith(b"\n\x1a\n"):
-        return "had its line ends converted. Add `*.h5 binary` to .gitattributes, and record it again with --force."
+        return "had its line ends converted. Add `*.h5 binary` to .gitattributes."
     if data.startswith(b"\x89HDF"):
-        return f"is an HDF5 file with no goldens header: another program wrote it. {RESTORE}"
-    return f"is damaged, or is not a golden: its header is unknown. {RESTORE}"
+        return "is an HDF5 file with no goldens header: another program wrote it."
+    return "is damaged, or is not a golden: its header is unknown."

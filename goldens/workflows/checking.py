@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from goldens.base.errors import CaseError, ImpossibleLane, MissingGolden
-from goldens.base.wording import record_command
+from goldens.base.wording import FunctionAdvice, advising, current_advice, record_command
 from goldens.capture.compiled import Compiled
 from goldens.capture.deployed import Backend, Deployed
 from goldens.capture.executors import EAGER, Executor
@@ -96,12 +96,22 @@ def check(
         raise CaseError(f"{case.name}: a check is either compiled or through a back end, not both.")
     lane = Lane.of(device, dtype, autocast and not case.loop)  # A loop's half precision is always under autocast.
     executor = Deployed(backend) if backend else Compiled() if compiled else EAGER
-    return check_lane(case, load_golden(case, Path(path)), lane, executor)
+    with advising(_advice_for(case, path, lane)):
+        result = check_lane(case, load_golden(case, Path(path)), lane, executor)
+        return replace(result, advice=current_advice())
+
+
+def _advice_for(case: Case, path: str | os.PathLike[str], lane: Lane) -> FunctionAdvice:
+    """The call of `record` after which this check can pass."""
+    owner = case.recorded_as
+    lacks_lane = lane.precision not in owner.precisions and not lane.precision.autocast
+    dtypes = [*(owner.dtypes or ()), lane.dtype] if lacks_lane else []
+    return FunctionAdvice(os.fspath(path), "case.same_as" if case.same_as else "case", tuple(map(str, dtypes)))
 
 
 def load_golden(case: Case, path: Path) -> Golden:
     try:
-        return load(path)
+        return load(path, case.recorded_as.name)
     except MissingGolden:
         name = case.recorded_as.name
         raise MissingGolden(f"{name} has no golden at {path}. Record it: {record_command(name)}") from None

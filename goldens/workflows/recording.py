@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from goldens.base.errors import DamagedGolden, MissingGolden
-from goldens.base.wording import printable
+from goldens.base.wording import FunctionAdvice, advising, printable, record_command
 from goldens.judge.difference import difference
 from goldens.judge.golden import Golden
 from goldens.report.steps import step_remarks
@@ -84,11 +84,20 @@ def record(
         Net: new
     """
     if case.same_as:
-        return Recording(case.name, "unchanged", [f"it has no golden of its own: it is held to {case.same_as.name}'s"])
+        with advising(FunctionAdvice(os.fspath(path), "case.same_as")):
+            remark = f"it is held to {case.same_as.name}'s golden. To record that: {record_command(case.same_as.name)}"
+        return Recording(case.name, "unchanged", [remark])
     case = case if dtypes is None else replace(case, dtypes=dtypes)
+    with advising(FunctionAdvice(os.fspath(path), dtypes=tuple(map(str, dtypes or ())))):
+        return _recorded(case, Path(path), force, accept_precision, calibrate, timings, dry_run)
+
+
+def _recorded(
+    case: Case, path: Path, force: bool, accept_precision: bool, calibrate: str | None, timings: bool, dry_run: bool
+) -> Recording:
     if calibrate:
         require_device(device_name(calibrate))
-    old = _existing(Path(path), force)
+    old = _existing(path, case.name, force)
     details: list[str] = []
     new, refresh, on_device = _FOR_LOOPS if case.loop else _FOR_MODELS
     if old and old.options.loop == (case.loop is not None):
@@ -106,13 +115,13 @@ def record(
     if old:
         details += describe_difference(difference(old, golden), limit=5)
     if not dry_run:
-        save(golden, Path(path))
+        save(golden, path)
     return Recording(case.name, "changed" if old else "new", details + _remarks(golden) + failures, bool(failures))
 
 
-def _existing(path: Path, force: bool) -> Golden | None:
+def _existing(path: Path, name: str, force: bool) -> Golden | None:
     try:
-        return load(path)
+        return load(path, name)
     except MissingGolden:
         return None
     except DamagedGolden:

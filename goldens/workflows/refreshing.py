@@ -42,11 +42,7 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
             f"tolerances and hide that. The failing test says where. If it is intended: {flag}"
         )
     reason = (
-        "--force was given"
-        if force
-        else f"{', '.join(failing)} no longer matched"
-        if failing
-        else _why_stale(case, old)
+        "it was forced" if force else f"{', '.join(failing)} no longer matched" if failing else _why_stale(case, old)
     )
     if reason is None:
         return _upgraded(case, old, details)
@@ -58,10 +54,12 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
     details.append(f"recorded again because {reason}")
     if truth_stands:
         return _with_devices_of(old, new)
-    if old.calibrated:
-        details.append(f"dropped the calibration of {', '.join(old.calibrated)}; measure it again with --calibrate")
+    for device in dict.fromkeys(column.device_type for column in old.calibrated if column.device_type):
+        command = record_command(case.name, "--calibrate", device)
+        details.append(f"dropped the calibration of {device}. To measure it again: {command}")
     if old.timings:
-        details.append(f"dropped the timings on {'; '.join(old.timings)}; measure them again with --timings")
+        command = record_command(case.name, "--timings")
+        details.append(f"dropped the timings on {'; '.join(old.timings)}. To measure them again: {command}")
     return new
 
 

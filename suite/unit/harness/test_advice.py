@@ -3,8 +3,15 @@
 import json
 import re
 import unittest
+from dataclasses import replace
 
+import torch
+
+import goldens
 from goldens.base.wording import FunctionAdvice, PytestAdvice, advising, record_command
+from goldens.store.files import load
+from suite.unit.support.cases import applied, lossy
+from suite.unit.support.folders import WIDE, FolderTest
 from suite.unit.support.projects import ProjectTest, case_source
 
 
@@ -18,6 +25,44 @@ class Wording(unittest.TestCase):
             expected = "pytest --goldens-record --goldens-calibrate=cuda --goldens-accept-precision 't.py::f[1]'"
             self.assertEqual(record_command("Net", *flags), expected)
         self.assertEqual(record_command("Net", *flags), "goldens record --calibrate cuda --accept-precision Net")
+
+
+class PlainFunctions(FolderTest):
+    """No command can find the case of `goldens.check`, so the advice is a call of `goldens.record`."""
+
+    def advice(self, function, case, *arguments, **options):
+        try:
+            text = str(function(case, self.path, *arguments, **options))
+        except goldens.GoldenError as error:
+            text = str(error)
+        self.assertNotIn("goldens record", text)
+        (call,) = re.findall(r"goldens\.record\(.*\)", text)
+        return call
+
+    def mends(self, case, dtype=torch.float32, call=None):
+        call = call or self.advice(goldens.check, case, dtype=dtype)
+        eval(call, {"goldens": goldens, "torch": torch, "case": case})
+        result = goldens.check(case, self.path, dtype=dtype)
+        self.assertTrue(result.ok, str(result))
+        return call
+
+    def test_a_missing_a_failing_and_a_damaged_golden(self):
+        case = applied(torch.sin, dtypes=WIDE)
+        self.mends(applied(torch.tanh, dtypes=WIDE))
+        self.mends(case)
+        self.path.write_bytes(self.path.read_bytes()[:-1])
+        self.assertEqual(self.advice(goldens.record, case), self.mends(case))
+        self.assertIn("torch.float16]", self.mends(case, torch.float16))
+
+    def test_lost_precision_and_the_refusal_to_record_it(self):
+        goldens.record(applied(torch.sin), self.path, WIDE)
+        case = applied(lambda x: lossy(x.sin()))
+        self.assertIn("accept_precision=True", self.advice(goldens.check, case))
+        self.mends(case, call=self.advice(goldens.record, case, WIDE))
+        self.assertEqual(load(self.path).precisions, ["fp64", "fp32"])
+
+    def test_a_port_is_told_to_record_its_original(self):
+        self.mends(replace(applied(torch.sin), name="Port", same_as=applied(torch.sin, dtypes=WIDE)))
 
 
 class Following(ProjectTest):
@@ -35,6 +80,15 @@ class Following(ProjectTest):
             self.assertIn("1 case: 1 new", self.follow(command))
             self.assertTrue(self.golden(name).exists())
             self.assertEqual(len(list(self.golden().parent.iterdir())), count)
+
+    def test_a_refusal_and_a_damaged_golden_name_their_own_case(self):
+        self.write(case_source())
+        self.goldens("record")
+        self.golden().write_bytes(b"")
+        for command in ("check", "record", "audit"):
+            self.assertIn("goldens record --force Net\n", (out := self.goldens(command, status=2).out))
+        self.follow(out)
+        self.goldens("check")
 
     def test_a_class_chooses_its_variants_and_no_case_that_merely_starts_alike(self):
         self.write(case_source(options="variants=['a'], **QUICK"), case_source("B", options="name='Net.b', **QUICK"))

@@ -30,7 +30,7 @@ class VerdictTest(CoreTest):
         self.record(small_case())
         result = self.verdict("math", small_case(lambda: small_net(eps=1e-6)), torch.float64)
         self.assertEqual((result.ok, bool(result), result.culprit), (False, False, "1"))
-        self.assertTrue(str(result).endswith("If this is intended: goldens record Small"))
+        self.assertTrue(str(result).endswith(f"If this is intended: goldens.record(case, {str(self.path)!r})"))
 
     def test_precision_says_how_large_the_error_is(self):
         self.record(applied(torch.sin))
@@ -119,7 +119,7 @@ class VerdictTest(CoreTest):
 
 class CannotCompareTest(CoreTest):
     def test_a_missing_golden_gives_the_command_and_is_not_recorded(self):
-        with self.assertRaisesRegex(GoldenError, "goldens record 'My net'"):
+        with self.assertRaisesRegex(GoldenError, r"My net has no golden .* goldens\.record\(case, "):
             goldens.check(small_case(name="My net"), self.path)
         self.assertFalse(self.path.exists())
 

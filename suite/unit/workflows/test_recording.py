@@ -78,7 +78,7 @@ class PolicyTest(CoreTest):
 
     def test_while_the_truth_stands_other_machines_measurements_stay(self):
         for reason, record in (
-            ("--force", lambda: self.record(self.case, force=True)),
+            ("forced", lambda: self.record(self.case, force=True)),
             ("the module calls differ", lambda: self.record(applied(nn.Sigmoid()))),
             ("the options differ", lambda: self.record(replace(self.case, budget=0))),
             ("the lanes differ", lambda: self.record(self.case, None)),
@@ -93,14 +93,14 @@ class PolicyTest(CoreTest):
         self.assertEqual(
             (self.recording.status, golden.timings, list(golden.bounds)), ("changed", {}, ["fp64", "fp32"])
         )
-        for words in ("values changed", "dropped the calibration of cuda fp32", "dropped the timings on another"):
+        for words in ("values changed", "dropped the calibration of cuda.", "dropped the timings on another"):
             self.assertIn(words, str(self.recording))
         self.passes(applied(torch.tanh))
 
     def test_lost_precision_needs_its_own_flag(self):
         worse = applied(lambda x: lossy(x).sigmoid())
         for flags in ({}, {"force": True}):
-            self.assertRaisesRegex(Refused, "--accept-precision", self.record, worse, **flags)
+            self.assertRaisesRegex(Refused, "accept_precision=True", self.record, worse, **flags)
         self.assertEqual(self.path.read_bytes(), self.before)
         self.record(worse, accept_precision=True)
         self.assertIn("WIDENED", str(self.recording))
@@ -140,7 +140,7 @@ class CalibrationTest(CoreTest):
 
         noisy = self.case(noisy_sine)
         old = self.record(noisy)
-        self.assertRegex(str(self.verdict("precision", noisy)), "--calibrate cpu Applied$")
+        self.assertRegex(str(self.verdict("precision", noisy)), r"calibrate='cpu'\)$")
         new = self.record(noisy, calibrate="cpu")
         self.assertIn("WIDENED cpu fp32", str(self.recording))
         self.assertEqual(new.bounds["fp32"], old.bounds["fp32"])
@@ -158,7 +158,7 @@ class CalibrationTest(CoreTest):
                 self.record(buggy, dtypes, force=True)
                 before = self.path.read_bytes()
                 self.assertIn("looks like a bug", str(self.verdict("precision", buggy, dtype)))
-                with self.assertRaisesRegex(Refused, "looks like a bug.*--calibrate cpu --accept-precision Applied"):
+                with self.assertRaisesRegex(Refused, "looks like a bug.*calibrate='cpu', accept_precision=True"):
                     self.record(buggy, dtypes, calibrate="cpu")
                 self.assertEqual(self.path.read_bytes(), before)
                 self.record(buggy, dtypes, calibrate="cpu", accept_precision=True)

@@ -102,7 +102,7 @@ class LlamaPortTest(CoreTest):
             result = self.verdict("math", port(layer, same_as=gone))
             self.assertEqual((result.culprit, result.operation), (f"layers.{layer}", "repeat"), str(result))
             self.assertIn("t.repeat(1, 2, 1, 1)", str(result))
-            self.assertNotIn("goldens record", str(result))
+            self.assertNotIn("goldens.record", str(result))
 
 
 def normed():
