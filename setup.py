@@ -28,6 +28,8 @@ setup(
             "onnxscript",
             "safetensors",
             "transformers",
+            "accelerate",
+            "lightning",
             "pytest>=8",
             "pytest-xdist",
         ],

@@ -10,6 +10,7 @@ from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Bounds, Golden
 from goldens.judge.renaming import likely_renames, module_names, renamed_like, weight_names
 from goldens.judge.step_difference import step_facts, widened_steps
+from goldens.judge.training.difference import in_shared_steps, loop_facts
 from goldens.numerics.summary import Gap, Summary, summarise
 from goldens.spec import keys
 from goldens.spec.events import Call, Event, Phase, parse_trace
@@ -60,7 +61,7 @@ def difference(old: Golden, new: Golden) -> Difference:
         old = renamed_like(old, each, weight_names(new), module_names(new))
     reseeded = new.options.weights == "seeded" and not renames
     guesses = likely_renames(old, new.tensors, new.ties) if reseeded else []
-    before, after = (golden.results | golden.of_kind(*keys.SETUP) for golden in (old, new))
+    before, after = (in_shared_steps(old, new, golden.results | golden.of_kind(*keys.SETUP)) for golden in (old, new))
     facts = _headline_facts(old, new)
     facts += [f"{key} is gone" for key in before if key not in after]
     facts += [f"{key} is new" for key in after if key not in before]
@@ -77,7 +78,7 @@ def difference(old: Golden, new: Golden) -> Difference:
             facts.append(f"{key} is now stored {'as a sketch' if now.buckets else 'whole'}")
         values.append(finding(key, _sketched(was, now.buckets), _sketched(now, was.buckets), loosest[key]))
     widened = [row for column in new.bounds for row in _widened(old, new, column, alike)] + _slower(old, new)
-    facts += step_facts(old, new)
+    facts = loop_facts(old, new, loosest) + facts + step_facts(old, new)
     widened += [Widened(*row) for row in widened_steps(old, new)]
     changed = [value for value in values if not value.ok]
     same_setup = not any(value.key.kind in keys.SETUP for value in changed) and old.options.seed == new.options.seed

@@ -9,7 +9,7 @@ from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Gap, Summary
 from goldens.report.steps import step_remarks
-from goldens.report.training import loop_remarks
+from goldens.report.training import loop_remarks, loop_table
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column
@@ -34,7 +34,7 @@ def describe_golden(golden: Golden) -> str:
         f"layer traces: {len(traces)}, digest {_digest(traces.items())}",
         "",
         *(_lane(golden, column) for column in golden.bounds),
-        *(loop_remarks(golden) if golden.options.loop else step_remarks(golden)),
+        *(loop_remarks(golden) + loop_table(golden) if golden.options.loop else step_remarks(golden)),
         *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items()),
         *(
             f"time of {what} on {kind}: {ratio:.3f}x ({low:.3f} to {high:.3f})"

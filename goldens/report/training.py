@@ -75,6 +75,18 @@ def loop_remarks(golden: Golden) -> list[str]:
     return lines + [describe_blindness(precision, step) for precision, step in blind.items() if step is not None]
 
 
+def loop_table(golden: Golden) -> list[str]:
+    """For `goldens show`: each step's learning rates, and the numbers that the loop yields in it."""
+    cells: dict[int, list[str]] = defaultdict(list)
+    for key, summary in golden.of_kind(Kind.STEP).items():
+        step, part, name = step_key(key)
+        if (part, name) == (Part.SETTING, "lr"):
+            cells[step].insert(0, "lr " + " and ".join(f"{rate:.6g}" for rate in np.unique(_values(summary))))
+        elif part == Part.YIELD and summary.size == 1:
+            cells[step].append(f"{name or 'yields'} {_values(summary)[0]:.6g}")
+    return [f"step {step}: {', '.join(row)}" for step, row in sorted(cells.items())]
+
+
 def _listed(findings: list[Finding]) -> str:
     names = [step_key(finding.key).name for finding in findings]
     return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
@@ -83,6 +95,8 @@ def _listed(findings: list[Finding]) -> str:
 def _clue(truth: Tensors, found: Tensors, clue: Departure) -> str:
     (finding,) = clue.findings
     name = step_key(finding.key).name
+    if clue.part == Part.COPY:
+        return "a copy of the model, such as a teacher, has other weights: look at how and when the loop updates it"
     if clue.part == Part.BACKWARD:
         return "the model returned the same, and backward made other gradients of it: look at the loss and its targets"
     if clue.part == Part.OUTPUT:

@@ -33,6 +33,8 @@ class Part(TextEnum):
     """How a weight changed before the first optimiser step."""
     FIRST_INPUT = "first_input"
     """An argument of the loop's very first call of the model."""
+    COPY = "copy"
+    """The weights of a copy of the model, such as a teacher, each time that the loop calls it."""
     INPUT = "input"
     OUTPUT = "output"
     BACKWARD = "backward"
@@ -57,7 +59,7 @@ class Part(TextEnum):
     @property
     def is_clue(self) -> bool:
         """Whether it only helps to place a failure. Equal loops may feed the model differently, so it fails nothing."""
-        return self in (Part.FIRST_INPUT, Part.INPUT, Part.OUTPUT, Part.BACKWARD)
+        return self in (Part.FIRST_INPUT, Part.COPY, Part.INPUT, Part.OUTPUT, Part.BACKWARD)
 
 
 _STAGES = {
@@ -69,7 +71,7 @@ _STAGES = {
         Stage.GRADIENTS: (Part.SKIPPED, Part.GRAD),
         Stage.HYPERPARAMETERS: (Part.SETTING,),
         Stage.UPDATE: (Part.UPDATE, Part.STATE),
-        Stage.AFTER_STEP: (Part.PRESET, Part.MOVED, Part.BUFFER),
+        Stage.AFTER_STEP: (Part.PRESET, Part.COPY, Part.MOVED, Part.BUFFER),
     }.items()
     for part in parts
 }
@@ -94,6 +96,11 @@ def step_key(key: Key) -> StepKey:
     if not step.isdecimal():
         raise ValueError(f"{key!r} does not count an optimiser step")
     return StepKey(int(step), Part(part), *name)
+
+
+def call_name(index: int) -> str:
+    """The name that tells apart the calls of a model's copy within one step, counted from 0."""
+    return f"call {index}"
 
 
 def is_judged(key: Key) -> bool:

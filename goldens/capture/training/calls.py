@@ -33,6 +33,8 @@ class ModelCall:
 class CallWatch:
     """Tells `began` and `ended` of each call, apart from evaluation and the replays of activation checkpointing.
 
+    `copy_called` is told of every call of a copy of the model, such as a teacher, whatever its mode.
+
     It leaves no hook on the model between calls, since loops copy and pickle their models.
     """
 
@@ -43,7 +45,9 @@ class CallWatch:
         autocast: bool,
         began: Callable[[], None],
         ended: Callable[[ModelCall], None],
+        copy_called: Callable[[nn.Module], None],
     ) -> None:
+        self._copy_called = copy_called
         self.model, self._lane, self._autocast, self._began, self._ended = model, lane, autocast, began, ended
         self._names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._twins: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -91,6 +95,8 @@ class CallWatch:
         counts = not self._tracker.is_bw and (module.training or torch.is_grad_enabled())
         if counts:
             self._began()
+        if module in self._twins and module is not self.model and not self._tracker.is_bw:
+            self._copy_called(module)
         self._call = ExitStack()
         is_on = torch.is_autocast_enabled(self._lane.device_type)
         self.loop_has_autocast |= is_on and counts

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -63,9 +63,10 @@ class Looping(Executor):
         case, lane = subject.case, subject.lane
         assert case.loop
         watch = StepWatch(subject, self._known, self._clues, self._scale_limit)
+        arguments = (self._model, lane)[: _count_arguments(case.name, case.loop)]
         counters = Fp32Counters() if lane.precision == FP64 else nullcontext()
         with user_code(case, f"loop() in {lane}"), watch.watching(), counters:
-            given = case.loop(self._model, lane) if _takes_lane(case.loop) else case.loop(self._model)
+            given = case.loop(*arguments)
             for value in given if isinstance(given, Iterator) else [given]:
                 watch.yielded(value)
         self.log = watch.log
@@ -76,7 +77,13 @@ class Looping(Executor):
         return {}
 
 
-def _takes_lane(loop: Callable[..., Any]) -> bool:
-    """Whether the loop asks for a second argument."""
-    parameters = inspect.signature(loop).parameters.values()
-    return sum(p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters) > 1
+def _count_arguments(name: str, loop: Callable[..., Any]) -> int:
+    """1 if the loop can be called with the model alone, and 2 if it asks for the lane too."""
+    for count in (1, 2):
+        with suppress(TypeError):
+            inspect.signature(loop).bind(*[None] * count)
+            return count
+    raise CaseError(
+        f"{name}: loop() takes {inspect.signature(loop)}. Write loop(self, model) in a TrainingCase, "
+        "or loop(model) or loop(model, lane) as a plain function."
+    )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
-from goldens.numerics.sketch import scrambled
+from goldens.numerics.sketch import BLOCK, scrambled
 from goldens.numerics.summary import WHOLE, Request, Summary, summarise_all
 
 BUCKETS = 16
@@ -43,6 +43,12 @@ def sketched(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
     with unobserved():
         found = summarise_all({name: Request(_inexact(tensor), BUCKETS) for name, tensor in tensors.items()})
     return {name: with_values(summary, values_of(summary)) for name, summary in found.items()}
+
+
+def sketched_starts(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
+    """Sketch only the first 65,536 elements of each tensor."""
+    with unobserved():
+        return sketched({name: _gathered(tensor).to_dense().reshape(-1)[:BLOCK] for name, tensor in tensors.items()})
 
 
 def kept(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:

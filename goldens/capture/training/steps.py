@@ -2,14 +2,14 @@
 
 import math
 import numbers
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from goldens.capture import weights
@@ -21,7 +21,7 @@ from goldens.capture.training.scalers import watching_scalers
 from goldens.capture.trees import flatten, leaves
 from goldens.numerics.summary import Summary
 from goldens.spec.keys import Key
-from goldens.spec.training import Part, StepKey
+from goldens.spec.training import Part, StepKey, call_name
 
 _NOT_SETTINGS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"})
 """Entries of a parameter group that choose an implementation, or that only a scheduler reads."""
@@ -60,7 +60,7 @@ class StepWatch:
         self.log, self._known, self._scale_limit = LoopLog(), known, scale_limit
         self._seed_name = subject.case.seed_name
         casts = subject.lane.half and not subject.case.own_autocast
-        self._calls = CallWatch(subject.module, subject.lane, casts, self._begin_step, self._called)
+        self._calls = CallWatch(subject.module, subject.lane, casts, self._begin_step, self._called, self._copy_called)
         self._stack = ExitStack()
         self._clues = Clues(self._stack) if clues else None
         self._step = self._depth = self._taken = 0
@@ -68,6 +68,7 @@ class StepWatch:
         """Whether an optimiser has stepped, or a scaler has skipped, in the current step."""
         self._settings: dict[str, dict[str, float]] = {}
         self._state: dict[str, dict[str, Summary]] = defaultdict(dict)
+        self._copy_calls: Counter[int] = Counter()
         self._optimisers: list[Optimizer] = []
         self._received: dict[str, Tensor] | None = None
         self._strays: dict[str, Tensor] = {}
@@ -122,6 +123,13 @@ class StepWatch:
             self.log.autocast[place] = self.log.autocast.get(place, True) and call.autocast
         if self._clues:
             self._clues.called(call, not self._step)
+
+    def _copy_called(self, copy: nn.Module) -> None:
+        if self._clues:
+            step = self._step + self._stepped  # A teacher in eval mode may be called before the next step has begun.
+            pooled = sketches.pooled(sketches.sketched(self._named(weights.parameters_of(copy))))
+            self._keep(Part.COPY, {call_name(self._copy_calls[step]): pooled}, step)
+            self._copy_calls[step] += 1
 
     def _end_step_if_taken(self) -> None:
         if not self._stepped:
@@ -220,7 +228,8 @@ class StepWatch:
                 if isinstance(value, Tensor) and value.shape == weight.shape and weights.is_inexact(value):
                     state[str(entry)][name] = value
         for entry in sorted(state.keys() - {"step"}):
-            self._state[entry] |= sketches.sketched(state[entry])
+            # A fault in the rest of it shows in the next update. Adam's whole state would slow a check by a tenth.
+            self._state[entry] |= sketches.sketched_starts(state[entry])
         self._taken, self._stepped = self._taken + 1, True
 
     def _skipped(self, scale: float) -> None:

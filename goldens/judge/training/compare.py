@@ -9,7 +9,7 @@ from goldens.judge.golden import Bounds, Golden
 from goldens.numerics.summary import Summary
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column
-from goldens.spec.training import Part, is_judged, step_key
+from goldens.spec.training import Part, StepKey, call_name, is_judged, step_key
 
 NEW, GONE, RESHAPED = "new", "gone", "another shape"
 """The remarks of findings that have no measured error."""
@@ -25,6 +25,11 @@ class Departure:
     step: int
     part: Part
     findings: list[Finding]
+
+    @property
+    def follows_model(self) -> bool:
+        """Whether the step's calls of the model lead to it directly, so that they may explain it."""
+        return self.part in (Part.SKIPPED, Part.GRAD, Part.BUFFER, Part.YIELD)
 
     @property
     def failed(self) -> list[Finding]:
@@ -58,6 +63,14 @@ def first_departure(findings: list[Finding]) -> Departure | None:
     return Departure(step, part, [each for each in findings if step_key(each.key)[:2] == (step, part)])
 
 
+def clue_to(departure: Departure, golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> Departure | None:
+    """What went wrong in the calls of the model that led to a departure, if anything did."""
+    clue = first_clue(golden, bounds, found, departure.step) if departure.follows_model else None
+    # A weight that was frozen or thawed changes what backward makes, through no fault of the loss.
+    other_weights = departure.part == Part.GRAD and any(each.remark in (NEW, GONE) for each in departure.failed)
+    return None if clue and clue.part == Part.BACKWARD and other_weights else clue
+
+
 def first_clue(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary], step: int) -> Departure | None:
     """The first thing that the model received, returned or sent back differently in one step."""
     for key in found:
@@ -66,7 +79,9 @@ def first_clue(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary], ste
             if part.is_clue and part != Part.FIRST_INPUT:
                 clue = _finding(key, golden.tensors[key], found[key], bounds)
                 if not clue.ok:
-                    return Departure(step, part, [clue])
+                    # A copy that is wrong at its first call went wrong after the step before.
+                    is_earlier = step > 0 and key == StepKey(step, Part.COPY, call_name(0)).key
+                    return Departure(step - is_earlier, part, [clue])
     return None
 
 

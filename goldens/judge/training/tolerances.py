@@ -15,7 +15,7 @@ from goldens.spec.training import Part, StepKey, step_key
 
 _OF_WEIGHTS = (Part.UPDATE, Part.MOVED, Part.PRESET)
 """Differences of weights, which are no more exact than the weights themselves."""
-_NEVER_HALF = (Part.FIRST_INPUT, Part.INPUT, Part.SETTING, *_OF_WEIGHTS)
+_NEVER_HALF = (Part.FIRST_INPUT, Part.COPY, Part.INPUT, Part.SETTING, *_OF_WEIGHTS)
 """What mixed precision keeps in fp32."""
 
 

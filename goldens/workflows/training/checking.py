@@ -15,22 +15,19 @@ from goldens.judge.training.compare import (
     NEW,
     Departure,
     blind_from,
-    first_clue,
+    clue_to,
     first_departure,
     loop_findings,
     starts_alike,
 )
 from goldens.judge.training.curve import loss_curve
 from goldens.report.training import describe_blindness, describe_departure, describe_lost_autocast
-from goldens.spec import keys
 from goldens.spec.case import Case
+from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.spec.training import Part, Stage, step_key
 from goldens.workflows.training.first_calls import CheckModel, fault_in_model
 from goldens.workflows.training.observing import LoopRun, observe_loop
-
-_AFTER_THE_MODEL = (Part.SKIPPED, Part.GRAD, Part.BUFFER, Part.YIELD)
-"""What the step's calls of the model lead to directly, so that their clues may explain a failure."""
 
 
 class LoopRunner(Protocol):
@@ -157,15 +154,17 @@ def _placed(
 ) -> AnyOutcome:
     """Give a failure its step and its stage, and a module if the model is at fault."""
     found, log, bounds = evidence.run.tensors, evidence.run.log, evidence.bounds
-    clue = first_clue(golden, bounds, found, departure.step) if departure.part in _AFTER_THE_MODEL else None
+    clue = clue_to(departure, golden, bounds, found)
     stage, fault = (clue or departure).part.stage, None
-    if departure.part in _AFTER_THE_MODEL and stage != Stage.DATA and starts_alike(golden, bounds, found):
+    is_explained = clue is not None and clue.part in (Part.COPY, Part.INPUT)
+    if departure.follows_model and not is_explained and starts_alike(golden, bounds, found):
         fault = fault_in_model(case, golden, evidence.lane, log, check)
     if fault is not None:
-        kinds = {finding.key.kind for finding in fault.findings if not finding.ok}
-        stage = Stage.BACKWARD if stage == Stage.GRADIENTS and kinds & set(keys.GRADIENTS) else stage
+        if stage == Stage.GRADIENTS:
+            in_forward = any(finding.key.kind == Kind.OUTPUT and not finding.ok for finding in fault.findings)
+            stage = Stage.FORWARD if in_forward else Stage.BACKWARD
         result = replace(
             result, culprit=fault.culprit, location=fault.location, operation=fault.operation, source=fault.source
         )
     stage, changes = describe_departure(golden, found, log.groups, departure, clue, stage, fault is not None)
-    return replace(result, step=departure.step, stage=stage, changes=changes, findings=departure.findings)
+    return replace(result, step=(clue or departure).step, stage=stage, changes=changes, findings=departure.findings)

@@ -74,4 +74,5 @@ def fault_in_model(case: Case, golden: Golden, lane: Lane, log: LoopLog, check: 
         outcome = check(ordinary, view, lane)
     except GoldenError:  # The calls cannot be repeated outside the loop, so no module is named.
         return None
-    return outcome if outcome.verdict in (Verdict.MATH, Verdict.CHANGED) else None
+    is_cut = outcome.verdict == Verdict.STRUCTURE and outcome.location  # A detach that leaves a weight no gradient.
+    return outcome if is_cut or outcome.verdict in (Verdict.MATH, Verdict.CHANGED) else None

@@ -1,6 +1,6 @@
 """One training loop with many switches: its bugs, and the forms of it that compute the same.
 
-The tests use a few of them, and scripts/benchmark_training.py uses them all.
+The tests use them with one seed, and scripts/benchmark_training.py with many.
 """
 
 import io
@@ -84,6 +84,11 @@ class Recipe:
     def case(self, name="Loop", **options):
         return goldens.Case(name, lambda: Tagger(self), loop=self.loop, own_autocast=self.own_autocast, **options)
 
+    def test_class(self, name, module, **options):
+        """The same as a TrainingCase, for a variable of this name in `module`."""
+        methods = {"model": lambda _: Tagger(self), "loop": lambda case, model: self.loop(model, case.lane)}
+        return type(name, (goldens.TrainingCase,), methods | {"__module__": module}, **options)
+
     def loop(self, model, lane):
         bug, batches = self.bug, _batches(self.steps).to(lane.device)
         optimizer, schedule, scaler = self._start(model, lane)
@@ -119,7 +124,8 @@ class Recipe:
         bug, total = self.bug, 0.0
         ignored = -100 if bug == "padding counts in the loss" else PADDING
         tokens = (batch[:, 1:] != ignored).sum() / lane.ranks
-        for index, rows in enumerate(batch.chunk(lane.ranks)[lane.rank].chunk(self.micro_batches)):
+        share = batch.chunk(lane.ranks)[0 if bug == "every rank takes the same rows" else lane.rank]
+        for index, rows in enumerate(share.chunk(self.micro_batches)):
             if index and bug == "zero_grad between micro-batches":
                 optimizer.zero_grad()
             if index and bug == "the schedule steps on each micro-batch":
