@@ -15,6 +15,7 @@ from goldens.distributed import DDP, FSDP2, TensorParallel
 from goldens.pipelines import TaskCase
 from suite.tasks import NextTokenTask
 from suite.unit.support.folders import WIDE
+from suite.unit.support.loops import Recipe
 
 PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
 WHOLE_OUTPUT = ColwiseParallel(output_layouts=Replicate())
@@ -209,3 +210,13 @@ class Refused(Base, train=True, parallel=[DDP()], variants={name: name for name 
 
     def inputs(self):
         return torch.randn(1 if self.variant == "one_sample" else 4, 8)
+
+
+def loop_case(name, *parallel, bug=""):
+    options = {"dtypes": [torch.float32, torch.float16], "devices": ["cpu"], "parallel": parallel}
+    return Recipe(bug, steps=3).test_class(name, __name__, **options)
+
+
+Loop = loop_case("Loop", DDP(), FSDP2(["mixer"]), DDP(comm_hook=no_all_reduce, name="no_all_reduce"))
+LateSchedule = loop_case("LateSchedule", FSDP2(), bug="a schedule off by one")
+SameRows = loop_case("SameRows", DDP(), bug="every rank takes the same rows")

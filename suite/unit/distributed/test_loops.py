@@ -1,0 +1,42 @@
+"""Training loops on several ranks, against one process."""
+
+import unittest
+
+import goldens
+from suite.unit.distributed import subjects
+from suite.unit.distributed.support import checked
+
+
+class LoopsOnRanksTest(unittest.TestCase):
+    def checked(self, owner, via, precision="fp32"):
+        try:
+            return checked(owner, via, precision, against=subjects.Loop)
+        except goldens.Unavailable as error:
+            self.skipTest(str(error))
+
+    def assert_passes(self, via):
+        for precision in ("fp32", "fp16"):
+            result = self.checked(subjects.Loop, via, precision)
+            self.assertTrue(result.ok, result)
+            self.assertGreater(len(result.findings), 50)
+
+    def test_ddp_matches_one_process(self):
+        self.assert_passes("ddp")
+
+    def test_fsdp2_matches_one_process(self):
+        self.assert_passes("fsdp2")
+
+    def test_a_missing_all_reduce_shows_in_the_gradients(self):
+        result = self.checked(subjects.Loop, "no_all_reduce")
+        self.assertEqual((result.step, result.stage, result.culprit), (0, "gradients", None), result)
+        self.assertIn("the fault shows only on 2 ranks", str(result))
+
+    def test_ranks_that_take_the_same_rows_show_in_the_data(self):
+        result = self.checked(subjects.SameRows, "ddp")
+        self.assertEqual((result.step, result.stage, result.culprit), (0, "data", None), result)
+        self.assertIn("the fault shows only on 2 ranks", str(result))
+
+    def test_a_bug_of_the_loop_is_placed_under_sharding(self):
+        result = self.checked(subjects.LateSchedule, "fsdp2")
+        self.assertIn("lr of group 0 is 0.00666667, was 0.0025", str(result))
+        self.assertNotIn("only on 2 ranks", str(result))
