@@ -16,35 +16,54 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import GoldenError
 from goldens.capture.trace import Tracer
+from goldens.capture.user_code import user_code
+from goldens.capture.value_log import ValueLog
 from goldens.judge.blame import blame, judged_layers
 from goldens.judge.compare import compare
 from goldens.judge.difference import difference
+from goldens.judge.first_fault import Search
 from goldens.judge.golden import Golden
+from goldens.judge.outcome import Verdict
+from goldens.judge.renaming import likely_renames
+from goldens.judge.steps import ANY_ERROR, RecordedSteps
+from goldens.numerics.step_error import StepError
 from goldens.report.listing import describe_golden
+from goldens.report.steps import steps_table
 from goldens.report.text import describe_difference, findings_table
-from goldens.spec.case import Case
-from goldens.spec.lanes import Lane
+from goldens.spec.case import Case, RecordedCase
+from goldens.spec.lanes import BF16, Column, Lane
+from goldens.spec.options import LATEST_SEEDING
 from goldens.store import seal
 from goldens.store.reader import decode
 from goldens.store.writer import encode
-from goldens.workflows.checking import precheck
+from goldens.workflows.binding import bound
+from goldens.workflows.checking import Result, precheck
 from goldens.workflows.device_calibration import calibrated
 from goldens.workflows.measuring import measure
 from goldens.workflows.observing import observe
+from goldens.workflows.stepwise import SteppedRun, stepped_run
+from goldens.workflows.training.checking import judge_loop
+from goldens.workflows.training.measuring import measure_loop
+from goldens.workflows.training.observing import observe_loop
 
+FORMAT_1 = Path(__file__).parents[1] / "suite/unit/store/frozen/keep.h5"
 ODD_VALUES: list[Any] = [
     *(None, True, False, [], {}, [[]], [0], [0, 2**55], [1] * 40, {"": None}),
     *(0, 1, -1, 16, 256, 512, 2**31, 2**63 - 1, 2**64, 10**400),
     *(0.0, -0.0, 0.5, 1.0, 5e-324, 1e308, math.inf, -math.inf, math.nan),
     *("", " ", "*", "\0", "\ud800", "f4", "f8", "i8", "u1", "O", "float64", "complex64", "int64", "bool"),
     *("fp32", "fp64", "cpu fp16", "cuda fp64", " fp32", "output", "grad x", "weight", "trace", "*a" * 40),
+    *("first", "first.weight", "first.weight.x", "*.*", ".", "norm.", "training", "first#0 output", "first output"),
+    *("step", "step 0", "step 0 update", "step 7 yield loss", "step 0 skipped", "step 0 setting lr", "step -1 grad"),
 ]
 EXTREME_FLOATS = [
     bytes.fromhex(bits)[::-1] for bits in ("00" * 8, "00" * 7 + "01", "7ff0" + "00" * 6, "7fef" + "ff" * 6)
@@ -58,13 +77,23 @@ class Specimen(nn.Module):
         super().__init__()
         self.first, self.second, self.norm = nn.Linear(20, 20), nn.Linear(20, 20), nn.BatchNorm1d(20)
         self.second.weight = self.first.weight
-        self.unused = nn.Parameter(torch.ones(1))
+        self.unused, self.table = nn.Parameter(torch.ones(1)), nn.Embedding(3, 2, padding_idx=1)
 
     def forward(self, x: Tensor) -> dict[str, Any]:
         y = self.second(self.norm(self.first(x)))
         masked = y.masked_fill(x > 1, -math.inf)
         spectrum = torch.fft.rfft(y[0].float())
         return {"y": masked, "sum": y.sum(), "empty": y[:0], "best": y.argmax(1), "none": None, "fft": spectrum}
+
+
+def train(model: nn.Module) -> Iterator[dict[str, Tensor]]:
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss = model(torch.randint(5, (4,))).square().mean()
+        loss.backward()
+        optimizer.step()
+        yield {"loss": loss}
 
 
 def raw(data: bytes, rng: random.Random) -> bytes:
@@ -76,7 +105,7 @@ def raw(data: bytes, rng: random.Random) -> bytes:
 
 def resealed(data: bytes, rng: random.Random) -> bytes:
     """Damage under a valid checksum, as a faulty writer would leave."""
-    offset, length, _ = seal.unseal(data)
+    offset, length, version = seal.unseal(data)
     body = bytearray(data)
     for _ in range(rng.choice([1, 1, 3, 100])):
         if rng.random() < 0.2:
@@ -86,7 +115,7 @@ def resealed(data: bytes, rng: random.Random) -> bytes:
             body[at : at + 8] = rng.choice([*EXTREME_FLOATS, rng.randbytes(8)])
     if rng.random() < 0.05:
         offset, length = (rng.choice([n, n + 1, 0, len(data), 2**64 - 1]) for n in (offset, length))
-    return seal.seal(bytes(body), offset, length)
+    return seal.seal(bytes(body), offset, length, version)
 
 
 def _slots(node: Any) -> Iterator[tuple[Any, Any]]:
@@ -97,10 +126,10 @@ def _slots(node: Any) -> Iterator[tuple[Any, Any]]:
 
 def restructured(data: bytes, rng: random.Random) -> bytes:
     """An index that is still JSON, with values replaced, renamed, dropped or repeated."""
-    offset, length, _ = seal.unseal(data)
+    offset, length, version = seal.unseal(data)
     index = json.loads(data[offset : offset + length])
     for _ in range(rng.choice([1, 1, 1, 2, 4])):
-        field = rng.choice([*index, *["tensors"] * len(index)])
+        field = rng.choice([*index, *["tensors"] * (len(index) // 2)])
         slots = [(index, field), *_slots(index[field])] if field in index else list(_slots(index))
         parent, key = rng.choice(slots)
         values = [*ODD_VALUES, *(node[name] for node, name in rng.choices(slots, k=len(ODD_VALUES)))]
@@ -115,14 +144,28 @@ def restructured(data: bytes, rng: random.Random) -> bytes:
         else:
             parent.insert(key, value)
     text = json.dumps(index).encode("ascii")
-    return seal.seal(data + text, len(data), len(text))
+    return seal.seal(data + text, len(data), len(text), version)
 
 
-def consumer(case: Case, original: Golden) -> Callable[[Golden], None]:
-    """Everything that the library does with a golden it has read, short of running the model again."""
+Consumer = Callable[[Golden], None]
+"""Does all that the library does with a golden that it has read, short of running the model again."""
+
+
+def review(original: Golden, golden: Golden) -> None:
+    describe_golden(golden)
+    describe_difference(difference(original, golden))
+    describe_difference(difference(golden, original))
+
+
+def model_consumer(case: Case, original: Golden) -> Consumer:
     lanes = [Lane("cpu", precision) for precision in original.precisions]
-    tracers = {lane: Tracer() for lane in lanes}
+    tracers, log = {lane: Tracer() for lane in lanes}, ValueLog()
     runs = {lane: observe(case, lane, original.tensors, probes=[tracers[lane]], draws=False) for lane in lanes}
+    observe(case, lanes[0], original.tensors, log.executor, [log], draws=False)
+    stepped = stepped_run(case, original, lanes[-1])
+    assert isinstance(stepped, SteppedRun) and not stepped.measure()
+    renamed = replace(case, renamed={"norm": "other"})
+    port = Case("Port", case.model, case.inputs, train=True, same_as=case)
 
     def use(golden: Golden) -> None:
         for lane, run in runs.items():
@@ -133,24 +176,72 @@ def consumer(case: Case, original: Golden) -> Callable[[Golden], None]:
                 golden.blind_tensors(golden.column_for(lane))
                 layers = judged_layers(golden, golden.bounds_for(lane), tracers[lane].events, shapes=False)
                 blame(layers, comparison.findings)
-        describe_golden(golden)
-        describe_difference(difference(original, golden))
-        describe_difference(difference(golden, original))
+                likely_renames(golden, run.tensors, run.ties)
+        steps_table(stepped.failures(golden.steps_for(lanes[-1]) or RecordedSteps()), 3)
+        Search(log.values, golden.fingerprints, other_model=False).in_forward(list(log.results.values()))
+        with suppress(GoldenError):
+            review(golden, bound(renamed, golden)[1])
+        with suppress(GoldenError):
+            held, _ = bound(port, golden)
+            with torch.device("meta"), user_code(held, "reference()"):  # A damaged shape may be of any size.
+                (held.reference or held.model)()
+        review(original, golden)
 
     return use
 
 
-def fuzz(seed: int, rounds: Iterator[int]) -> tuple[Counter[str], dict[str, int]]:
-    """How each kind of mutation fared, and each distinct fault with the first round that showed it."""
+def loop_consumer(case: Case, original: Golden) -> Consumer:
+    lanes = [Lane("cpu", precision) for precision in original.precisions]
+    runs = {lane: observe_loop(case, lane, original.tensors, draws=False, clues=True) for lane in lanes}
+
+    def no_model_check(case: Case, golden: Golden, lane: Lane) -> NoReturn:
+        raise GoldenError("the model is not run again")
+
+    def use(golden: Golden) -> None:
+        for lane in lanes:
+            with suppress(GoldenError):
+                if precheck(case, golden, lane) is None:
+                    passed = Result(case.name, lane, Verdict.OK, "", "")
+                    str(judge_loop(passed, case, golden, lambda lane, clues=False: runs[lane], no_model_check))
+        review(original, golden)
+
+    return use
+
+
+def specimens() -> list[tuple[bytes, Consumer]]:
+    """A model's golden and a loop's, which between them use every field of the format, and one of format 1."""
     dtypes = (torch.float64, torch.float32, torch.bfloat16)
     case = Case("Specimen", Specimen, lambda: torch.randn(4, 20), True, dtypes=dtypes, budget=0, widen={"grad *": 2})
-    golden = calibrated(case, measure(case), "cpu")
-    golden = replace(golden, timings={"some CPU": {"cpu fp32 forward": [1.0, 0.9, 1.1]}}, notes=["a note"])
-    data, use = encode(golden), consumer(case, golden)
+    case = RecordedCase.of(case, LATEST_SEEDING, {"first": "old"})
+    errors = {"first output": StepError(2.0, 0.5, 9.0), "grad norm.bias": ANY_ERROR}
+    golden = replace(
+        calibrated(case, measure(case), "cpu"),
+        timings={"some CPU": {"cpu fp32 forward": [1.0, 0.9, 1.1]}},
+        notes=["a note"],
+        renames=[{"old": "first"}],
+        steps={
+            Column(BF16): RecordedSteps(errors, errors, {"the output of first": 2.5}),
+            Column(BF16, "cuda"): RecordedSteps(unavailable="a reason"),
+        },
+    )
+    assert golden.blueprint and golden.blueprint.padding and len(golden.fingerprints)
+    loop = Case("Loop", lambda: nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4)), loop=train, dtypes=dtypes)
+    of_loop, old = measure_loop(loop), FORMAT_1.read_bytes()
+    return [
+        (encode(golden), model_consumer(case, golden)),
+        (encode(of_loop), loop_consumer(loop, of_loop)),
+        (old, partial(review, decode(old))),
+    ]
+
+
+def fuzz(seed: int, rounds: Iterator[int]) -> tuple[Counter[str], dict[str, int]]:
+    """How each kind of mutation fared, and each distinct fault with the first round that showed it."""
+    files = specimens()
     tally: Counter[str] = Counter()
     faults: dict[str, int] = {}
     for number in rounds:
         rng = random.Random(f"{seed} {number}")
+        ((data, use),) = rng.choices(files, weights=[4, 3, 1])
         mutate = rng.choice([raw, resealed, restructured, restructured, restructured])
         if (mutant := mutate(data, rng)) == data:
             continue

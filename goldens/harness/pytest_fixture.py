@@ -19,7 +19,11 @@ from goldens.store.paths import function_golden_path
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_CLASS_ONLY = {"variants": "Use pytest.mark.parametrize.", "parallel": "Other processes import it: use a GoldenCase."}
+_CLASS_ONLY = {
+    "variants": "Use pytest.mark.parametrize.",
+    "parallel": "Other processes import it: use a GoldenCase.",
+    "same_as": "It names a class that has a golden: make both cases GoldenCase classes.",
+}
 
 
 class FixtureOptions(CaseOptions, total=False):

@@ -32,6 +32,7 @@ def describe_golden(golden: Golden) -> str:
         *(f"tied: {', '.join(group)}" for group in golden.ties),
         *(f"note: {note}" for note in golden.notes),
         f"layer traces: {len(traces)}, digest {_digest(traces.items())}",
+        f"value fingerprints: {len(golden.fingerprints)}",
         "",
         *(_lane(golden, column) for column in golden.bounds),
         *(loop_remarks(golden) + loop_table(golden) if golden.options.loop else step_remarks(golden)),

@@ -93,4 +93,6 @@ def _steps(stored: dict[str, Any]) -> RecordedSteps:
 
 def _fingerprints(data: bytes, offset: int, count: int) -> np.ndarray:
     require(count >= 0, "its fingerprints are malformed")
-    return read_array(data, offset, "f8", (count,))
+    found = read_array(data, offset, "f8", (count,))
+    require(bool(np.isfinite(found).all() and (found[:-1] < found[1:]).all()), "its fingerprints are malformed")
+    return found
