@@ -110,7 +110,7 @@ def blind_from(golden: Golden, column: Column) -> int | None:
 
 
 def _finding(key: Key, truth: Summary, found: Summary, bounds: Bounds) -> Finding:
-    if truth.shape != found.shape:
+    if (truth.shape, truth.buckets) != (found.shape, found.buckets):
         return Finding(key, math.inf, math.inf if bounds[key].distance == math.inf else 0.0, RESHAPED)
     return finding(key, truth, replace(found, dtype=truth.dtype), bounds[key])
 
