@@ -66,6 +66,18 @@ def _sums_gradients(value: Value) -> bool:
     return value.operation is not None and value.operation.derived and value.operation.name in ("add", "add_")
 
 
+def _last_maker(value: Value, operation: Operation) -> Operation | None:
+    """The operation that made the latest activation that went into a value, before its own line reshaped that."""
+
+    def is_reshaped_here(old: Value) -> bool:
+        return old.is_view and old.operation is not None and old.operation.lines == operation.lines
+
+    views = _reached(value.sources, is_reshaped_here)
+    arguments = {old for each in (value, *views) for old in each.sources} - views
+    makers = [old.operation for old in arguments if old.operation and old.active]
+    return max(makers, key=lambda maker: maker.index, default=None)
+
+
 class Search:
     """One run, with each value sorted into known and unknown."""
 
@@ -136,8 +148,7 @@ class Search:
         root = next((value for value in self.values if value in operands), first)
         doubt = _REWRITTEN if self.other_model or any(value.active for value in harmless) else ""
         if root.operation:
-            makers = [old.operation for old in root.sources if old.operation and old.active and not root.is_gradient]
-            last_right = max(makers, key=lambda operation: operation.index, default=None)
+            last_right = None if root.is_gradient else _last_maker(root, root.operation)
             return Fault(root.operation, "the first value that changed comes from", doubt, last_right=last_right)
         # A tensor that no operation made was built with the model, or came from outside torch.
         return Fault(first.operation, "", given=root.name) if first.operation and root.name else None

@@ -141,7 +141,7 @@ class LineTest(CoreTest):
                 return self[0](bent if len(self) == 1 else x) + bent  # passed
 
         def net(*extra):
-            return small_case(lambda: Passing(Lambda(lambda self, x: x.exp()), *extra))
+            return small_case(lambda: Passing(Lambda(lambda self, x: x.flatten().exp().view_as(x)), *extra))
 
         self.record(net())
         result = self.places("passed", self.verdict("math", net(nn.Identity())))
