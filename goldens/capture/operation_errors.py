@@ -62,14 +62,15 @@ class OperationErrors(OperationProbe):
         with without_modes(), torch.autocast(self._device, enabled=False):
             exact, nudged = (_in_fp64(func, args, kwargs, nudge) for nudge in (0.0, _NUDGE))
             before = operands[0].double().clone() if written_by(func, args, kwargs) else operands[0]
-            masked = any(bool(tensor.amin() < -_MASK) for tensor in operands)
+            masked = any(bool(tensor.double().amin() < -_MASK) for tensor in operands)
         result = mode.call(func, args, kwargs)
         found = next(iter(dense_tensors(result)), None)
         if found is None or exact is None or nudged is None or not found.is_floating_point():
             return result
         if found.shape == exact.shape:
             with without_modes():
-                overflows = exact.isfinite() & ~(found.isfinite() | (masked & found.isneginf()))
+                wide = found.double()  # Few operations take an 8-bit float.
+                overflows = exact.isfinite() & ~(wide.isfinite() | (masked & wide.isneginf()))
                 own_code = self.in_fp64 is not None and _signature(operation, args, kwargs) not in self.in_fp64
                 is_cast = operation.name in _CASTS
                 extra = own_code and not is_cast and torch.Tag.pointwise in func.tags and before.shape == found.shape

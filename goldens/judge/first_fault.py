@@ -146,12 +146,19 @@ class Search:
         harmless = self._harmless(spoilt)
         operands = _reached(first.sources, (suspects - spoilt - harmless).__contains__)
         root = next((value for value in self.values if value in operands), first)
+        if self.other_model and self._works_in_pieces(root):
+            return None
         doubt = _REWRITTEN if self.other_model or any(value.active for value in harmless) else ""
         if root.operation:
             last_right = None if root.is_gradient else _last_maker(root, root.operation)
             return Fault(root.operation, "the first value that changed comes from", doubt, last_right=last_right)
         # A tensor that no operation made was built with the model, or came from outside torch.
         return Fault(first.operation, "", given=root.name) if first.operation and root.name else None
+
+    def _works_in_pieces(self, root: Value) -> bool:
+        """Whether the run cuts its input up from the start, as cached decoding does, so that no activation is known."""
+        is_piece = root.is_view and root.from_input and not root.from_weight
+        return is_piece and not any(value.from_weight and value.from_input for value in self.rejoined)
 
     def _stray_cut(self, first: Value | None, weights: Collection[str]) -> Fault | None:
         """A new detach that explains the wrong gradients. It computes nothing wrong itself, so no value shows it."""

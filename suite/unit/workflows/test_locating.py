@@ -30,6 +30,8 @@ class Square(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         slope = ctx.saved_tensors[0] * (3 if ctx.bug == "function" else 2)  # function
+        if ctx.bug == "fp8" and gradient.dtype == torch.float16:
+            gradient = gradient.to(torch.float8_e5m2).half()  # fp8
         return gradient * slope, None
 
 
@@ -96,6 +98,7 @@ class LineTest(CoreTest):
         for bug, dtype, operation in (
             ("cast", torch.float32, "cast to bfloat16"),
             ("cast", torch.float16, "cast to bfloat16"),
+            ("fp8", torch.float16, "cast to float8_e5m2"),
             ("overflow", torch.float16, "mul"),
             ("branch", torch.float16, "add"),
         ):

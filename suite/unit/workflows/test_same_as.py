@@ -137,7 +137,8 @@ class SameAsTest(CoreTest):
         self.record(small_case())
         rows = partial(small_case, name="Rows", gradients="none", same_as=small_case(never))
         self.passes(rows(lambda: Rows(*small_net())))
-        self.verdict("math", rows(lambda: Rows(*small_net(1e-3))))
+        wrong = self.verdict("math", rows(lambda: Rows(*small_net(1e-3))))
+        self.assertIsNone(wrong.location, "no value of one row is known, so the first new one shows nothing")
         self.verdict("setup", rows(lambda: Rows(*small_net()), inputs=lambda: torch.rand(4, 8)))
         self.verdict("setup", rows(lambda: Rows(*small_net()), seed=1))
 
