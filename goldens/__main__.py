@@ -7,11 +7,12 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from goldens import __version__
 from goldens.base.errors import GoldenError
 from goldens.base.wording import printable_lines
-from goldens.cli import reports, stopping
+from goldens.cli import head_start, reports, stopping
 
 # Each module has add_arguments(parser) and run(options) -> exit status. Only the one that is asked for is imported.
 COMMANDS = {
@@ -25,13 +26,21 @@ COMMANDS = {
     "export": ("goldens.cli.export", "write a case's model as JSON, C or WebGPU"),
     "qualify": ("goldens.cli.qualify", "test goldens itself on a device, to learn whether to trust it there"),
 }
+_WITH_WORKERS = ("check", "record", "prune", "audit")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, by default the process's own, and return its exit status."""
-    with stopping.handling_signals(restore=argv is not None):
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    with stopping.handling_signals(restore=argv is not None), ExitStack() as stack:
         try:
-            options = _parse(list(sys.argv[1:] if argv is None else argv))
+            if arguments[:1] == ["check"]:
+                reports.discard_early(arguments[1:])
+            if argv is None and arguments and arguments[0] in _WITH_WORKERS:
+                module = COMMANDS[arguments[0]][0]
+                stack.enter_context(head_start.spare_process(module))
+                head_start.import_for_good(module)
+            options = _parse(arguments)
             with stopping.responding(stopping.Response.RAISE):
                 status = options.run(options)
         except KeyboardInterrupt:
@@ -52,8 +61,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    if arguments[:1] == ["check"]:
-        reports.discard_early(arguments[1:])
     parser = argparse.ArgumentParser(prog="goldens", description="Golden-output regression tests for PyTorch.")
     parser.add_argument("--version", action="version", version=f"goldens {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any, cast
 
@@ -13,6 +13,28 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+COMPILER = "torch._dynamo"
+
+
+class UncompiledMode(TorchDispatchMode):
+    """A dispatch mode whose `dispatch` is never compiled. torch's own guard against that would import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        dispatch = _uncompiled(type(self).dispatch) if COMPILER in sys.modules else type(self).dispatch
+        return dispatch(self, func, types, args, kwargs or {})
+
+    def dispatch(self, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+@cache
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function)
 
 
 def addmm_relu(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -138,7 +160,7 @@ def has_triton() -> bool:
 
 
 def without_modes() -> AbstractContextManager[Any]:
-    return _disable_current_modes()
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
 def without_python_dispatch() -> AbstractContextManager[Any]:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -106,7 +106,9 @@ class BoundaryProbe(Probe):
                     self._await_gradient(Event(call, grad_phase, path), tensor)
 
     def _hand_over(self, event: Event, tensor: Tensor) -> Tensor | None:
-        with without_modes(), torch.no_grad(), torch.autocast(tensor.device.type, enabled=False):
+        kind = tensor.device.type
+        no_autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+        with without_modes(), torch.no_grad(), no_autocast:
             return self.crossed(event, tensor)
 
     def _await_gradient(self, event: Event, tensor: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Calls the methods of a case that build its inputs and its models."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import own_buffers, own_parameters
 from goldens.capture import weights
+from goldens.capture.child_processes import inherited_by_children
+from goldens.capture.deferred_draws import DeferredDraws
 from goldens.capture.draw_ledger import DrawLedger, Replacements
 from goldens.capture.environment import plain_dropout_kernels, reseed
 from goldens.capture.functions import as_module
@@ -18,6 +20,7 @@ from goldens.capture.loose_tensors import loose_tensors
 from goldens.capture.precision import true_fp64
 from goldens.capture.randomness import PortableRandomness, portable_randomness
 from goldens.capture.snapshot import Snapshot
+from goldens.capture.stances import eager_stance
 from goldens.capture.trees import flatten, map_tensors
 from goldens.capture.user_code import user_code
 from goldens.spec.case import Case
@@ -36,15 +39,12 @@ class BuiltModel:
     """The random operations that the portable stream does not cover."""
 
 
-def eager_stance() -> AbstractContextManager[Any]:
-    """Code that first meets torch.compile under a mode stays uncompiled afterwards, unless told to run eagerly."""
-    return torch.compiler.set_stance("force_eager")
-
-
 def build_inputs(case: Case, lane: Lane) -> tuple[Inputs, set[str]]:
     """Return the model's arguments, and the random operations among them that the portable stream does not cover."""
     reseed(case.seed, "inputs", lane.device)
-    with user_code(case, "inputs()"), eager_stance(), portable_randomness() as randomness:
+    # Under the first seeding, a spawned worker drew from torch's own generator, and its goldens hold those values.
+    workers = inherited_by_children(portable_randomness) if case.seeding >= 2 else nullcontext()
+    with user_code(case, "inputs()"), eager_stance(), portable_randomness() as randomness, workers:
         inputs = case.inputs()
     if _is_one_argument(inputs):
         inputs = (inputs,)
@@ -65,16 +65,20 @@ def _is_one_argument(inputs: Any) -> bool:
     return any(path for path, tensor in flatten(inputs)[0].items() if tensor is not None)
 
 
-def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs) -> BuiltModel:
-    """Call `hook`, which is "model" or "reference". A model that has random buffers is built twice."""
-    if case.seeding < 2:
-        return _build_once(case, lane, hook, inputs, None)
-    ledger = DrawLedger()
-    built = _build_once(case, lane, hook, inputs, ledger)
-    if not (replacements := _replacements(case, built, ledger)):
+def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded: bool) -> BuiltModel:
+    """Call `hook`, which is "model" or "reference". A model that has random buffers is built twice.
+
+    With `to_be_seeded`, the parameters that seeding overwrites may be left without values.
+    """
+    ledger, deferred = DrawLedger() if case.seeding >= 2 else None, DeferredDraws()
+    with deferred.watching_lists():
+        built = _build_once(case, lane, hook, inputs, ledger, deferred if to_be_seeded else None)
+    replacements = _replacements(case, built, ledger) if ledger else {}
+    deferred.settle_all_but([] if replacements or not deferred else weights.seeded_tensors(built.module).values())
+    if not replacements:
         return built
     del built
-    return _build_once(case, lane, hook, inputs, DrawLedger(replacements))
+    return _build_once(case, lane, hook, inputs, DrawLedger(replacements), None)
 
 
 def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacements:
@@ -89,15 +93,17 @@ def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacem
 
 
 @contextmanager
-def _modes(lane: Lane, ledger: DrawLedger | None) -> Iterator[PortableRandomness]:
+def _modes(lane: Lane, ledger: DrawLedger | None, deferred: DeferredDraws | None) -> Iterator[PortableRandomness]:
     precision = true_fp64() if lane.precision == FP64 else nullcontext()
-    with eager_stance(), portable_randomness(ledger) as randomness, precision:
+    with eager_stance(), portable_randomness(ledger, deferred) as randomness, precision:
         yield randomness
 
 
-def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawLedger | None) -> BuiltModel:
+def _build_once(
+    case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawLedger | None, deferred: DeferredDraws | None
+) -> BuiltModel:
     reseed(case.seed, "model", lane.device)
-    with user_code(case, f"{hook}()"), _modes(lane, ledger) as randomness:
+    with user_code(case, f"{hook}()"), _modes(lane, ledger, deferred) as randomness:
         call = getattr(case, hook)()
     if not callable(call):
         raise CaseError(f"{case.name}: {hook}() returned {type(call).__name__}. Return a module or a function.")
@@ -107,7 +113,9 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
     module, call = as_module(call)
     if any(map(_is_lazy, module.modules())):
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
-        with user_code(case, "the first call of its lazy modules"), _modes(lane, ledger):
+        if deferred:
+            deferred.settle_all_but([])
+        with user_code(case, "the first call of its lazy modules"), _modes(lane, ledger, None):
             _materialise(module, call, inputs, device, case.train)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor):

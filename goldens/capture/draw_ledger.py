@@ -56,10 +56,10 @@ class DrawLedger:
         else:
             with without_modes():
                 seed_tensor(target, replacement.name, replacement.seed)
-        if (storage := _storage(target)) is not None:
+        if (storage := storage_of(target)) is not None:
             self._shapes.setdefault(key, target.shape)
-            self._sources[storage] = frozenset([key]) | (frozenset() if _is_whole(target) else self._of(target))
-            if _is_whole(target):
+            self._sources[storage] = frozenset([key]) | (frozenset() if is_whole(target) else self._of(target))
+            if is_whole(target):
                 self._filled_by[storage] = key
 
     def follow(self, func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
@@ -67,19 +67,19 @@ class DrawLedger:
         name = name_of(func)
         if not self._shapes or func.is_view or name.endswith("_like") or name.startswith("new_"):
             return
-        if name in _OVERWRITING and (storage := _storage(args[0])) is not None and _is_whole(args[0]):
+        if name in _OVERWRITING and (storage := storage_of(args[0])) is not None and is_whole(args[0]):
             self._sources[storage] = frozenset().union(*map(self._of, tensors_in(args[1:])))
             self._filled_by.pop(storage, None)
         elif sources := frozenset().union(*map(self._of, tensors_in((args, kwargs)))):
             for tensor in tensors_in(result):
-                if (storage := _storage(tensor)) is not None:
+                if (storage := storage_of(tensor)) is not None:
                     self._sources[storage] = sources | self._of(tensor)
 
     def replacements(self, state: Mapping[str, Tensor], seeded: Mapping[str, Tensor], seed: int) -> Replacements:
         """What to replace so that `state`, the tensors that are not seeded by name, is free of the order of draws."""
         weights: dict[int, str] = {}
         for name, weight in sorted(seeded.items(), reverse=True):
-            key = None if (storage := _storage(weight)) is None else self._filled_by.get(storage)
+            key = None if (storage := storage_of(weight)) is None else self._filled_by.get(storage)
             if key is not None and self._shapes[key] == weight.shape:
                 weights[key] = name
         order = {key: index for index, key in enumerate(self._shapes)}
@@ -96,14 +96,14 @@ class DrawLedger:
         return found
 
     def _of(self, tensor: Tensor) -> frozenset[int]:
-        storage = _storage(tensor)
+        storage = storage_of(tensor)
         return frozenset() if storage is None else self._sources.get(storage, frozenset())
 
 
-def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
     return tensor.untyped_storage() if plain else None
 
 
-def _is_whole(tensor: Tensor) -> bool:
+def is_whole(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes()

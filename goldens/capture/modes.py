@@ -1,11 +1,12 @@
 """What the dispatch modes share."""
 
+from functools import cache
 from typing import Any
 
 import torch
 
 from goldens.base.torch_private import (
-    TorchDispatchMode,
+    UncompiledMode,
     call_composite,
     call_kernel,
     is_composite,
@@ -16,12 +17,14 @@ from goldens.base.torch_private import (
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+_CONTAINERS = frozenset({tuple, list, dict})
+_SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 
-class KernelMode(TorchDispatchMode):
+
+class KernelMode(UncompiledMode):
     """A mode that sees basic operations only, wherever they are called from."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         # Under inference_mode, composite operations such as dropout and .float() arrive whole.
         # A jagged tensor answers questions such as its size through composites that would only ask again.
         if is_composite(func) and not (types and any(tensor.is_nested for tensor in tensors_in(args))):
@@ -47,9 +50,13 @@ class KernelMode(TorchDispatchMode):
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     if isinstance(tree, torch.Tensor):
         return [tree]
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    if type(tree) not in _CONTAINERS:
+        return [] if type(tree) in _SCALARS else [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    # This runs for every operation, and pytree takes several times as long.
+    return [tensor for child in (tree.values() if type(tree) is dict else tree) for tensor in tensors_in(child)]
 
 
+@cache
 def name_of(func: Any) -> str:
     """`mm` for `aten::mm`; other namespaces are kept."""
     return schema_of(func).name.removeprefix("aten::")
@@ -57,6 +64,12 @@ def name_of(func: Any) -> str:
 
 def bind(func: Any, args: Args, kwargs: Kwargs) -> Kwargs:
     """An operation's arguments by name, defaults included."""
+    names, defaults = _formals(func)
+    return defaults | dict(zip(names, args, strict=False)) | kwargs
+
+
+@cache
+def _formals(func: Any) -> tuple[list[str], Kwargs]:
     formal = schema_of(func).arguments
     defaults = {argument.name: argument.default_value for argument in formal if argument.has_default_value()}
-    return defaults | {argument.name: value for argument, value in zip(formal, args, strict=False)} | kwargs
+    return [argument.name for argument in formal], defaults

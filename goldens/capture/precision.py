@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -30,6 +31,15 @@ def _promoted(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_promoted, value))
     return value
+
+
+@cache
+def _arguments_of(func: Any) -> tuple[list[str], set[str]]:
+    """The names of an operation's arguments, and of those that it writes to."""
+    formal = schema_of(func).arguments
+    return [each.name for each in formal], {
+        each.name for each in formal if each.alias_info and each.alias_info.is_write
+    }
 
 
 def _awaits_storage(name: str, args: Args) -> bool:
@@ -76,9 +86,8 @@ class Promotion(KernelMode):
         # A view is exact, and promoting it would cut it off from its base.
         if (func.is_view and name != "lift_fresh") or name == "set_" or _awaits_storage(name, args):
             return func(*args, **kwargs)
-        formal = schema_of(func).arguments
-        written = {argument.name for argument in formal if argument.alias_info and argument.alias_info.is_write}
-        args = tuple(v if argument.name in written else _promoted(v) for argument, v in zip(formal, args, strict=False))
+        names, written = _arguments_of(func)
+        args = tuple(value if key in written else _promoted(value) for key, value in zip(names, args, strict=False))
         kwargs = {key: value if key in written else _promoted(value) for key, value in kwargs.items()}
         if name == "_grouped_mm":
             given = bind(func, args, kwargs)
@@ -135,5 +144,7 @@ class FastHalfProducts(KernelMode):
             or not args[0].is_floating_point()
         ):
             return func(*args, **kwargs)
-        result = func(*tree_map_only(Tensor, Tensor.float, args), **kwargs)
+        result = func(*(value.float() if isinstance(value, Tensor) else value for value in args), **kwargs)
+        if isinstance(result, Tensor):
+            return result.to(args[0].dtype)
         return tree_map_only(Tensor, lambda tensor: tensor.to(args[0].dtype), result)

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from goldens.base.torch_private import replaced_trunc_normal, without_modes
+from goldens.capture.deferred_draws import DeferredDraws
 from goldens.capture.draw_ledger import DrawLedger
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 from goldens.numerics import stream
 from goldens.numerics.draws import HostDraws, device_words, draw_into, float32
+
+Fill = Callable[[Tensor, int], object]
 
 _OFFSET_STEP = 4
 """A CUDA generator's offset must be a multiple of this."""
@@ -144,14 +147,17 @@ class PortableRandomness(KernelMode):
     It notes whether anything was drawn, the operations that it cannot replace, and the addresses that it filled.
     """
 
-    def __init__(self, ledger: DrawLedger | None = None) -> None:
+    def __init__(self, ledger: DrawLedger | None = None, deferred: DeferredDraws | None = None) -> None:
         super().__init__()
-        self.ledger = ledger
+        self.ledger, self.deferred = ledger, deferred
         self.drew = False
         self.uncovered: set[str] = set()
         self.overwritten: set[int] = set()
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self.deferred:
+            fills = _may_draw(func) and name_of(func) in _FILLERS and name_of(func).endswith("_")
+            self.deferred.settle(tensors_in((args[1:] if fills else args, kwargs)))
         if not _may_draw(func):
             result = self.call(func, args, kwargs)
             if self.ledger:
@@ -178,19 +184,28 @@ class PortableRandomness(KernelMode):
         else:
             target = _result_of(func, args, kwargs, generator)
         if not target.is_meta:
-            self.draw(target, _draw_key(generator), generator, lambda key: _FILLERS[name](target, key, given))
-            if type(target) in (Tensor, torch.nn.Parameter):
-                self.overwritten.add(target.data_ptr())
+            self.draw(target, _draw_key(generator), generator, lambda into, key: _FILLERS[name](into, key, given))
+            if self.deferred and len(tensors_in(args)) > 1:  # Its other arguments may change meanwhile.
+                self.deferred.settle([target])
             if self.ledger and not name.endswith("_"):  # As in bernoulli(chances), where the chances were drawn too.
                 self.ledger.follow(func, args, kwargs, target)
         return target
 
-    def draw(self, target: Tensor, key: int, generator: torch.Generator | None, fill: Callable[[int], object]) -> None:
-        """Call `fill` with a key, through the ledger. The user's own generator is free of the order of other draws."""
+    def draw(self, target: Tensor, key: int, generator: torch.Generator | None, fill: Fill) -> None:
+        """Call `fill(target, key)`, through the ledger. A user's own generator is free of the order of other draws."""
+
+        def fill_with(key: int) -> None:
+            if self.deferred is None:
+                fill(target, key)
+            else:
+                self.deferred.defer(target, lambda tensor: fill(tensor, key))
+
         if self.ledger and generator is None:
-            self.ledger.draw(target, key, fill)
+            self.ledger.draw(target, key, fill_with)
         else:
-            fill(key)
+            fill_with(key)
+        if type(target) in (Tensor, torch.nn.Parameter):
+            self.overwritten.add(target.data_ptr())
 
     @staticmethod
     def _dropout(source: Tensor, rate: float) -> tuple[Tensor, Tensor]:
@@ -218,20 +233,19 @@ def _trunc_normal(
         normal = draws.normal_quantile(draws.open_uniform() * (high - low) + low)
         return draws.float32((normal * std + mean).clip(a, b))
 
-    def fill(key: int) -> None:
-        with without_modes():
-            draw_into(tensor, key, values)
-
     # This is called above the mode, so the key is itself a portable draw, and the mode learns that the model draws.
     device = generator.device if generator else "cpu"
     key = int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
-    mode.draw(tensor, key, generator, fill)
+    with without_modes():
+        mode.draw(tensor, key, generator, partial(draw_into, recipe=values))
     return tensor
 
 
 @contextmanager
-def portable_randomness(ledger: DrawLedger | None = None) -> Iterator[PortableRandomness]:
+def portable_randomness(
+    ledger: DrawLedger | None = None, deferred: DeferredDraws | None = None
+) -> Iterator[PortableRandomness]:
     """Make torch's random functions give the same values on every device, in every dtype and in every release."""
-    mode = PortableRandomness(ledger)
+    mode = PortableRandomness(ledger, deferred)
     with replaced_trunc_normal(partial(_trunc_normal, mode)), mode:
         yield mode

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from goldens.base.errors import ModelError
-from goldens.capture.building import eager_stance
 from goldens.capture.environment import plain_dropout_kernels
 from goldens.capture.executors import EAGER, Executor, Forward
 from goldens.capture.precision import true_fp64
 from goldens.capture.probes import Probe
 from goldens.capture.randomness import portable_randomness
+from goldens.capture.stances import eager_stance
 from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
 from goldens.spec.keys import Key, Kind

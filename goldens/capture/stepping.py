@@ -17,6 +17,7 @@ from torch import Tensor
 from goldens.base.torch_private import version_of
 from goldens.capture import weights
 from goldens.capture.boundaries import BoundaryProbe
+from goldens.capture.stances import stance
 from goldens.capture.strides import with_strides
 from goldens.capture.subject import Subject
 from goldens.capture.trees import map_tensors
@@ -59,8 +60,7 @@ class LaneValues(BoundaryProbe):
     def attached(self, subject: Subject) -> Iterator[Subject]:
         self.values, self._copies = {}, _Memo()
         # Running such a model eagerly would test other code than the user's. It must raise instead.
-        stance = torch.compiler.set_stance("fail_on_recompile") if self.compiles else nullcontext()
-        with stance, super().attached(subject):
+        with stance("fail_on_recompile") if self.compiles else nullcontext(), super().attached(subject):
             yield subject
 
     def crossed(self, event: Event, tensor: Tensor) -> None:

@@ -101,12 +101,12 @@ def _prepared(
     with isolated(lane.device), ExitStack() as stack:
         builder = _Builder(case, lane, jitter, stack)
         inputs, setup = builder.inputs()
-        module, call = builder.model("reference" if case.reference else "model", inputs)
+        module, call = builder.model("reference" if case.reference else "model", inputs, case.weights == "seeded")
         setup |= builder.set_weights(module)
         ties, link = weights.ties_of(module), None
         if case.reference and not reference:
             source = module
-            module, call = builder.model("model", inputs)
+            module, call = builder.model("model", inputs, to_be_seeded=False)
             link = ReferenceLink(case, source, module)
         builder.cast(module, cast_tables)
         with user_code(case, f"moving the model to {lane.device}"):
@@ -135,8 +135,8 @@ class _Builder:
         self.opaque = {Key(Kind.INPUT, name): kind for name, kind in opaque.items()}
         return inputs, {Key(Kind.INPUT, name): tensor for name, tensor in found.items()}
 
-    def model(self, hook: str, inputs: Inputs) -> tuple[nn.Module, Callable[..., Any]]:
-        built = build_model(self.case, self.lane, hook, inputs)
+    def model(self, hook: str, inputs: Inputs, to_be_seeded: bool) -> tuple[nn.Module, Callable[..., Any]]:
+        built = build_model(self.case, self.lane, hook, inputs, to_be_seeded)
         self.uncovered |= built.uncovered
         # Kept weights are held for the whole run anyway, and a cached model needs them again in its next lane.
         disposable = built.overwritten if self.case.weights == "seeded" else set()
@@ -171,12 +171,15 @@ class _Builder:
                 setup[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             else:
                 setup[key], values = values, values.clone() if protect else values
-            tensor.data = self._jittered(values, name)
+            tensor.data = self._jittered(values, name, owned=name in seeded or protect)
         return setup
 
-    def _jittered(self, tensor: Tensor, name: str) -> Tensor:
-        tensor = tensor.to(self._precise(tensor))
-        return self.jitter.applied(tensor, name) if self.jitter and tensor.element_size() > 2 else tensor
+    def _jittered(self, tensor: Tensor, name: str, owned: bool = False) -> Tensor:
+        """`owned` says that nobody else holds the tensor, so it may be changed in place."""
+        precise = tensor.to(self._precise(tensor))
+        if self.jitter is None or precise.element_size() <= 2:
+            return precise
+        return self.jitter.applied(precise, name, in_place=owned or precise is not tensor)
 
     def _lane_dtype(self, key: str, tensor: Tensor, round_it: bool = True) -> torch.dtype:
         if self.wide or tensor.dtype not in DTYPES.values():

@@ -45,7 +45,7 @@ class Tracer(BoundaryProbe):
     def crossed(self, event: Event, tensor: Tensor) -> None:
         if event.key not in self._recorded:
             self._recorded.add(event.key)
-            self.events[event] = summarise(tensor.detach(), TRACE_BUCKETS, masks=True, norm=True)
+            self.events[event] = summarise(tensor, TRACE_BUCKETS, masks=True, norm=True)
 
     def after_backward(self) -> None:
         """Record zeros for each input that got no gradient from a module that received one, as after a stray detach.

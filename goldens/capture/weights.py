@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -78,17 +79,20 @@ class Jitter:
     size: float
     draw: int
 
-    def applied(self, tensor: Tensor, name: str) -> Tensor:
+    def applied(self, tensor: Tensor, name: str, in_place: bool = False) -> Tensor:
         if not is_inexact(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
             return tensor
         key = stream.key_of("jitter", self.draw, name)
-        result = tensor.detach().clone(memory_format=torch.contiguous_format)
-        flat = (torch.view_as_real(result) if result.is_complex() else result).view(-1)
-        for index, block in enumerate(flat.split(stream.BLOCK)):
-            noise = torch.from_numpy(stream.signed(key, index * stream.BLOCK, block.numel())).to(block.device)
+        dense = tensor.detach().resolve_conj().to("cpu", copy=not in_place).contiguous()
+        flat = (torch.view_as_real(dense) if dense.is_complex() else dense).view(-1).numpy()
+        for start in range(0, flat.size, stream.BLOCK):
+            block = flat[start : start + stream.BLOCK]
             # Whole numbers are masks, counts and positions, which no kernel rounds. Infinities count as whole.
-            block.addcmul_(block.masked_fill(block == block.round(), 0), noise, value=self.size)
-        return result if tensor.is_contiguous() else torch.empty_like(tensor).copy_(result)
+            change = np.where(block == np.rint(block), 0, block)
+            change *= stream.signed(key, start, block.size)
+            change *= self.size
+            block += change
+        return dense if tensor.is_cpu and tensor.is_contiguous() else torch.empty_like(tensor).copy_(dense)
 
 
 @contextmanager

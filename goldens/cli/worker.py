@@ -15,6 +15,7 @@ import torch
 from goldens.base.errors import GoldenError
 from goldens.capture.user_code import describe_exception
 from goldens.cli import stopping
+from goldens.cli.head_start import take_spare
 from goldens.harness.process import Channel, Process, describe_exit
 
 T = TypeVar("T")
@@ -74,7 +75,13 @@ class Worker:
         return value
 
     def start(self) -> Process:
-        self._process = self._process or Process(partial(_serve, self._prepare), self._path)
+        if self._process is None:
+            serve = partial(_serve, self._prepare)
+            if self._path is None and (spare := take_spare()):
+                spare.send(serve)
+                self._process = spare
+            else:
+                self._process = Process(serve, self._path)
         return self._process
 
     def ask_to_stop(self) -> None:

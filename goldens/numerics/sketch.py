@@ -76,6 +76,18 @@ def codes(block: Tensor) -> Tensor:
     return block.isnan() + 2 * block.isposinf() + 3 * block.isneginf()
 
 
+def small_sketch(values: np.ndarray, buckets: int) -> np.ndarray:
+    """Return the sketch of at most BLOCK fp64 values in a flat array. It equals `sketch`'s, bit for bit."""
+    signs, bucket_of = _host_tables(buckets)
+    return np.bincount(bucket_of[: values.size], values * signs[: values.size], buckets)
+
+
+@cache
+def _host_tables(buckets: int) -> tuple[np.ndarray, np.ndarray]:
+    cpu = torch.device("cpu")
+    return sign_table(cpu).numpy(), bucket_table(buckets, cpu).numpy()
+
+
 def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """Return a tensor's sketch. `convert` is applied to each block first.
 

@@ -30,14 +30,19 @@ def key_of(*parts: object) -> int:
 
 
 def words(key: int, start: int, count: int) -> np.ndarray:
-    state = np.arange(start + 1, start + count + 1, dtype=np.uint64)
-    state *= np.uint64(INCREMENT)
-    state += np.uint64(key)
+    first = np.uint64((key + start * INCREMENT) % 2**64)
+    state = (_increments(BLOCK)[:count] if count <= BLOCK else _increments.__wrapped__(count)) + first
+    shifted = np.empty_like(state)
     for bits, multiplier in ROUNDS:
-        state ^= state >> np.uint64(bits)
+        state ^= np.right_shift(state, np.uint64(bits), out=shifted)
         state *= np.uint64(multiplier)
-    state ^= state >> np.uint64(LAST_SHIFT)
+    state ^= np.right_shift(state, np.uint64(LAST_SHIFT), out=shifted)
     return state
+
+
+@cache
+def _increments(count: int) -> np.ndarray:
+    return np.arange(1, count + 1, dtype=np.uint64) * np.uint64(INCREMENT)
 
 
 def half_words(key: int, start: int, count: int) -> np.ndarray:
@@ -54,7 +59,11 @@ def uniform(key: int, start: int, count: int) -> np.ndarray:
 
 def signed(key: int, start: int, count: int) -> np.ndarray:
     """float32 multiples of 2**-23 in [-1, 1)."""
-    return (half_words(key, start, count).view("<i4") >> 8).astype(np.float32) * np.float32(2.0**-23)
+    halves = half_words(key, start, count).view("<i4")
+    halves >>= 8
+    values = halves.astype(np.float32)
+    values *= np.float32(2.0**-23)
+    return values
 
 
 def open_uniform(key: int, start: int, count: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from goldens.numerics.sketch import BLOCK, PLACE_BUCKETS, blocks, codes, scrambled, sketch
+from goldens.numerics.sketch import BLOCK, PLACE_BUCKETS, blocks, codes, scrambled, sketch, small_sketch
 from goldens.numerics.stacked import Totals, totals_of
 from goldens.numerics.transfer import to_host
 
@@ -21,6 +21,7 @@ WHOLE = 0
 """In place of a number of buckets: the values themselves are kept."""
 _CHEAP_TO_READ = 4096
 """A tensor of no more elements is read from a GPU and sketched on the CPU, which costs the GPU no launch."""
+_SMALL = 4096
 
 
 class NonFinite(NamedTuple):
@@ -143,6 +144,8 @@ def _on_cpu(job: _Job) -> Summary:
             values = (real.to(torch.uint8) if real.dtype is torch.bool else real).contiguous().numpy().copy()
         nonzero = sum(int(block.to(torch.int64).count_nonzero()) for block in blocks(real)) if job.norm else 0
         return job.summary(values, float(nonzero))
+    if real.numel() <= _SMALL and (summary := _of_small(job)):
+        return summary
     if job.mask_level > -math.inf and real.numel() and not real.amin() > job.mask_level:
         real = real.masked_fill(real <= job.mask_level, -math.inf)
     if buckets:
@@ -154,6 +157,23 @@ def _on_cpu(job: _Job) -> Summary:
     if buckets and any(non_finite):
         values = sketch(real, buckets, _finite).numpy()
     return job.summary(values, _norm(real, any(non_finite)) if job.norm else 0.0, non_finite)
+
+
+def _of_small(job: _Job) -> Summary | None:
+    """The summary of a small floating tensor, unless it holds a mask or a non-finite value.
+
+    A model may have thousands of these, and a NumPy call costs a fraction of a torch call.
+    """
+    real = job.real
+    if type(real) is not Tensor or not real.numel():
+        return None
+    kept = np.array((real if real.element_size() > 2 else real.float()).numpy(), order="C")
+    wide = kept.reshape(-1).astype(np.float64, copy=False)
+    squares = float(np.einsum("i,i", wide, wide))
+    # A sum of squares that is below the mask's square rules out masks, infinities and NaNs at once.
+    if not squares < job.mask_level**2:
+        return None
+    return job.summary(small_sketch(wide, job.buckets) if job.buckets else kept, math.sqrt(squares))
 
 
 def _on_gpu(jobs: Mapping[K, _Job], non_finite: bool) -> dict[K, Summary]:

@@ -10,7 +10,6 @@ from torch import nn
 
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import without_modes
-from goldens.capture.child_processes import inherited_by_children
 from goldens.capture.randomness import portable_randomness
 from goldens.capture.subject import Subject, with_subject
 from goldens.harness.golden_case import GoldenCase
@@ -74,8 +73,7 @@ class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients
 
     @cached_property
     def _samples(self) -> list[Any]:
-        with inherited_by_children(portable_randomness):
-            samples = first_samples(self.dataset(), self._sample_count)
+        samples = first_samples(self.dataset(), self._sample_count)
         if not samples:
             raise CaseError(f"{type(self).__name__}: dataset() is empty, so there is nothing to record or check.")
         return samples
@@ -141,9 +139,8 @@ class TaskCase(GoldenCase, train=True, gradients="parameters"):
 
     @cached_property
     def _batch(self) -> Any:
-        with inherited_by_children(portable_randomness):
-            task = self.task()
-            batches = self._acted(task) if isinstance(task, ReinforcementLearningTask) else task_batches(task, None, 1)
+        task = self.task()
+        batches = self._acted(task) if isinstance(task, ReinforcementLearningTask) else task_batches(task, None, 1)
         if not batches:
             raise CaseError(f"{type(self).__name__}: the training data is empty, or drop_last dropped its only batch.")
         return batches[0]

@@ -1,0 +1,64 @@
+"""Sets torch.compile's stance without importing the compiler, which takes about as long as importing torch."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from goldens.base.torch_private import COMPILER, without_modes
+
+_waiting: list[Callable[[], object]] = []
+"""What sets the stance of each open block, outermost first, while the compiler has not been imported."""
+
+
+def eager_stance() -> AbstractContextManager[None]:
+    """Code that first meets torch.compile under a mode stays uncompiled afterwards, unless told to run eagerly."""
+    return stance("force_eager")
+
+
+@contextmanager
+def stance(name: str) -> Iterator[None]:
+    """As `torch.compiler.set_stance`. Until something imports the compiler, nothing can be compiled, so it waits."""
+    with ExitStack() as stack:
+
+        def begin() -> None:
+            stack.enter_context(torch.compiler.set_stance(name))
+
+        if COMPILER in sys.modules:
+            begin()
+        else:
+            if not _waiting:
+                sys.meta_path.insert(0, _CompilerWatch)
+                stack.callback(_stop_watching)
+            _waiting.append(begin)
+            stack.callback(_waiting.pop)
+        yield
+
+
+def _stop_watching() -> None:
+    with suppress(ValueError):
+        sys.meta_path.remove(_CompilerWatch)
+
+
+class _CompilerWatch:
+    """An import hook that sets the waiting stances as soon as the compiler has been imported."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != COMPILER or (spec := PathFinder.find_spec(name, path, target)) is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_begin(module: ModuleType) -> None:
+            with without_modes():
+                execute(module)
+            for begin in _waiting:
+                begin()
+
+        loader.exec_module = execute_and_begin
+        return spec
