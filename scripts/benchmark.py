@@ -1,19 +1,18 @@
-"""What a check costs, next to the bare run and to pytest-regressions.
+"""What recording and checking cost, next to the bare run, to an earlier commit and to pytest-regressions.
 
-    python scripts/benchmark.py [minilm] [half] [scaling] [medium]
+    python scripts/benchmark.py [minilm] [recording] [half] [gpt] [modules] [commands] [scaling] [billion]
 
-Needs transformers and pytest-regressions, and downloads all-MiniLM-L6-v2. Exits 1 if a target is missed.
+Needs transformers and pytest-regressions, and downloads all-MiniLM-L6-v2. `billion` needs 20 GiB. Exits 1 if a target
+is missed.
 """
 
 import argparse
-import multiprocessing
-import resource
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,14 +21,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from benchmark_commands import benchmark_commands
+from costs import in_fresh_process, median_ratio, report, seconds
 from torch import Tensor, nn
 
 import goldens
+from goldens.cli.revision import extract
 from goldens.models import GPT, GPTConfig
+from goldens.numerics.sketch import sketch
 from goldens.timing.ratio import ratio_of_timers
 
-MEDIUM = Path(__file__).parents[1] / "data" / "configs" / "medium.yaml"
+ROOT = Path(__file__).parents[1]
+FIRST_RELEASE = "a8923ce"
 WIDE = (torch.float64, torch.float32)
+_RECORD_MINILM = """
+import sys, time, torch, transformers, goldens
+model = lambda: transformers.AutoModel.from_pretrained(sys.argv[1])
+case = goldens.Case("MiniLM", model, lambda: torch.randint(1000, 30000, (4, 64)), weights="keep")
+model()(case.inputs())
+start = time.perf_counter()
+goldens.record(case, sys.argv[2])
+print(time.perf_counter() - start)
+"""
 
 
 def minilm() -> nn.Module:
@@ -57,12 +70,42 @@ def stack(layers: int, width: int) -> nn.Module:
     return nn.Sequential(*(module for _ in range(layers) for module in (nn.Linear(width, width), nn.Tanh())))
 
 
-def medium() -> nn.Module:
-    return GPT(GPTConfig.from_yaml(MEDIUM))
+def gpt_case(layers: int, width: int, tokens: tuple[int, int], dtypes: tuple[torch.dtype, ...]) -> goldens.Case:
+    medium = GPTConfig.from_yaml(ROOT / "data" / "configs" / "medium.yaml")
+    config = replace(medium, n_layers=layers, d_model=width, d_ffn=4 * width, n_heads=width // medium.d_qkv)
+    return goldens.Case("GPT", partial(GPT, config), partial(torch.randint, 0, 32768, tokens), dtypes=dtypes)
+
+
+def count_parameters(case: goldens.Case) -> int:
+    with torch.device("meta"):
+        model: Any = case.model()
+    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def stack_case(layers: int, width: int) -> goldens.Case:
     return goldens.Case("Stack", partial(stack, layers, width), partial(torch.randn, 16, width), dtypes=WIDE)
+
+
+def rows_of(output: Tensor, inputs: object) -> list[Tensor]:
+    return list(output)
+
+
+def outputs_case(count: int) -> goldens.Case:
+    return replace(stack_case(1, 4096), inputs=partial(torch.randn, count, 4096), outputs=rows_of, model=nn.Tanh)
+
+
+def loop(steps: int, model: nn.Module, lane: object) -> Iterator[Tensor]:
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(steps):
+        loss = (model(torch.randn(16, 256)) - torch.randn(16, 256)).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss
+
+
+def steps_case(steps: int) -> goldens.Case:
+    return goldens.Case("Loop", partial(stack, 4, 256), loop=partial(loop, steps), dtypes=WIDE)
 
 
 MINILM = goldens.Case("MiniLM", minilm, partial(torch.randint, 1000, 30000, (4, 64)), weights="keep")
@@ -77,21 +120,19 @@ def bare(case: goldens.Case, dtype: torch.dtype = torch.float32) -> dict[str, Te
     return outputs | {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def peer(folder: Path, dtype: torch.dtype) -> None:
+def peer(folder: Path) -> None:
     """Records on its first call and checks on later ones, as the `ndarrays_regression` fixture does."""
     import pytest
     from pytest_regressions.ndarrays_regression import NDArraysRegressionFixture
 
     torch.manual_seed(0)
-    # NumPy has no bfloat16.
-    arrays = {k: (t.float() if dtype is torch.bfloat16 else t).detach().numpy() for k, t in bare(MINILM, dtype).items()}
+    arrays = {name: tensor.detach().numpy() for name, tensor in bare(MINILM).items()}
     request = SimpleNamespace(
         config=SimpleNamespace(getoption=lambda *args, **kwargs: False), node=SimpleNamespace(cls=None)
     )
-    name = str(dtype).removeprefix("torch.")
-    recording = not (folder / f"{name}.npz").exists()
+    recording = not (folder / "peer.npz").exists()
     try:
-        NDArraysRegressionFixture(folder, folder, request).check(arrays, basename=name)
+        NDArraysRegressionFixture(folder, folder, request).check(arrays, basename="peer")
     except pytest.fail.Exception:  # It reports a first recording as a failure.
         if not recording:
             raise
@@ -103,66 +144,65 @@ def passes(case: goldens.Case, path: Path, dtype: torch.dtype = torch.float32) -
         raise AssertionError(str(result))
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
-
-
-def peak_bytes() -> int:
-    status = Path("/proc/self/status")
-    if status.exists():  # On Linux, ru_maxrss starts from the parent's peak.
-        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _measured(work: Callable[[], object], warm_up: Callable[[], object] | None) -> tuple[float, int, int]:
-    if warm_up:
-        warm_up()
-    before = peak_bytes()
-    return seconds(work), peak_bytes(), before
-
-
-def in_fresh_process(work: Callable[[], object], warm_up: Callable[[], object] | None = None) -> tuple[float, int, int]:
-    """Seconds, the process's peak memory, and its peak before the work."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measured, work, warm_up).result()
-
-
-def report(what: str, value: float, unit: str, most: float, detail: str = "") -> bool:
-    met = value <= most
-    print(f"{what}: {value:.3g}{unit} (at most {most:g}{unit}: {'met' if met else 'MISSED'}) {detail}", flush=True)
-    return met
+def over_bare_run(what: str, case: goldens.Case, path: Path) -> bool:
+    check, run = partial(passes, case, path), partial(bare, case)
+    ratio = ratio_of_timers(partial(seconds, check), partial(seconds, run), budget_seconds=30)
+    return report(f"{what}: fp32 check over the bare run", ratio.ratio, "x", 1.15, str(ratio))
 
 
 def benchmark_minilm(folder: Path) -> list[bool]:
     path, run = folder / "minilm.h5", partial(bare, MINILM)
-    run()
-    ours = seconds(partial(goldens.record, MINILM, path))
-    theirs = sum(seconds(partial(peer, folder, dtype)) for dtype in (torch.float32, torch.float16, torch.bfloat16))
-    check = partial(passes, MINILM, path)
-    ratio = ratio_of_timers(partial(seconds, check), partial(seconds, run), budget_seconds=60)
-    peer_ratio = statistics.median(seconds(partial(peer, folder, torch.float32)) / seconds(run) for _ in range(3))
-    peaks = [statistics.median(in_fresh_process(work)[1] for _ in range(3)) for work in (check, run)]
-    peer_megabytes = (folder / "float32.npz").stat().st_size / 1e6
+    goldens.record(MINILM, path)
+    met = over_bare_run("MiniLM", MINILM, path)
+    gradients = list(run().values())
+    for what, read in (("reading", Tensor.sum), ("sketching", partial(sketch, buckets=256))):
+        # The weights are as many as the gradients.
+        share, _ = median_ratio(partial(apply_to_each, read, 2 * gradients), run, 7)
+        print(f"  {what} every weight and gradient once takes {share:.2f} of the bare run")
+    peer(folder)
+    peer_ratio, _ = median_ratio(partial(peer, folder), run, 3)
+    print(
+        f"  pytest-regressions takes {peer_ratio:.3g}x, and stores {(folder / 'peer.npz').stat().st_size / 1e6:.0f} MB"
+    )
+    peaks = [in_fresh_process(work).peak for work in (partial(passes, MINILM, path), run)]
     return [
-        report("fp32 check over the bare run", ratio.ratio, "x", 1.5, f"{ratio}; the peer takes {peer_ratio:.3g}x"),
-        report(
-            "stored for four dtypes",
-            path.stat().st_size / 1e3,
-            " kB",
-            800,
-            f"the peer: {peer_megabytes:.0f} MB for fp32",
-        ),
-        report("peak memory over the bare run", peaks[0] / peaks[1], "x", 1.15, f"bare: {peaks[1] / 1e6:.0f} MB"),
-        report(
-            "recording over the peer's",
-            ours / theirs,
-            "x",
-            2,
-            f"{ours:.1f} s for four lanes, {theirs:.1f} s for its three",
-        ),
+        met,
+        report("MiniLM: stored for four dtypes", path.stat().st_size / 1e3, " kB", 800),
+        report("MiniLM: peak memory over the bare run", peaks[0] / peaks[1], "x", 1.15, f"of {peaks[1] / 1e6:.0f} MB"),
     ]
+
+
+def apply_to_each(function: Callable[[Tensor], object], tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor is not None:
+            function(tensor.detach())
+
+
+def benchmark_recording(folder: Path) -> list[bool]:
+    extract(ROOT, FIRST_RELEASE, folder / "old")
+    times = []
+    for tree in (ROOT, folder / "old"):
+        arguments = [sys.executable, "-c", _RECORD_MINILM, minilm_folder(), str(folder / f"{len(times)}.h5")]
+        environment = os.environ | {"PYTHONPATH": str(tree)}
+        done = subprocess.run(arguments, cwd=tree, env=environment, check=True, capture_output=True, text=True)
+        times.append(float(done.stdout.split()[-1]))
+    what = f"MiniLM: recording four dtypes, over commit {FIRST_RELEASE}"
+    return [report(what, times[0] / times[1], "x", 0.6, f"{times[0]:.1f} s against {times[1]:.1f} s")]
+
+
+def benchmark_gpt(folder: Path) -> list[bool]:
+    case = gpt_case(5, 512, (4, 64), (torch.float32,))
+    goldens.record(case, folder / "gpt.h5")
+    return [over_bare_run(f"seeded GPT of {count_parameters(case) / 1e6:.0f}M parameters", case, folder / "gpt.h5")]
+
+
+def benchmark_modules(folder: Path) -> list[bool]:
+    case, path = replace(stack_case(1500, 16), dtypes=MINILM.dtypes), folder / "modules.h5"
+    recording = seconds(partial(goldens.record, case, path))
+    check = statistics.median(seconds(partial(passes, case, path)) for _ in range(3))
+    lanes = check + sum(seconds(partial(passes, case, path, d)) for d in (torch.float64, torch.float16, torch.bfloat16))
+    detail = f"{recording:.1f} s against {check:.2f} s; {recording / lanes:.1f}x a check of all four lanes"
+    return [report("3,000 small modules: recording over one fp32 check", recording / check, "x", 15, detail)]
 
 
 def benchmark_half(folder: Path) -> list[bool]:
@@ -173,11 +213,9 @@ def benchmark_half(folder: Path) -> list[bool]:
     wide = partial(bare, MINILM, torch.float64)
     for dtype in (torch.float16, torch.bfloat16):
         check, half = partial(passes, MINILM, path, dtype), partial(bare, MINILM, dtype)
-        ratio = statistics.median(seconds(check) / (seconds(half) + seconds(wide)) for _ in range(5))
+        ratio = statistics.median(seconds(check) / (seconds(half) + seconds(wide)) for _ in range(3))
         # Every process holds torch and transformers, which the sum of two peaks would count twice.
-        rises = [
-            peak - before for _, peak, before in (in_fresh_process(work, imported) for work in (check, half, wide))
-        ]
+        rises = [in_fresh_process(work, imported).rise for work in (check, half, wide)]
         met += [
             report(f"{dtype} check over a bare half run and a bare fp64 run: time", ratio, "x", 1.5),
             report(f"{dtype} check over the same: rise of peak memory", rises[0] / sum(rises[1:]), "x", 1.5),
@@ -199,42 +237,50 @@ def benchmark_scaling(folder: Path) -> list[bool]:
     tiny, tiny_path = stack_case(1, 8), folder / "tiny.h5"
     goldens.record(tiny, tiny_path)
     met = []
-    for what, sizes in (("parameters", ((8, 810), (8, 2560))), ("modules", ((50, 256), (500, 256)))):
+    for what, cases in {
+        "parameters": [stack_case(8, 810), stack_case(8, 2560)],
+        "modules": [stack_case(50, 256), stack_case(500, 256)],
+        "outputs": [outputs_case(200), outputs_case(2000)],
+        "steps": [steps_case(10), steps_case(100)],
+    }.items():
         checks, recordings, memory = [], [], []
-        for layers, width in sizes:
-            case, path = stack_case(layers, width), folder / f"{layers}x{width}.h5"
+        for size, case in enumerate(cases):
+            path = folder / f"{what} {size}.h5"
             recordings.append(seconds(partial(goldens.record, case, path)))
             checks.append(partial(passes, case, path))
-            _, peak, before = in_fresh_process(checks[-1], partial(passes, tiny, tiny_path))
-            memory.append(peak - before)
+            memory.append(in_fresh_process(checks[-1], partial(passes, tiny, tiny_path)).rise)
         # Ten is proportion. Falling out of the processor's cache costs up to half as much again.
         met += [
-            report(f"10x the {what}: time to check", goldens.time_ratio(checks[1], checks[0]).ratio, "x", 15),
+            report(f"10x the {what}: time to check", median_ratio(checks[1], checks[0], 5)[0], "x", 15),
             report(f"10x the {what}: time to record", recordings[1] / recordings[0], "x", 15),
             report(f"10x the {what}: memory of a check", memory[1] / memory[0], "x", 15),
         ]
     return met
 
 
-def benchmark_medium(folder: Path) -> list[bool]:
-    case = goldens.Case("Medium", medium, partial(torch.randint, 0, 32768, (1, 16)), dtypes=WIDE)
-    path = folder / "medium.h5"
+def benchmark_billion(folder: Path) -> list[bool]:
+    dtypes = (*WIDE, torch.bfloat16)
+    case, path = gpt_case(56, 1024, (1, 4), dtypes), folder / "billion.h5"
     steps = {"record": partial(goldens.record, case, path)} | {
-        f"check {d}": partial(passes, case, path, d) for d in WIDE
+        f"check {dtype}": partial(passes, case, path, dtype) for dtype in dtypes
     }
-    met = []
+    model, met = f"GPT of {count_parameters(case) / 1e6:,.0f}M parameters", []
     for name, step in steps.items():
-        took, peak, _ = in_fresh_process(step)
-        met.append(report(f"medium.yaml, {name}: peak memory", peak / 2**30, " GiB", 24, f"{took:.0f} s"))
-    return [*met, report("medium.yaml: stored", path.stat().st_size / 1e6, " MB", 3)]
+        cost = in_fresh_process(step)
+        met.append(report(f"{model}, {name}: peak memory", cost.peak / 2**30, " GiB", 20, f"{cost.seconds:.0f} s"))
+    return [*met, report(f"{model}: stored", path.stat().st_size / 1e6, " MB", 3)]
 
 
 def main() -> int:
     parts = {
         "minilm": benchmark_minilm,
+        "recording": benchmark_recording,
         "half": benchmark_half,
+        "gpt": benchmark_gpt,
+        "modules": benchmark_modules,
+        "commands": benchmark_commands,
         "scaling": benchmark_scaling,
-        "medium": benchmark_medium,
+        "billion": benchmark_billion,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")

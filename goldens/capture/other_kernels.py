@@ -7,6 +7,7 @@ method or by FFT. All of these are honest, so their error is added to the result
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,7 +119,6 @@ class _NoisySums(KernelMode):
         """Plus or minus `error` machine epsilons, at random. A fixed size flips every tie that is nearer than that."""
         self.count += 1
         key = stream.key_of("other kernels", self.draw, self.count)
-        signs = stream.fill(
-            torch.empty(like.shape, dtype=like.dtype), lambda start, count: stream.signed(key, start, count)
-        )
-        return signs.sign_().to(like.device) * (self.sign * error * torch.finfo(like.dtype).eps)
+        signs = stream.fill(torch.empty(like.shape, dtype=like.dtype), partial(stream.bits, key))
+        size = self.sign * error * torch.finfo(like.dtype).eps
+        return signs.mul_(2 * size).sub_(size).to(like.device)

@@ -16,7 +16,8 @@ from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tenso
 
 _WIDE = (torch.float64, torch.complex128)
 _CHOICES = frozenset({"topk", "sort", "argmax", "argmin", "kthvalue", "max", "min"})
-_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution", "convolution_backward"})
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"})
+_CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 
 
 def _is_narrow(dtype: torch.dtype) -> bool:
@@ -136,9 +137,13 @@ class ChoiceWatch(KernelMode):
 class FastHalfProducts(KernelMode):
     """Multiplies in fp32 and rounds the result, as tensor cores do. Many CPUs take 27 times longer in half."""
 
+    def __init__(self, convolutions: bool = True) -> None:
+        super().__init__()
+        self.names = _PRODUCTS | _CONVOLUTIONS if convolutions else _PRODUCTS
+
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if (
-            name_of(func) not in _PRODUCTS
+            name_of(func) not in self.names
             or "out" in kwargs
             or args[0].element_size() != 2
             or not args[0].is_floating_point()

@@ -1,7 +1,7 @@
 """Probes: things that are attached to a built model for one run, to watch it or to change it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -70,3 +70,21 @@ class FastHalf(Probe):
     def attached(self, subject: Subject) -> Iterator[Subject]:
         with FastHalfProducts():
             yield subject
+
+
+class FastHalfBackward(Probe):
+    """As FastHalf, but for the backward pass's matrix products alone, which take a CPU nearly all of a run's time.
+
+    The CPU's own kernel also sums in fp32 and rounds once, so the run is as accurate as ever.
+    """
+
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        with ExitStack() as self._stack:
+            yield subject
+
+    def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
+        self._stack.enter_context(FastHalfProducts(convolutions=False))
+
+    def after_backward(self) -> None:
+        self._stack.close()

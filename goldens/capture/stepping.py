@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,7 +50,7 @@ class _Memo:
 
 
 class LaneValues(BoundaryProbe):
-    """Copies each tensor that crosses a boundary. One that crosses several unchanged is copied once."""
+    """Copies each tensor that crosses a boundary. On a CPU, one that crosses several unchanged is copied once."""
 
     def __init__(self, compiles: bool) -> None:
         """With `compiles`, the model's own torch.compile would take effect in a run without this probe."""
@@ -66,7 +67,8 @@ class LaneValues(BoundaryProbe):
     def crossed(self, event: Event, tensor: Tensor) -> None:
         if is_plain(tensor):
             copies, place = self._copies.slot(tensor)
-            if place not in copies:
+            # A custom kernel may write without raising the version. Only a CPU can look for that without stalling.
+            if place not in copies or not (tensor.is_cpu and torch.equal(copies[place], tensor)):
                 copies[place] = tensor.detach().clone()
             self.values[event] = copies[place]
 
@@ -79,12 +81,20 @@ class Disturbance:
     draw: int
 
     def applied(self, tensor: Tensor, name: str) -> Tensor:
-        generator = torch.Generator().manual_seed(stream.key_of("disturbance", self.draw, name) >> 1)
-        signs = torch.randint(2, tensor.shape, generator=generator, dtype=torch.int8).to(tensor.device) * 2 - 1
-        # Whole numbers are counts and positions, which no kernel rounds.
-        moved = tensor.where(tensor == tensor.round(), tensor * (1 + self.size * signs.to(tensor.dtype)))
-        # In a row that is all masked, rounding decides what a softmax gives.
-        return moved.where(tensor.abs() < MASKED, tensor * (1 - abs(self.size) * (signs > 0).to(tensor.dtype)))
+        key = stream.key_of("disturbance", self.draw, name)
+        moved = tensor.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
+        flat = moved.view(-1).numpy()
+        for start in range(0, flat.size, stream.BLOCK):
+            block = flat[start : start + stream.BLOCK]
+            up = stream.bits(key, start, block.size)
+            # Whole numbers are counts and positions, which no kernel rounds.
+            factors = 1 + (up * (2 * self.size) - self.size) * (block != np.rint(block))
+            # In a row that is all masked, rounding decides what a softmax gives.
+            if (masked := ~(np.abs(block) < MASKED)).any():
+                factors[masked] = 1 - abs(self.size) * up[masked]
+            block *= factors
+        same_form = tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is torch.float64
+        return moved if same_form else torch.empty_like(tensor).copy_(moved)
 
 
 def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject:

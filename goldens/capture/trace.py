@@ -23,7 +23,9 @@ class Tracer(BoundaryProbe):
     # first that it meets: backward starts at the very last.
     last_call = 32
 
-    def __init__(self) -> None:
+    def __init__(self, norms: bool = True) -> None:
+        """Only a run that becomes the truth needs `norms`."""
+        self.norms = norms
         self.events: dict[Event, Summary] = {}
 
     @contextmanager
@@ -45,7 +47,7 @@ class Tracer(BoundaryProbe):
     def crossed(self, event: Event, tensor: Tensor) -> None:
         if event.key not in self._recorded:
             self._recorded.add(event.key)
-            self.events[event] = summarise(tensor, TRACE_BUCKETS, masks=True, norm=True)
+            self.events[event] = summarise(tensor, TRACE_BUCKETS, masks=True, norm=self.norms)
 
     def after_backward(self) -> None:
         """Record zeros for each input that got no gradient from a module that received one, as after a stray detach.

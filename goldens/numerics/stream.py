@@ -33,8 +33,8 @@ def words(key: int, start: int, count: int) -> np.ndarray:
     first = np.uint64((key + start * INCREMENT) % 2**64)
     state = (_increments(BLOCK)[:count] if count <= BLOCK else _increments.__wrapped__(count)) + first
     shifted = np.empty_like(state)
-    for bits, multiplier in ROUNDS:
-        state ^= np.right_shift(state, np.uint64(bits), out=shifted)
+    for shift, multiplier in ROUNDS:
+        state ^= np.right_shift(state, np.uint64(shift), out=shifted)
         state *= np.uint64(multiplier)
     state ^= np.right_shift(state, np.uint64(LAST_SHIFT), out=shifted)
     return state
@@ -50,6 +50,13 @@ def half_words(key: int, start: int, count: int) -> np.ndarray:
     skip = start % 2
     halves = words(key, start // 2, (skip + count + 1) // 2).astype("<u8", copy=False).view("<u4")
     return halves[skip : skip + count]
+
+
+def bits(key: int, start: int, count: int) -> np.ndarray:
+    """Zeros and ones: each word's bits, lowest first."""
+    skip = start % 64
+    drawn = words(key, start // 64, (skip + count + 63) // 64).astype("<u8", copy=False)
+    return np.unpackbits(drawn.view(np.uint8), bitorder="little")[skip : skip + count]
 
 
 def uniform(key: int, start: int, count: int) -> np.ndarray:
@@ -73,8 +80,8 @@ def open_uniform(key: int, start: int, count: int) -> np.ndarray:
 
 def away_from_zero(key: int, start: int, count: int) -> np.ndarray:
     """float32 multiples of 2**-8 with a size in [0.5, 1), which are exact in every lane's dtype."""
-    bits = (half_words(key, start, count) >> np.uint32(24)).astype(np.float32)
-    return np.where(bits < 128, -128 - bits, bits) / np.float32(256)
+    top = (half_words(key, start, count) >> np.uint32(24)).astype(np.float32)
+    return np.where(top < 128, -128 - top, top) / np.float32(256)
 
 
 def integers(key: int, start: int, count: int, low: int, high: int) -> np.ndarray:

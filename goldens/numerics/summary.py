@@ -257,8 +257,8 @@ def _finite(block: Tensor) -> Tensor:
 
 
 def _norm(real: Tensor, clean: bool) -> float:
-    squares = sum((_finite(block) if clean else block.to(torch.float64)).square().sum() for block in blocks(real))
-    return math.sqrt(float(squares))
+    wide = (_finite(block) if clean else block.to(torch.float64) for block in blocks(real))
+    return math.sqrt(sum(float(block.dot(block)) for block in wide))
 
 
 def _non_finite(real: Tensor) -> NonFinite:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from goldens.base.torch_private import cpu_half_matmul_dtypes
-from goldens.capture.layer_norm_sums import LayerNormSums
+from goldens.capture.half_sums import HalfSums
 from goldens.capture.other_kernels import OtherKernels
 from goldens.capture.probes import FastHalf, Probe, Survey
 from goldens.capture.trace import Tracer
@@ -39,7 +39,7 @@ def other_kernels(lane: Lane, jitter: Jitter) -> list[Probe]:
     if lane.precision == FP32:
         return [OtherKernels(1 if jitter.size > 0 else -1, jitter.draw)]
     if lane.half and lane.device_type == "cpu":
-        return [LayerNormSums(), *([] if lane.dtype in cpu_half_matmul_dtypes() else [FastHalf()])]
+        return [HalfSums(), *([] if lane.dtype in cpu_half_matmul_dtypes() else [FastHalf()])]
     return []
 
 
@@ -77,7 +77,7 @@ class Calibrator:
         plan = [(Jitter(sign * pair, 0), results) for sign in (1, -1)]
         plan += [(Jitter(size, draw + 1), small) for draw in range(EXTRA_JITTERS if small else 0)]
         for index, (jitter, wanted) in enumerate(plan):
-            tracer = Tracer()
+            tracer = Tracer(norms=False)
             traced = bool(traces) and index < 2
             add(self._jittered_run(lane, jitter, [tracer] if traced else []).tensors, wanted)
             if traced:

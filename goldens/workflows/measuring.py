@@ -22,7 +22,8 @@ from goldens.spec.lanes import FP32, FP64, Column, Lane, has_device
 from goldens.workflows.locating import with_fingerprints
 from goldens.workflows.observing import Observation
 from goldens.workflows.refusals import refuse_blind, refuse_lane, refuse_overflow, refuse_useless_truth
-from goldens.workflows.step_recording import with_steps
+from goldens.workflows.step_recording import measured_run, steps_to_store, with_steps
+from goldens.workflows.stepwise import SteppedRun
 from goldens.workflows.truth import Truth, find_truth
 
 _FAR_FROM_TRUTH = 1e-3
@@ -48,18 +49,11 @@ def measure(case: Case) -> Golden:
         notes=_notes(case, truth),
         renames=[dict(case.renamed)] if case.renamed else [],
     )
-    own_runs = {}
+    steps: dict[Column, RecordedSteps] = {}
     for precision in dict.fromkeys([golden.truth, *case.precisions]):
         lane = Lane(truth.lane.device, precision)
         if precision not in golden.impossible:
-            own = truth.run if lane == truth.lane else attempt(case, partial(truth.calibrator.own_run, lane))
-            if not isinstance(own, CannotRun):
-                own_runs[lane] = own
-                _add_lane(case, golden, truth, lane, own)
-            elif lane.half and not case.lists(precision):
-                golden.impossible[Column(precision)] = own.reason
-            else:
-                raise own.error
+            steps |= _measure_lane(case, golden, truth, lane)
     if case.reference:
         golden = _with_models_own(case, golden)
     if not golden.precisions:
@@ -68,7 +62,27 @@ def measure(case: Case) -> Golden:
     if decodes(golden.tensors):
         halves = [Column(precision) for precision in golden.precisions if precision.half and case.stepwise]
         return replace(golden, steps=dict.fromkeys(halves, RecordedSteps(unavailable="the model decodes")))
-    return with_steps(case, golden, own_runs)
+    return with_steps(case, golden, steps)
+
+
+def _measure_lane(case: Case, golden: Golden, truth: Truth, lane: Lane) -> dict[Column, RecordedSteps]:
+    """Add a lane to the golden, or why it cannot run. Gives its steps, if one run could serve for both."""
+    shares_run = (
+        lane.half and lane.device == "cpu" and case.stepwise and not (case.reference or decodes(golden.tensors))
+    )
+    stepped = measured_run(case, golden, lane, False) if shares_run else None
+    own: Observation | CannotRun
+    if isinstance(stepped, SteppedRun):
+        own = stepped.found
+    else:
+        own = truth.run if lane == truth.lane else attempt(case, partial(truth.calibrator.own_run, lane))
+    if isinstance(own, CannotRun):
+        if not lane.half or case.lists(lane.precision):
+            raise own.error
+        golden.impossible[Column(lane.precision)] = own.reason
+        return {}
+    _add_lane(case, golden, truth, lane, own)
+    return {} if stepped is None else steps_to_store(case, golden, lane, stepped)
 
 
 def with_provenance(case: Case, golden: Golden) -> Golden:

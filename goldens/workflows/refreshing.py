@@ -32,7 +32,7 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
     case, old = bound(case, stored)
     if force:
         case = RecordedCase.of(case, LATEST_SEEDING, case.seed_names)
-    failing = _failing_lanes(case, replace(old, options=case.stored_options))
+    failing, calls_differ = _failing_lanes(case, replace(old, options=case.stored_options))
     truth_stands = old.truth not in failing
     flag = record_command(case.name, "--accept-precision")
     lossy = [precision for precision, numbers_only in failing.items() if numbers_only]
@@ -42,7 +42,11 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
             f"tolerances and hide that. The failing test says where. If it is intended: {flag}"
         )
     reason = (
-        "it was forced" if force else f"{', '.join(failing)} no longer matched" if failing else _why_stale(case, old)
+        "it was forced"
+        if force
+        else f"{', '.join(failing)} no longer matched"
+        if failing
+        else _why_stale(case, old, calls_differ)
     )
     if reason is None:
         return _upgraded(case, old, details)
@@ -72,11 +76,20 @@ def reference_failures(case: Case, golden: Golden) -> list[str]:
     return [] if failure is None else ["the model does not match its reference:", *str(failure).splitlines()]
 
 
-def _failing_lanes(case: Case, golden: Golden) -> dict[Precision, bool]:
-    """The precisions in which the source of the truth fails, each with whether it is the numbers alone that do."""
-    failing = {}
+def _failing_lanes(case: Case, golden: Golden) -> tuple[dict[Precision, bool], bool | None]:
+    """The precisions in which the source of the truth fails, each with whether it is the numbers alone that do.
+
+    Also whether the model's traces differ from the golden's, or None if none of these runs could tell.
+    """
+    failing, calls_differ = {}, None
     for precision in dict.fromkeys([golden.truth, *(p for p in golden.precisions if p in case.precisions)]):
         lane, reference = Lane(case.truth_device, precision), case.reference is not None
+        # An fp64 run is eager and under modes with or without hooks, so one run serves for both questions.
+        if precision == FP64 and not reference and golden.of_kind(Kind.TRACE):
+            traced = attempt(case, partial(_traced_run, case, golden, lane))
+            if not isinstance(traced, CannotRun) and traced[0]:
+                calls_differ = traced[1]
+                continue
         stepped = "" if reference else stepped_run(case, golden, lane)
         plain = partial(observe, case, lane, golden.tensors, draws=golden.draws, reference=reference)
         run = stepped.found if isinstance(stepped, SteppedRun) else attempt(case, plain)
@@ -92,10 +105,10 @@ def _failing_lanes(case: Case, golden: Golden) -> dict[Precision, bool]:
             failing[precision] = True
         if golden.truth in failing:
             break
-    return failing
+    return failing, calls_differ
 
 
-def _why_stale(case: Case, golden: Golden) -> str | None:
+def _why_stale(case: Case, golden: Golden, calls_differ: bool | None) -> str | None:
     """Why a golden that still passes needs recording again, if it does."""
     if case.stored_options != golden.options or case.name != golden.name:
         return "the options differ"
@@ -104,7 +117,8 @@ def _why_stale(case: Case, golden: Golden) -> str | None:
     if not has_device(case.home_device):  # Only the reference can run here.
         return None
     reason = _what_runs_now(case, golden)
-    reason = reason or ("the module calls differ" if _calls_differ(case, golden) else None)
+    if reason is None and (_calls_differ(case, golden) if calls_differ is None else calls_differ):
+        reason = "the module calls differ"
     # The traces of a model that fails its reference would replace those that can name the culprit.
     return None if reason is None or (golden.model_ran and reference_failures(case, golden)) else reason
 
@@ -125,14 +139,21 @@ def _what_runs_now(case: Case, golden: Golden) -> str | None:
 
 def _calls_differ(case: Case, golden: Golden) -> bool:
     """Whether the model's traces differ from the golden's. That fails no test, but would misdirect the next failure."""
-    stored, lane = golden.of_kind(Kind.TRACE), Lane(case.home_device, golden.widest)
-    if not stored or lane.column.general not in golden.bounds:
+    lane = Lane(case.home_device, golden.widest)
+    if not golden.of_kind(Kind.TRACE) or lane.column.general not in golden.bounds:
         return False
-    tracer = Tracer()
+    return _traced_run(case, golden, lane)[1]
+
+
+def _traced_run(case: Case, golden: Golden, lane: Lane) -> tuple[bool, bool]:
+    """Whether a run with hooks passes, and whether its traces differ from the golden's."""
+    tracer = Tracer(norms=False)
     run = observe(case, lane, golden.tensors, probes=[tracer], draws=golden.draws)
-    precision = compare(golden, lane, run.tensors, run.ties).precision
-    layers = judged_layers(golden, golden.bounds_for(Lane(lane.device, precision)), tracer.events, shapes=False)
-    return not len(layers) == len(tracer.events) == len(stored) or not all(layer.finding.ok for layer in layers)
+    comparison = compare(golden, lane, run.tensors, run.ties)
+    bounds = golden.bounds_for(Lane(lane.device, comparison.precision))
+    layers = judged_layers(golden, bounds, tracer.events, shapes=False)
+    same_calls = len(layers) == len(tracer.events) == len(golden.of_kind(Kind.TRACE))
+    return comparison.ok, not (same_calls and all(layer.finding.ok for layer in layers))
 
 
 def _upgraded(case: Case, golden: Golden, details: list[str]) -> Golden:

@@ -7,6 +7,9 @@ from functools import partial
 
 import torch
 
+from goldens.base.torch_private import cpu_half_matmul_dtypes
+from goldens.capture.executors import Executor, Forward
+from goldens.capture.subject import Subject
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.golden import Golden
 from goldens.judge.steps import (
@@ -24,8 +27,8 @@ from goldens.numerics.summary import gap
 from goldens.report.steps import describe_step
 from goldens.spec.case import Case
 from goldens.spec.keys import Kind
-from goldens.spec.lanes import FP64, Lane, has_device
-from goldens.workflows.observing import Observation, observe
+from goldens.spec.lanes import FP64, Column, Lane, has_device
+from goldens.workflows.observing import observe
 from goldens.workflows.stepwise import HOOKS_FAIL, SteppedRun
 
 _FAR_MORE = 1.5
@@ -35,34 +38,47 @@ _ALL_NOISE = 0.25
 """A step that errs by this share of its norm cannot be judged. It may hold uninitialised memory or other draws."""
 
 
-def with_steps(case: Case, golden: Golden, own_runs: Mapping[Lane, Observation] | None = None) -> Golden:
-    """The golden with the steps of each half-precision lane. `own_runs` are runs of the truth's model, if at hand."""
-    steps = {}
-    for precision in (precision for precision in golden.precisions if precision.half and case.stepwise):
-        lane = Lane(case.truth_device, precision)
-        run = _measured(case, golden, lane, case.reference is not None, (own_runs or {}).get(lane))
-        if isinstance(run, str):
-            steps[lane.column.general] = RecordedSteps(unavailable=run)
-            continue
-        general = RecordedSteps(_notable(_by_name(run), lane))
-        if not case.reference:
-            general = replace(general, noisy=_described(run.failures(RecordedSteps())))
-        elif golden.model_ran and has_device(case.home_device):
-            lane = Lane(case.home_device, precision)
-            own = _measured(case, golden, lane, False)
-            if isinstance(own, str):
-                steps[lane.column] = RecordedSteps(unavailable=own)
-            else:
-                worse = _worse_than_reference(own, _by_name(run))
-                steps[lane.column] = replace(general, own=_by_name(own), noisy=_described(worse))
-        steps[lane.column.general] = general
+class _ForwardOnly(Executor):
+    """An eager run that builds its graph as ever, and has no backward pass."""
+
+    kinds = (Kind.OUTPUT,)
+
+    def forward(self, subject: Subject) -> Forward:
+        return replace(super().forward(subject), roots={})
+
+
+def with_steps(case: Case, golden: Golden, known: Mapping[Column, RecordedSteps] | None = None) -> Golden:
+    """The golden with the steps of each half-precision lane. Those in `known` have been measured already."""
+    steps = dict(known or {})
+    for precision in golden.precisions:
+        if precision.half and case.stepwise and Column(precision) not in steps:
+            lane = Lane(case.truth_device, precision)
+            steps |= steps_to_store(case, golden, lane, measured_run(case, golden, lane, case.reference is not None))
     return replace(golden, steps=steps)
+
+
+def steps_to_store(case: Case, golden: Golden, lane: Lane, run: SteppedRun | str) -> dict[Column, RecordedSteps]:
+    """What a golden holds of one lane's steps. `run` is that of the reference, if the case has one."""
+    if isinstance(run, str):
+        return {lane.column.general: RecordedSteps(unavailable=run)}
+    general = RecordedSteps(_notable(_by_name(run), lane))
+    if not case.reference:
+        return {lane.column.general: replace(general, noisy=_described(run.failures(RecordedSteps())))}
+    if not golden.model_ran or not has_device(case.home_device):
+        return {lane.column.general: general}
+    home = Lane(case.home_device, lane.precision)
+    own = measured_run(case, golden, home, False)
+    if isinstance(own, str):
+        of_model = RecordedSteps(unavailable=own)
+    else:
+        of_model = replace(general, own=_by_name(own), noisy=_described(_worse_than_reference(own, _by_name(run))))
+    return {home.column: of_model, lane.column.general: general}
 
 
 def calibrated_steps(case: Case, golden: Golden, lane: Lane) -> tuple[RecordedSteps, list[StepFinding]]:
     """A lane's steps with the model's own errors on that device added, and the steps that failed before that."""
     known = golden.steps_for(lane) or RecordedSteps()
-    run = _measured(case, golden, lane, False)
+    run = measured_run(case, golden, lane, False)
     if isinstance(run, str):
         return RecordedSteps(unavailable=run), []
     failures, own = run.failures(known), _by_name(run)
@@ -73,23 +89,26 @@ def calibrated_steps(case: Case, golden: Golden, lane: Lane) -> tuple[RecordedSt
     ), failures
 
 
-def _measured(
-    case: Case, golden: Golden, lane: Lane, reference: bool, plain: Observation | None = None
-) -> SteppedRun | str:
+def measured_run(case: Case, golden: Golden, lane: Lane, reference: bool) -> SteppedRun | str:
     """A lane's run with its steps measured, or why they cannot be."""
     if golden.truth != FP64:
         return "there is no fp64 run to follow it"
-    run = attempt(case, partial(SteppedRun.of, case, golden, lane, reference=reference))
-    if isinstance(run, CannotRun):
+    on_cpu, stepped = lane.device_type == "cpu", partial(SteppedRun.of, case, golden, lane, reference=reference)
+    fast = on_cpu and lane.dtype not in cpu_half_matmul_dtypes() and not case.reference
+    run = attempt(case, partial(stepped, fast=fast))
+    if fast and isinstance(run, CannotRun):
+        run = attempt(case, stepped)
+    plain = attempt(
+        case, partial(observe, case, lane, golden.tensors, _ForwardOnly(), draws=golden.draws, reference=reference)
+    )
+    if isinstance(run, CannotRun) or isinstance(plain, CannotRun):
         return HOOKS_FAIL
-    plain = plain or observe(case, lane, golden.tensors, draws=golden.draws, reference=reference)
-    hooked, bounds = run.found.tensors, golden.bounds_for(lane)
+    # A CPU repeats itself bit for bit. Another device may add in any order.
+    hooked, bounds = run.found.tensors, None if on_cpu else golden.bounds_for(lane)
     for key in golden.of_kind(Kind.OUTPUT).keys() & plain.tensors.keys():
-        # A CPU repeats itself bit for bit. Another device may add in any order.
-        allowed = 0.0 if lane.device_type == "cpu" else bounds[key].distance
-        if key not in hooked or gap(plain.tensors[key], hooked[key]).distance > allowed:
+        if key not in hooked or gap(plain.tensors[key], hooked[key]).distance > (bounds[key].distance if bounds else 0):
             return "hooks change what the model computes"
-    return run.measure() or run
+    return run.measure(with_sums=True) or run
 
 
 def _worse_than_reference(run: SteppedRun, of_reference: Mapping[str, StepError]) -> list[StepFinding]:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from goldens.capture.executors import EAGER, Executor
-from goldens.capture.layer_norm_sums import LayerNormSums
-from goldens.capture.probes import Probe
+from goldens.capture.half_sums import HalfSums
+from goldens.capture.probes import FastHalfBackward, Probe
 from goldens.capture.run import execute
 from goldens.capture.stepping import Disturbance, LaneValues, Shadow, in_fp64, is_plain
 from goldens.capture.subject import Subject, with_subject
@@ -56,29 +56,45 @@ class SteppedRun:
     errors: dict[Step, StepError] = field(default_factory=dict)
     """Each step's error, in the order of the run. `measure` fills it."""
     _shadow_is_reference: bool = False
+    _sums: HalfSums | None = None
+    """What has been learnt of torch's own half-precision sums, if anything."""
 
     @classmethod
     def of(
-        cls, case: Case, golden: Golden, lane: Lane, probes: Collection[Probe] = (), *, reference: bool = False
+        cls,
+        case: Case,
+        golden: Golden,
+        lane: Lane,
+        probes: Collection[Probe] = (),
+        *,
+        reference: bool = False,
+        fast: bool = False,
     ) -> "SteppedRun":
-        """Run the lane. `probes` are attached to this run only, and not to its fp64 shadows."""
+        """Run the lane. `probes` are attached to this run only, and not to its fp64 shadows.
+
+        `fast` spares a CPU its slowest kernels. It is for recording, since a check must run the real ones.
+        """
         executor, boundaries = _KeepingResults(), LaneValues(compiles=not (golden.draws or probes))
-        found = observe(
-            case, lane, golden.tensors, executor, [*probes, boundaries], draws=golden.draws, reference=reference
-        )
+        probes = [*probes, boundaries, *([FastHalfBackward()] if fast else [])]
+        found = observe(case, lane, golden.tensors, executor, probes, draws=golden.draws, reference=reference)
         boundaries.values.update((key, t) for key, t in executor.kept.items() if t is not None and is_plain(t))
         return cls(case, golden, lane, found, boundaries.values, reference)
 
-    def measure(self) -> str:
-        """Measure each step against an fp64 run of the model, or else of its reference. Gives "", or why it cannot."""
+    def measure(self, with_sums: bool = False) -> str:
+        """Measure each step against an fp64 run of the model, or else of its reference. Gives "", or why it cannot.
+
+        `with_sums` does some of the work of `failures` on the way, which pays where no errors were recorded yet.
+        """
+        self._sums = HalfSums() if with_sums else None
+        probes = [self._sums] if self._sums else []
         # A model's own fp64 run has more steps in common with it. Where it is all one step, its reference's is as
         # good, and does not share its mistakes.
         one_step = not any(isinstance(step, Event) and step.call.module for step in self.values)
         self._shadow_is_reference = self.of_reference or (one_step and self.case.reference is not None)
-        shadow = self._shadow()
+        shadow = self._shadow(probes=probes)
         if isinstance(shadow, str) and self.case.reference and not self.of_reference:
             self._shadow_is_reference = not self._shadow_is_reference
-            shadow = self._shadow()
+            shadow = self._shadow(probes=probes)
         if isinstance(shadow, str):
             return f"there is no fp64 run to follow it: {shadow}"
         figures = (
@@ -97,12 +113,15 @@ class SteppedRun:
         suspects = [step for step in self.errors if not self._finding(step, recorded, Response()).ok]
         if not suspects:
             return []
-        sums = LayerNormSums()
-        truths = self._kept(suspects, probes=[sums])
+        sums, truths = self._sums, None
+        if sums is None:
+            sums = HalfSums()
+            truths = self._kept(suspects, probes=[sums])
         responses = {step: Response(known=self._torchs_own_error(step, sums.allowed)) for step in suspects}
         suspects = [step for step in suspects if not self._finding(step, recorded, responses[step]).ok]
         for draw in range(_DRAWS):
             if suspects:
+                truths = self._kept(suspects) if truths is None else truths
                 size = _DISTURBANCE * torch.finfo(self.lane.dtype).eps
                 up, down = (self._kept(suspects, Disturbance(sign * size, draw)) for sign in (1, -1))
                 for step in suspects:

@@ -1,5 +1,6 @@
 import multiprocessing
 import random
+import tempfile
 import unittest
 from multiprocessing.process import BaseProcess
 
@@ -7,9 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+import goldens
 from goldens.capture.child_processes import inherited_by_children
 from goldens.capture.environment import isolated, reseed
 from goldens.capture.randomness import portable_randomness
+from suite.unit.support.folders import small_case
 
 DRAWN_AT_IMPORT = torch.rand(2, generator=torch.Generator().manual_seed(0))
 
@@ -56,3 +59,19 @@ class ChildProcesses(unittest.TestCase):
             return queue.get(timeout=120)
 
         self.assert_as_under_fork(read, "forkserver")
+
+    def test_plain_inputs_that_were_recorded_under_fork_pass_under_spawn(self):
+        if "fork" not in multiprocessing.get_all_start_methods():
+            self.skipTest("this platform lacks fork")
+
+        def case(method):
+            def inputs():
+                loader = DataLoader(Noise(), None, num_workers=1, multiprocessing_context=method)
+                return torch.tensor([sample[2:10] for sample in loader])
+
+            return small_case(inputs=inputs)
+
+        with tempfile.TemporaryDirectory() as folder:
+            goldens.record(case("fork"), f"{folder}/golden.h5", [torch.float32])
+            result = goldens.check(case("spawn"), f"{folder}/golden.h5")
+        self.assertTrue(result, str(result))

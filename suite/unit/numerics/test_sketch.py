@@ -34,6 +34,14 @@ def documented_sketch(values, buckets):
 
 
 class SketchTest(unittest.TestCase):
+    def test_a_small_tensor_has_the_same_summary_by_the_short_way(self):
+        for seed, dtype in enumerate([torch.float64, torch.float32, torch.float16, torch.bfloat16] * 4):
+            tensor = noise(1 + 7 * seed, 1 + seed, seed=seed).to(dtype).T
+            summary = summarise(tensor, 16, masks=True, norm=True)
+            self.assertEqual(summary.values.tolist(), sketch(tensor, 16).tolist())
+            self.assertAlmostEqual(summary.norm, float(tensor.double().norm()))
+            self.assertEqual(summarise(tensor, WHOLE).values.tolist(), tensor.tolist())
+
     def test_it_is_what_the_format_defines(self):
         for count, buckets in ((BLOCK, 16), (2 * BLOCK + 5, 256)):
             values = torch.arange(count) % 1001

@@ -163,6 +163,32 @@ class Coping(CoreTest):
         torch.set_num_threads(1)
         self.verdict("ok", case, torch.bfloat16)
 
+    def test_an_embedding_row_that_is_read_many_times_is_not_called_noisy(self):
+        self.record(goldens.Case("Rows", lambda: nn.Embedding(2, 64), lambda: torch.randint(2, (4096,))), LANES)
+        self.assertNotIn("NOISY", str(self.recording))
+
+    def test_a_kernel_may_write_to_its_input_behind_autograds_back(self):
+        class Doubling(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                if x.dtype is torch.float64:
+                    return 2 * x
+                x.data.mul_(2)
+                return x
+
+            @staticmethod
+            def backward(context, gradient):
+                return 2 * gradient
+
+        def model():
+            hook = Hook()
+            hook.forward = Doubling.apply
+            return nn.Sequential(nn.Linear(32, 32), hook, nn.Linear(32, 32))
+
+        self.record(case_of(model), LANES)
+        self.assertNotIn("NOISY", str(self.recording))
+        self.assertTrue(self.verdict("ok", case_of(model), FP16).stepped)
+
     def test_layers_that_become_one_step_pass_though_their_relus_flip(self):
         class Stack(nn.ModuleList):
             def __init__(self, call):

@@ -1,6 +1,7 @@
-"""torch's CPU kernel for layer norm sums its weight's and bias's gradients in half precision, each thread by itself.
+"""Allows for two of torch's CPU kernels that sum in half precision: the weight gradients of layer norm and embedding.
 
-So their error grows with the number of rows, and shrinks with the number of threads. Neither is the user's doing.
+Their error grows with the number of rows that are summed, which is not the user's doing. Layer norm's also shrinks with
+the number of threads, since each thread has a sum of its own.
 """
 
 import math
@@ -19,8 +20,8 @@ _PER_ROOT_OF_ROWS = 0.4
 """In machine epsilons. One thread was measured at 0.16."""
 
 
-class LayerNormSums(Probe):
-    """Makes those sums on one thread, which is their worst case, and notes how far each parameter's may err."""
+class HalfSums(Probe):
+    """Makes layer norm's sums on one thread, which is their worst case, and notes how far each gradient may err."""
 
     before_modes = True
 
@@ -43,15 +44,18 @@ class _OneThread(KernelMode):
         super().__init__()
         self.rows: dict[int, int] = {}
 
+    def _note(self, parameter: torch.Tensor, rows: int) -> None:
+        self.rows[id(parameter)] = max(self.rows.get(id(parameter), 0), rows)
+
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = name_of(func)
         if name == "native_layer_norm" and args[0].is_cpu:
             given = bind(func, args, kwargs)
             for parameter in (given["weight"], given["bias"]):
                 if parameter is not None and parameter.numel():
-                    self.rows[id(parameter)] = max(
-                        self.rows.get(id(parameter), 0), args[0].numel() // parameter.numel()
-                    )
+                    self._note(parameter, args[0].numel() // parameter.numel())
+        elif name == "embedding" and args[0].is_cpu and type(args[1]) is torch.Tensor and args[1].numel():
+            self._note(args[0], int(args[1].unique(return_counts=True)[1].max()))
         if name != "native_layer_norm_backward":
             return func(*args, **kwargs)
         threads = torch.get_num_threads()
