@@ -43,6 +43,11 @@ def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}{place}"
 
 
+def without_place(text: str) -> str:
+    """Remove from a text the file and the line that `describe_exception` gave."""
+    return re.sub(r" \((?:[^()]|\([^()]*\))+?, line \d+\)", "", text)
+
+
 def _gist(message: str) -> str:
     """The first line, and the later one that holds the cause, as in a compiler's log."""
     first, *rest = [line.strip() for line in message.splitlines() if line.strip()] or [""]

@@ -9,6 +9,7 @@ import torch
 
 from goldens.base.errors import DamagedGolden, MissingGolden
 from goldens.base.wording import FunctionAdvice, advising, printable, record_command
+from goldens.capture.user_code import without_place
 from goldens.judge.difference import difference
 from goldens.judge.golden import Golden
 from goldens.report.steps import step_remarks
@@ -113,10 +114,20 @@ def _recorded(
     if golden is old:
         return Recording(case.name, "unchanged", details + failures, bool(failures))
     if old:
-        details += describe_difference(difference(old, golden), limit=5)
+        details += describe_difference(difference(_placeless(old), _placeless(golden)), limit=5)
     if not dry_run:
-        save(golden, path)
+        save(_placeless(golden), path)
     return Recording(case.name, "changed" if old else "new", details + _remarks(golden) + failures, bool(failures))
+
+
+def _placeless(golden: Golden) -> Golden:
+    """The golden without the files and lines in its reasons, so that moving code changes no file."""
+    return replace(
+        golden,
+        notes=list(map(without_place, golden.notes)),
+        impossible={column: without_place(why) for column, why in golden.impossible.items()},
+        steps={column: replace(s, unavailable=without_place(s.unavailable)) for column, s in golden.steps.items()},
+    )
 
 
 def _existing(path: Path, name: str, force: bool) -> Golden | None:

@@ -195,6 +195,16 @@ class LineTest(CoreTest):
         self.assertIn(f"<code>{result.location}</code>", render_html(checks))
         self.assertNotIn(b"test_locating", self.path.read_bytes())
 
+    def test_the_reason_for_a_missing_lane_is_stored_without_its_place(self):
+        def wide_only(x):
+            assert x.dtype.itemsize > 2, "too narrow (really)"
+            return x.sin()
+
+        golden = self.record(applied(wide_only), None)
+        self.assertIn("(test_locating.py, line ", str(self.recording))
+        self.assertIn("too narrow (really)", golden.impossible["fp16"])
+        self.assertNotIn(b"test_locating", self.path.read_bytes())
+
     def test_uninitialised_memory_does_not_reach_the_file(self):
         def filled(x):
             result = torch.empty(4, 8)
