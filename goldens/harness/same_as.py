@@ -10,7 +10,7 @@ from goldens.spec.case import HOOKS
 
 _SHARED_OPTIONS = (
     *("train", "weights", "gradients", "seed", "widen"),
-    *("dtypes", "devices", "autocast", "stepwise", "variants"),
+    *("dtypes", "devices", "autocast", "own_autocast", "stepwise", "variants"),
 )
 _SHARED_METHODS = ("inputs", "outputs", "loss", "cast")
 _OF_A_FILE = ("renamed", "timing")
