@@ -53,14 +53,14 @@ class CompiledTest(CoreTest):
         self.assertIn("compiled", str(self.verdict("ok", self.case, compiled=True)))
         self.assertEqual((self.modes, self.graphs_run), (["max-autotune"], 3))
 
-    def test_a_fault_in_compiled_code_alone_blames_no_module(self):
+    def test_a_fault_in_compiled_code_alone_is_blamed_on_its_module(self):
         self.fault = lambda result: scaled_gradient(result, 1.01)
         self.verdict("ok", self.case)
-        self.assertIsNone(self.verdict("precision", self.case, compiled=True).culprit)
+        self.assertEqual(self.verdict("math", self.case, compiled=True).culprit, "")
 
     def test_a_fault_that_only_a_replay_has_fails(self):
         self.fault = lambda result: result * 1.01 if self.graphs_run > 2 else result
-        self.verdict("precision", self.case, compiled=True)
+        self.verdict("math", self.case, compiled=True)
 
     def test_rehearsals_leave_no_trace_in_the_run_that_is_judged(self):
         def inputs():
@@ -121,8 +121,8 @@ class BackendTest(CoreTest):
         self.assertIn("[cpu fp32 mine]", str(self.verdict("ok", self.case, backend=Runtime())))
 
     def test_wrong_values_and_shapes_fail(self):
-        self.verdict("precision", self.case, backend=Runtime(lambda outputs: [outputs[0] * 1.001, outputs[1]]))
-        self.verdict("precision", self.case, backend=Runtime(lambda outputs: [outputs[0], outputs[1] + 1]))
+        self.verdict("math", self.case, backend=Runtime(lambda outputs: [outputs[0] * 1.001, outputs[1]]))
+        self.verdict("math", self.case, backend=Runtime(lambda outputs: [outputs[0], outputs[1] + 1]))
         self.verdict("structure", self.case, backend=Runtime(lambda outputs: [outputs[0].T, outputs[1]]))
 
     def test_a_runtime_that_cannot_answer(self):
