@@ -1,10 +1,13 @@
 """The README's example does what the README says, in an empty folder."""
 
+import importlib.util
 import os
 import re
 import subprocess
 import sys
+import unittest
 from pathlib import Path
+from unittest import mock
 
 from suite.unit.support.folders import FolderTest
 
@@ -32,7 +35,7 @@ class Readme(FolderTest):
 
     def test_the_first_case_records_passes_and_then_fails_as_shown(self):
         (source,), (_, commands), (shown,) = blocks("python"), blocks("sh"), blocks("text")
-        self.assertLessEqual(len([line for line in source.splitlines() if line]), 10)
+        self.assertLessEqual(len([line for line in source.splitlines() if line]), 12)
         (self.folder / "test_net.py").write_text(source)
         record, test = commands.splitlines()
         for command in (record, test):
@@ -47,12 +50,22 @@ class Readme(FolderTest):
         message = re.search(r"Net \[cpu fp64\].*?goldens record Net", failed.stderr, re.DOTALL)
         self.assertEqual(without_figures(message[0]), without_figures(shown))
 
+    @unittest.skipUnless(importlib.util.find_spec("pytest"), "pytest is not installed")
+    def test_all_three_ways_in_pass_under_pytest(self):
+        (self.folder / "test_net.py").write_text(blocks("python")[0])
+        for command in ("pytest --goldens-record", "pytest"):
+            with mock.patch.dict(os.environ, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"):
+                done = self.shell(f"{command} -v -p pytest_goldens")
+            self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        for test in ("Net::test_cpu_fp32", "test_layer", "test_kernel"):
+            self.assertIn(f"::{test} PASSED", done.stdout)
+
     def test_ci_runs_the_readmes_test_command(self):
         command = blocks("sh")[0].splitlines()[1].partition("#")[0].split("&&")[-1].strip()
         self.assertIn(f"\n{command}\n", (ROOT / ".ci" / "run").read_text())
 
     def test_every_link_between_pages_leads_somewhere(self):
-        for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
             prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
             for target, anchor in re.findall(r"\]\(([\w/.-]+\.md)(?:#([\w-]+))?\)", prose):
                 with self.subTest(page=page.name, target=target, anchor=anchor):
