@@ -180,7 +180,7 @@ def apply_to_each(function: Callable[[Tensor], object], tensors: list[Tensor]) -
 
 def benchmark_recording(folder: Path) -> list[bool]:
     extract(ROOT, FIRST_RELEASE, folder / "old")
-    times = []
+    times: list[float] = []
     for tree in (ROOT, folder / "old"):
         arguments = [sys.executable, "-c", _RECORD_MINILM, minilm_folder(), str(folder / f"{len(times)}.h5")]
         environment = os.environ | {"PYTHONPATH": str(tree)}

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from costs import median_ratio, report
+from costs import Work, median_ratio, report
 
 HEADER = "import goldens\nimport torch\nfrom torch import nn\n"
 CASE = """
@@ -43,8 +43,8 @@ def benchmark_commands(parent: Path) -> list[bool]:
     for folder in (one, twenty, two_hundred):
         command(folder, "record")
     check, record = (partial(command, twenty, verb) for verb in ("check", "record"))
-    record_one = [partial(command, folder, "record", "--force", "Net0") for folder in (thousand, twenty)]
-    comparisons = [
+    among_many, among_few = (partial(command, folder, "record", "--force", "Net0") for folder in (thousand, twenty))
+    comparisons: list[tuple[str, float, int, Work, Work]] = [
         (
             "checking the README's case over importing torch",
             1.5,
@@ -52,7 +52,7 @@ def benchmark_commands(parent: Path) -> list[bool]:
             partial(command, one, "check"),
             partial(python, one, "-c", "import torch"),
         ),
-        ("recording one case among 1,000 over one among 20", 1.5, 3, *record_one),
+        ("recording one case among 1,000 over one among 20", 1.5, 3, among_many, among_few),
         ("recording 20 unchanged cases over checking them", 1.1, 5, record, check),
         ("10x the cases: time to check", 15, 1, partial(command, two_hundred, "check"), check),
     ]

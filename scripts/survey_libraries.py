@@ -124,7 +124,7 @@ def peft(samples: int) -> Iterator[goldens.Case]:
     import peft as library
     from survey_models import ARCHITECTURES
 
-    base, targets = ARCHITECTURES["llama"], {"target_modules": ["q_proj", "v_proj"]}
+    base, targets = ARCHITECTURES["LlamaForCausalLM"], {"target_modules": ["q_proj", "v_proj"]}
     prompts = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}
     configs = {
         "LoRA": partial(library.LoraConfig, r=4, lora_dropout=0.1, **targets),
@@ -137,10 +137,7 @@ def peft(samples: int) -> Iterator[goldens.Case]:
     }
 
     def adapted(config: Callable[[], Any]) -> nn.Module:
-        import transformers
-
-        llama: Any = base.builder()()
-        return library.get_peft_model(transformers.LlamaForCausalLM(llama.config), config())
+        return library.get_peft_model(base.builder()(), config())
 
     for name, config in configs.items():
         yield goldens.Case(name, partial(adapted, config), base.inputs, train=True)
@@ -159,13 +156,21 @@ LIBRARIES = {library.__name__: library for library in (module_db, diffusers, pef
 
 
 def is_degenerate(case: goldens.Case) -> bool:
-    """Whether a plain run gives a NaN, or no value but zero."""
-    model, inputs = case.model(), case.inputs()
-    output = (
-        model(**inputs) if isinstance(inputs, dict) else model(*inputs) if isinstance(inputs, tuple) else model(inputs)
-    )
+    """Whether a plain run gives a NaN, in an output or in an input's gradient, or gives no value but zero."""
+    model, inputs = case.model(), tree_map_only(Tensor, _differentiable, case.inputs())
+    if isinstance(inputs, dict):
+        output = model(**inputs)
+    else:
+        output = model(*inputs) if isinstance(inputs, tuple) else model(inputs)
     tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-    return any(tensor.isnan().any() for tensor in tensors) or not any(tensor.any() for tensor in tensors)
+    if roots := [tensor.sum() for tensor in tensors if tensor.requires_grad]:
+        torch.autograd.backward(roots)
+    gradients = [leaf.grad for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.grad is not None]
+    return any(tensor.isnan().any() for tensor in tensors + gradients) or not any(tensor.any() for tensor in tensors)
+
+
+def _differentiable(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.is_floating_point())
 
 
 def in_channels_last(case: goldens.Case) -> goldens.Case | None:
@@ -174,7 +179,7 @@ def in_channels_last(case: goldens.Case) -> goldens.Case | None:
 
     def model() -> Any:
         built: Any = case.model()
-        return built.to(memory_format=torch.channels_last) if isinstance(built, nn.Module) else built
+        return built.to(memory_format=torch.channels_last) if hasattr(built, "to") else built
 
     has_images = any(isinstance(leaf, Tensor) and leaf.dim() == 4 for leaf in tree_leaves(case.inputs()))
     return (
@@ -219,8 +224,9 @@ def main() -> int:
                 with tempfile.TemporaryDirectory() as folder:
                     counts += survey(case, Path(folder, "golden.h5"))
         print(
-            f"{library}: {counts['recorded']} recorded, {counts['refused']} refused, {counts['degenerate']} with NaN or "
-            f"only zeros; {counts['alarms']} false alarms in {counts['checks']} checks",
+            f"{library}: {counts['recorded']} recorded, {counts['refused']} refused, "
+            f"{counts['degenerate']} with NaN or only zeros; "
+            f"{counts['alarms']} false alarms in {counts['checks']} checks",
             flush=True,
         )
         met = met and bool(counts["checks"]) and not counts["refused"] and not counts["alarms"]

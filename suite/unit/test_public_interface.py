@@ -32,6 +32,7 @@ def arguments_of(label, function):
             place = f" at {position}" if argument.kind is argument.POSITIONAL_OR_KEYWORD else ""
             plain = isinstance(argument.default, str | int | float | tuple | None)
             default = "" if argument.default is argument.empty else f"={argument.default!r}" if plain else "=..."
+            yield f"{label}({name}){place}"  # An argument that was required may gain a default.
             yield f"{label}({name}{default}){place}"
 
 
