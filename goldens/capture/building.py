@@ -110,7 +110,7 @@ def _build_once(
     if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
         remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
         raise CaseError(f"{case.name}: {hook}() returned the class {call.__name__}. Return {remedy}.")
-    module, call = as_module(call)
+    module, call = as_module(call, through_methods=case.seeding >= 2)
     if any(map(_is_lazy, module.modules())):
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
         if deferred:

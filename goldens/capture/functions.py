@@ -9,9 +9,12 @@ from typing import Any
 from torch import nn
 
 
-def as_module(call: Callable[..., Any]) -> tuple[nn.Module, Callable[..., Any]]:
-    """The module that holds a callable's weights, and what to call to run it."""
-    behind = _modules_behind(call)
+def as_module(call: Callable[..., Any], through_methods: bool = True) -> tuple[nn.Module, Callable[..., Any]]:
+    """The module that holds a callable's weights, and what to call to run it.
+
+    With `through_methods`, a closure that holds a bound method, such as `lm.generate`, holds its module too.
+    """
+    behind = _modules_behind(call, through_methods)
     if len(behind) == 1:
         (module,) = behind.values()
         return module, call
@@ -34,16 +37,23 @@ class _Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
-def _modules_behind(call: Any) -> dict[str, nn.Module]:
+def _modules_behind(call: Any, through_methods: bool) -> dict[str, nn.Module]:
     """The modules of a bound method, a partial or a closure. Unseen, their gradients would go unchecked."""
     if isinstance(call, partial):
         arguments = {str(index): value for index, value in enumerate(call.args)} | call.keywords
-        return _modules_behind(call.func) | {name: m for name, m in arguments.items() if isinstance(m, nn.Module)}
+        return _modules_behind(call.func, through_methods) | {
+            name: m for name, m in arguments.items() if isinstance(m, nn.Module)
+        }
     if inspect.isfunction(call):
         cells = {}
         for name, cell in zip(call.__code__.co_freevars, call.__closure__ or (), strict=True):
             with suppress(ValueError):  # A variable that was never assigned.
                 cells[name] = cell.cell_contents
-        return {name: value for name, value in cells.items() if isinstance(value, nn.Module)}
+        found = {name: value for name, value in cells.items() if isinstance(value, nn.Module)}
+        for name, value in cells.items():
+            if through_methods and inspect.ismethod(value) and isinstance(value.__self__, nn.Module):
+                held = (module for outer in found.values() for module in outer.modules())
+                found |= {} if any(module is value.__self__ for module in held) else {name: value.__self__}
+        return found
     owner = call if isinstance(call, nn.Module) else getattr(call, "__self__", None)
     return {"self": owner} if isinstance(owner, nn.Module) else {}

@@ -93,6 +93,20 @@ class HandWrittenDecodingTest(CoreTest):
         self.assertFalse(decodes(self.record(decoder(in_numpy)).tensors))
         self.assertIn("only integers are judged", str(self.recording))
 
+    def test_a_closure_over_a_bound_method_has_its_weights_and_scores_found(self):
+        def build():
+            step = Recurrent().__call__
+
+            def generate(tokens):
+                for _ in range(NEW_TOKENS):
+                    tokens = torch.cat([tokens, step(tokens)[0][:, -1:].argmax(-1)], 1)
+                return tokens
+
+            return generate
+
+        self.record(decoder())
+        self.passes(replace(decoder(), model=build))
+
     def test_a_classifier_is_not_a_decoder(self):
         def build():
             layer = nn.Linear(8, 4)
