@@ -60,6 +60,8 @@ class OnStandInDevice(unittest.TestCase):
         for case in ("test_gpt.GPTTraining", "test_embedding.Embedding", "test_mlp.MLPStandard"):
             for precision in ("fp64", "fp32", "fp16", "bf16"):
                 self.assertTrue(f"suite.{case}.test_cuda_{precision}" in self.outcomes["passed"], (case, precision))
+        for precision in ("fp32", "fp16"):
+            self.assertIn(f"suite.test_training.GPTTrainingLoop.test_cuda_{precision}", self.outcomes["passed"])
 
     def test_the_tests_that_need_a_device(self):
         self.report(lambda name: name.startswith(DEVICE_TESTS))
