@@ -20,6 +20,8 @@ FP32_FLOOR = StepError(0.02, 0.02, 0.2)
 SMALL = 16
 SMALL_MARGIN = 4
 """A tensor of fewer than SMALL elements has too few errors to average, so its bounds are this much wider."""
+MERGED_MARGIN = 2
+"""A step that has absorbed other steps since recording holds their roundings too, and no error was recorded for it."""
 ROUNDING_EXCESS = 4
 """How far over its tolerance another kernel's rounding may plausibly put a tensor."""
 ANY_ERROR = StepError(math.inf, math.inf, math.inf)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 
 import torch
@@ -17,11 +17,11 @@ from goldens.capture.subject import Subject, with_subject
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
-from goldens.judge.steps import ANY_ERROR, RecordedSteps, Response, StepFinding, bound_of, name_of
+from goldens.judge.steps import ANY_ERROR, MERGED_MARGIN, RecordedSteps, Response, StepFinding, bound_of, name_of
 from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error
 from goldens.spec import keys
 from goldens.spec.case import Case
-from goldens.spec.events import Event, Step
+from goldens.spec.events import Event, Step, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 from goldens.workflows.observing import Observation, observe
@@ -146,7 +146,21 @@ class SteppedRun:
         # `widen` names results. A boundary has no such name, so it takes the largest factor.
         widen = self.case.widen.items()
         factors = [factor for pattern, factor in widen if isinstance(step, Event) or keys.matches(pattern, step)]
-        return StepFinding(step, self.errors[step], bound.times(max(factors, default=1)))
+        merged = bool(self._absorbing) and self.module_of(step) in self._absorbing
+        return StepFinding(
+            step, self.errors[step], bound.times(max(factors, default=1) * (MERGED_MARGIN if merged else 1))
+        )
+
+    @cached_property
+    def _called(self) -> set[str]:
+        return {event.call.module for event in self.values if isinstance(event, Event)}
+
+    @cached_property
+    def _absorbing(self) -> set[str | None]:
+        """The modules whose own code has taken the place of modules that were called at recording."""
+        traces = () if self.of_reference else map(parse_trace, self.golden.of_kind(Kind.TRACE))
+        gone = {event.call.module for event in traces if event} - self._called
+        return {owner([module], self._called) for module in gone}
 
     def module_of(self, step: Step) -> str:
         """The module whose own code a step is."""
@@ -154,8 +168,7 @@ class SteppedRun:
             return step.call.module if step.produced else step.call.caller
         if step.kind not in (Kind.GRAD, Kind.BUFFER):
             return ""
-        called = {event.call.module for event in self.errors if isinstance(event, Event)}
-        return owner(self.found.facts.users.get(step.name, [step.name]), called) or ""
+        return owner(self.found.facts.users.get(step.name, [step.name]), self._called) or ""
 
     def _torchs_own_error(self, step: Step, allowed: Mapping[str, float]) -> StepError:
         if isinstance(step, Event) or step.kind != Kind.GRAD:

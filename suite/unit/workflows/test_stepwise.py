@@ -189,6 +189,21 @@ class Coping(CoreTest):
         self.assertNotIn("NOISY", str(self.recording))
         self.assertTrue(self.verdict("ok", case_of(model), FP16).stepped)
 
+    def test_a_step_that_absorbed_a_module_may_round_more_until_it_is_recorded(self):
+        def rounding_twice_as_much(x):
+            signs = torch.randint(2, x.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
+            return (x.float() * (1 + 2e-3 * signs)).to(x.dtype)
+
+        def model(inner):
+            return nn.Sequential(nn.Linear(32, 32), inner(), *deep())
+
+        self.record(case_of(partial(model, lambda: nn.Sequential(Hook(), Hook()))), LANES)
+        self.verdict("ok", case_of(partial(model, lambda: Hook(rounding_twice_as_much))), FP16)
+        self.verdict("precision", case_of(partial(model, lambda: Hook(scaled))), FP16)
+        self.verdict(
+            "precision", case_of(partial(model, lambda: nn.Sequential(Hook(rounding_twice_as_much), Hook()))), FP16
+        )
+
     def test_layers_that_become_one_step_pass_though_their_relus_flip(self):
         class Stack(nn.ModuleList):
             def __init__(self, call):
