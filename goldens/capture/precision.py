@@ -77,7 +77,8 @@ class Promotion(KernelMode):
         name = name_of(func)
         if func is torch.ops.aten.view.dtype:
             source, target = args[0].dtype, args[1]
-            if (
+            reads_file = source is torch.uint8 and target in _WIDE  # As safetensors loads a checkpoint.
+            if not reads_file and (
                 (source in _WIDE) != (target in _WIDE)
                 or _is_narrow(target)
                 or source.is_floating_point != target.is_floating_point

@@ -180,6 +180,15 @@ class KindsOfLoopTest(CoreTest):
         self.holds(wide())
         self.fails(wide(spoils=True), 1, "update", "another update to weight")
 
+    def test_a_checkpoint_that_is_read_from_bytes_keeps_the_truth_in_fp64(self):
+        def loop(model):
+            for weight in model.parameters():
+                stored = torch.frombuffer(bytearray(weight.detach().numpy().tobytes()), dtype=torch.uint8)
+                weight.data.copy_(stored.view(weight.dtype).view_as(weight))
+            return plain(model)
+
+        self.holds(case(loop))
+
     def test_half_lanes_keep_fp32_weights_and_compute_in_half(self):
         seen = {}
 
