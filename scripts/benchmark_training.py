@@ -63,7 +63,7 @@ def bugs(folder: Path, seeds: int) -> bool:
 
 
 def equal(folder: Path, seeds: int) -> bool:
-    results = defaultdict(list)
+    results: dict[str, list[Result]] = defaultdict(list)
     for seed in range(seeds):
         original, path = loops.PLAIN.case(seed=seed), folder / f"{seed}.h5"
         goldens.record(original, path)
@@ -74,19 +74,22 @@ def equal(folder: Path, seeds: int) -> bool:
 
 
 def parallel(folder: Path, seeds: int) -> bool:
-    results = defaultdict(list)
+    results: dict[str, list[Result]] = defaultdict(list)
     for seed in range(seeds):
         (declared,), path = declared_by(globals()[f"Seed{seed}"]), folder / f"{seed}.h5"
         goldens.record(declared.case, path)
         for check in declared.checks:
             if check.via:
-                results[check.via].append(check.run(load(path)))
+                result = check.run(load(path))
+                assert isinstance(result, Result)
+                results[check.via].append(result)
     return _no_alarms(results)
 
 
 def decoding(folder: Path, seeds: int) -> bool:
     """Each way of decoding with transformers' `generate`, as it is and with a norm's epsilon of 1e-3 for 1e-6."""
-    results, missed = defaultdict(list), 0
+    results: dict[str, list[Result]] = defaultdict(list)
+    missed = 0
     for seed in range(min(seeds, DECODING_SEEDS)):
         for way, options in WAYS.items():
             case, path = partial(llama, seed=seed, tokens=NEW_TOKENS, **options), folder / f"{way}{seed}.h5"
@@ -145,6 +148,7 @@ def _passes(case: goldens.Case, path: Path) -> None:
 
 
 def _bare(case: goldens.Case) -> None:
+    assert case.loop
     list(case.loop(case.model()))
 
 

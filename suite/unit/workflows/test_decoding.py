@@ -144,7 +144,7 @@ def llama(eps=1e-6, seed=0, tokens=3, **options):
     return goldens.Case("Llama", model, inputs, seed=seed)
 
 
-WAYS = {
+WAYS: dict[str, dict[str, object]] = {
     "greedy": {},
     "sampled": {"do_sample": True, "top_p": 0.9, "output_scores": True, "return_dict_in_generate": True},
     "beam": {"num_beams": 2},
