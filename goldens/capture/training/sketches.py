@@ -11,11 +11,12 @@ from torch import Tensor
 
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
-from goldens.numerics.sketch import BLOCK, scrambled
+from goldens.numerics.sketch import scrambled
 from goldens.numerics.summary import WHOLE, Request, Summary, summarise_all
 
 BUCKETS = 16
 _YIELD_BUCKETS = 256
+_START = 8192
 _MASK_LEVEL = 6e4
 """Masks hold their dtype's lowest value, which differs between lanes. This is just inside fp16's range."""
 
@@ -29,7 +30,7 @@ def unobserved() -> Iterator[None]:
 
 def with_values(summary: Summary, values: np.ndarray) -> Summary:
     """A summary with other values. Its norm is theirs, which for a sketch estimates the tensor's."""
-    norm = float(np.linalg.norm(np.nan_to_num(values, posinf=0.0, neginf=0.0)))
+    norm = float(np.linalg.norm(values[np.isfinite(values)]))
     return replace(summary, dtype="float64", values=values, norm=norm)
 
 
@@ -46,9 +47,9 @@ def sketched(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
 
 
 def sketched_starts(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
-    """Sketch only the first 65,536 elements of each tensor."""
+    """Sketch only the first elements of each tensor."""
     with unobserved():
-        return sketched({name: _gathered(tensor).to_dense().reshape(-1)[:BLOCK] for name, tensor in tensors.items()})
+        return sketched({name: _gathered(tensor).to_dense().reshape(-1)[:_START] for name, tensor in tensors.items()})
 
 
 def kept(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
