@@ -24,6 +24,7 @@ from goldens.capture.subject import Subject
 from goldens.capture.trees import map_tensors
 from goldens.numerics import stream
 from goldens.numerics.step_error import MASKED, comparable, step_error
+from goldens.numerics.transfer import to_host
 from goldens.spec.events import Event, Step
 from goldens.spec.lanes import FP64, Lane
 
@@ -50,7 +51,7 @@ class _Memo:
 
 
 class LaneValues(BoundaryProbe):
-    """Copies each tensor that crosses a boundary. On a CPU, one that crosses several unchanged is copied once."""
+    """Copies each tensor that crosses a boundary. One that crosses several unchanged is kept once."""
 
     def __init__(self, compiles: bool) -> None:
         """With `compiles`, the model's own torch.compile would take effect in a run without this probe."""
@@ -60,17 +61,32 @@ class LaneValues(BoundaryProbe):
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
         self.values, self._copies = {}, _Memo()
+        self._repeats: list[tuple[Event, Tensor, Tensor]] = []
+        """Each event that may have its earlier copy's values, with that copy and a flag on the device that says so."""
         # Running such a model eagerly would test other code than the user's. It must raise instead.
         with stance("fail_on_recompile") if self.compiles else nullcontext(), super().attached(subject):
             yield subject
 
     def crossed(self, event: Event, tensor: Tensor) -> None:
-        if is_plain(tensor):
-            copies, place = self._copies.slot(tensor)
-            # A custom kernel may write without raising the version. Only a CPU can look for that without stalling.
-            if place not in copies or not (tensor.is_cpu and torch.equal(copies[place], tensor)):
-                copies[place] = tensor.detach().clone()
-            self.values[event] = copies[place]
+        if not is_plain(tensor):
+            return
+        copies, place = self._copies.slot(tensor)
+        earlier = copies.get(place)
+        # A custom kernel may write to a tensor without raising its version, so the values must be compared.
+        if earlier is not None and tensor.is_cpu and torch.equal(earlier, tensor):
+            self.values[event] = earlier
+            return
+        self.values[event] = copies[place] = tensor.detach().clone()
+        if earlier is not None and not tensor.is_cpu:  # Reading the answer now would stall the device.
+            copies[place] = earlier
+            self._repeats.append((event, earlier, (earlier == tensor).all()))
+
+    def after_backward(self) -> None:
+        flags = to_host([same for _, _, same in self._repeats])
+        for (event, earlier, _), same in zip(self._repeats, flags, strict=True):
+            if same:
+                self.values[event] = earlier
+        self._repeats.clear()
 
 
 @dataclass(frozen=True)
