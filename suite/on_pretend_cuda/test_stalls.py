@@ -44,3 +44,16 @@ class StallsTest(CoreTest):
                         self.verdict("ok", case, dtype, device="cuda")
                     self.assertIn(checked.reads - bare.reads, (1, 2))
                     self.assertLessEqual(checked.launches, 2 * bare.launches)
+
+    def test_a_half_lane_reads_little_and_launches_much_only_for_its_steps(self):
+        self.record(goldens.Case("Stack", build, tokens), [torch.float16])
+        with counting() as bare:
+            output = build().half().cuda().eval()(tokens().cuda())
+            output.backward(torch.ones_like(output))
+        with counting() as stepped:
+            steps = self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16, device="cuda").stepped
+        with counting() as end_to_end:
+            self.verdict("ok", goldens.Case("Stack", build, tokens, stepwise=False), torch.float16, device="cuda")
+        self.assertLessEqual(stepped.reads - bare.reads, 10)
+        self.assertLessEqual(end_to_end.launches, 2 * bare.launches)
+        self.assertEqual(steps, self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16).stepped)
