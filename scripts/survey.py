@@ -57,7 +57,10 @@ def case_of(name: str, seed: int) -> goldens.Case:
 
 def lane_alarms(case: goldens.Case, path: Path) -> list[str]:
     """One entry per recorded lane: empty for a pass."""
-    results = [goldens.check(case, path, dtype=DTYPES[lane]) for lane in load(path).precisions]
+    try:
+        results = [goldens.check(case, path, dtype=DTYPES[lane]) for lane in load(path).precisions]
+    except goldens.GoldenError as error:
+        return [str(error)]
     return ["" if result.ok else str(result) for result in results]
 
 
@@ -133,6 +136,7 @@ def survey_here(case: goldens.Case, path: Path) -> Row:
         row.blind[precision] = f"{len(blind) / judged:.0%}"
     try_harmless(case, path, row)
     try_faults(case, path, row)
+    tqdm.write(f"  {row}", file=sys.stderr)
     return row
 
 

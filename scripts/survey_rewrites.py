@@ -58,7 +58,8 @@ def other_norms(model: nn.Module) -> bool:
         return functional.rms_norm(x.to(norm.weight.dtype), norm.weight.shape, norm.weight, norm.variance_epsilon)
 
     def is_rms(module: nn.Module) -> bool:
-        return type(module).__name__.endswith(("RMSNorm", "T5LayerNorm")) and hasattr(module, "variance_epsilon")
+        named = type(module).__name__.endswith(("RMSNorm", "T5LayerNorm")) and hasattr(module, "variance_epsilon")
+        return named and isinstance(module.weight, nn.Parameter)
 
     return _with_forward(model, lambda module: type(module) is nn.LayerNorm, unfused) | _with_forward(
         model, is_rms, fused

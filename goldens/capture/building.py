@@ -73,7 +73,7 @@ def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded:
     ledger, deferred = DrawLedger() if case.seeding >= 2 else None, DeferredDraws()
     with deferred.watching_lists():
         built = _build_once(case, lane, hook, inputs, ledger, deferred if to_be_seeded else None)
-    replacements = _replacements(case, built, ledger) if ledger else {}
+    replacements = _replacements(case, built, ledger) if ledger and ledger.has_draws else {}
     deferred.settle_all_but([] if replacements or not deferred else weights.seeded_tensors(built.module).values())
     if not replacements:
         return built

@@ -48,6 +48,10 @@ class DrawLedger:
         self._sources: WeakKeyDictionary[Any, frozenset[int]] = WeakKeyDictionary()
         self._filled_by: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
+    @property
+    def has_draws(self) -> bool:
+        return bool(self._shapes)
+
     def draw(self, target: Tensor, key: int, fill: Callable[[int], object]) -> None:
         """Fill `target` by calling `fill` with the key, or with what replaces it."""
         replacement = self._replacements.get(key, key)
