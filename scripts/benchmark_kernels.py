@@ -2,7 +2,7 @@
 
   rule      FlashAttention's: the largest error is at most twice that of the plain model in the same dtype
   recorded  a case with a reference, recorded with the correct kernel and checked with the changed one
-  born      the same, recorded with the change already there
+  born      the same, recorded with the change already there: the check fails, or recording calls a step noisy
   assert    goldens.assert_matches
   stress    the same with stress=True
 
@@ -27,6 +27,8 @@ import torch
 from torch import Tensor, nn
 
 import goldens
+from goldens.spec.lanes import Lane
+from goldens.store.files import load
 from goldens.timing.hardware import hardware_kind
 from goldens.timing.ratio import elapsed
 
@@ -196,7 +198,10 @@ class Problem:
             return rule_passes(*self.in_dtype(change, dtype))
         if column in ("assert", "stress"):
             return assertion_passes(*self.in_dtype(change, dtype), stress=column == "stress")
-        return goldens.check(self.case(change), self.golden(change if column == "born" else ""), dtype=dtype).ok
+        path = self.golden(change if column == "born" else "")
+        steps = load(path).steps_for(Lane.of("cpu", dtype))
+        named = column == "born" and bool(steps and steps.noisy)
+        return not named and goldens.check(self.case(change), path, dtype=dtype).ok
 
     def cost(self, dtype: torch.dtype) -> float:
         """The time of a passing assert_matches over the rule's, as the median of interleaved pairs."""

@@ -1,7 +1,8 @@
 """Measures a half-precision tensor against the fp64 one that was computed from the same inputs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,16 +48,25 @@ def step_error(truth: Tensor, found: Tensor, dtype: torch.dtype) -> Tensor:
     height = max(1, _BLOCK // width)
     blocks = zip(truth.reshape(-1, width).split(height), found.reshape(-1, width).split(height), strict=True)
     sums = [_row_sums(*block) for block in blocks]
-    squares, products, lengths = sums[0] if len(sums) == 1 else torch.cat(sums, 1)
+    table = sums[0] if len(sums) == 1 else torch.cat(sums, 1)
+    if not table.is_cpu:
+        return torch.stack(_figures(table, width, dtype))
+    with np.errstate(all="ignore"):  # On so few numbers, NumPy takes a fraction of torch's time.
+        return torch.from_numpy(np.array(_figures(table.detach().numpy(), width, dtype)))
+
+
+def _figures(table: Any, width: int, dtype: torch.dtype) -> list[Any]:
+    """A StepError's figures from the sums of each row, which are a tensor or an array."""
+    squares, products, lengths = table
     info, rows = torch.finfo(dtype), len(squares)
     # Below the smallest normal number, rounding is absolute. So every element counts as at least that large.
     lengths = lengths + width * info.tiny**2
     total = lengths.sum()
     scale = products.sum() / total
-    chance = torch.linalg.vector_norm(products - scale * lengths) / total
-    along = (scale.abs() - 4 * chance).clamp(min=0) * (rows >= _FEWEST_ROWS)
-    worst_row = (squares / lengths.clamp(min=total / rows)).amax()
-    return torch.stack([(squares.sum() / total).sqrt(), along, worst_row.sqrt()]) / info.eps
+    chance = ((products - scale * lengths) ** 2).sum() ** 0.5 / total
+    along = (abs(scale) - 4 * chance).clip(min=0) * (rows >= _FEWEST_ROWS)
+    worst_row = (squares / lengths.clip(min=total / rows)).max()
+    return [figure / info.eps for figure in ((squares.sum() / total) ** 0.5, along, worst_row**0.5)]
 
 
 def _row_sums(truth: Tensor, found: Tensor) -> Tensor:
