@@ -14,6 +14,7 @@ from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.golden import Golden
 from goldens.judge.steps import (
     ANY_ERROR,
+    FP32_FLOOR,
     KERNEL_FLOOR,
     RECORDED_MARGIN,
     SMALL,
@@ -71,7 +72,7 @@ def steps_to_store(case: Case, golden: Golden, lane: Lane, run: SteppedRun | str
     if isinstance(own, str):
         of_model = RecordedSteps(unavailable=own)
     else:
-        of_model = replace(general, own=_by_name(own), noisy=_described(_worse_than_reference(own, _by_name(run))))
+        of_model = replace(general, own=_by_name(own), noisy=_described(_worse_than_reference(own, _by_name(run)), 1))
     return {home.column: of_model, lane.column.general: general}
 
 
@@ -112,12 +113,14 @@ def measured_run(case: Case, golden: Golden, lane: Lane, reference: bool) -> Ste
 
 
 def _worse_than_reference(run: SteppedRun, of_reference: Mapping[str, StepError]) -> list[StepFinding]:
-    """The steps that round far more than the reference's. They may be honest, so they are named and do not fail."""
-    findings = [
-        StepFinding(step, error, largest(KERNEL_FLOOR, of_reference[name_of(step)].times(RECORDED_MARGIN)))
-        for step, error in run.errors.items()
-        if name_of(step) in of_reference and run.values[step].numel() >= SMALL
-    ]
+    """The steps that round more than the reference's may. They can be honest, so they are named and do not fail."""
+    findings = []
+    for step, error in run.errors.items():
+        value, known = run.values[step], of_reference.get(name_of(step))
+        in_fp32 = value.element_size() > 2 and not run.lane.autocast
+        if known is not None and (in_fp32 or value.numel() >= SMALL):
+            floor = FP32_FLOOR if in_fp32 and value.numel() < SMALL else KERNEL_FLOOR
+            findings.append(StepFinding(step, error, largest(floor, known.times(RECORDED_MARGIN))))
     return [finding for finding in findings if not finding.ok]
 
 
@@ -144,9 +147,9 @@ def _merged(first: Mapping[str, StepError], second: Mapping[str, StepError]) -> 
     return {name: largest(first.get(name, NO_ERROR), second.get(name, NO_ERROR)) for name in {**first, **second}}
 
 
-def _described(failures: list[StepFinding]) -> dict[str, float]:
+def _described(failures: list[StepFinding], least_excess: float = _FAR_MORE) -> dict[str, float]:
     worst: dict[str, float] = {}
-    for finding in (finding for finding in failures if finding.excess > _FAR_MORE):
+    for finding in (finding for finding in failures if finding.excess > least_excess):
         words = describe_step(finding.step)
         worst[words] = max(worst.get(words, 0.0), round(min(finding.excess, 1e9), 1))
     return worst
