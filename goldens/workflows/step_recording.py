@@ -70,9 +70,12 @@ def steps_to_store(case: Case, golden: Golden, lane: Lane, run: SteppedRun | str
     home = Lane(case.home_device, lane.precision)
     own = measured_run(case, golden, home, False)
     if isinstance(own, str):
-        of_model = RecordedSteps(unavailable=own)
-    else:
-        of_model = replace(general, own=_by_name(own), noisy=_described(_worse_than_reference(own, _by_name(run)), 1))
+        return {home.column: RecordedSteps(unavailable=own), lane.column.general: general}
+    if run.called <= own.called:
+        noisy = _described(_worse_than_reference(own, _by_name(run)), 1)
+    else:  # One of its steps spans several of the reference's, with any ReLU between them that may flip.
+        noisy = _described(own.failures(replace(general, own=_by_name(run))))
+    of_model = replace(general, own=_by_name(own), noisy=noisy)
     return {home.column: of_model, lane.column.general: general}
 
 

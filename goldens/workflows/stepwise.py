@@ -152,15 +152,16 @@ class SteppedRun:
         )
 
     @cached_property
-    def _called(self) -> set[str]:
+    def called(self) -> set[str]:
+        """The modules that the lane's run called."""
         return {event.call.module for event in self.values if isinstance(event, Event)}
 
     @cached_property
     def _absorbing(self) -> set[str | None]:
         """The modules whose own code has taken the place of modules that were called at recording."""
         traces = () if self.of_reference else map(parse_trace, self.golden.of_kind(Kind.TRACE))
-        gone = {event.call.module for event in traces if event} - self._called
-        return {owner([module], self._called) for module in gone}
+        gone = {event.call.module for event in traces if event} - self.called
+        return {owner([module], self.called) for module in gone}
 
     def module_of(self, step: Step) -> str:
         """The module whose own code a step is."""
@@ -168,7 +169,7 @@ class SteppedRun:
             return step.call.module if step.produced else step.call.caller
         if step.kind not in (Kind.GRAD, Kind.BUFFER):
             return ""
-        return owner(self.found.facts.users.get(step.name, [step.name]), self._called) or ""
+        return owner(self.found.facts.users.get(step.name, [step.name]), self.called) or ""
 
     def _torchs_own_error(self, step: Step, allowed: Mapping[str, float]) -> StepError:
         if isinstance(step, Event) or step.kind != Kind.GRAD:

@@ -1,7 +1,7 @@
 """Half precision, step by step: what it catches, what it lets pass, and where it says that it cannot work."""
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import nn
@@ -203,6 +203,21 @@ class Coping(CoreTest):
         self.verdict(
             "precision", case_of(partial(model, lambda: nn.Sequential(Hook(rounding_twice_as_much), Hook()))), FP16
         )
+
+    def test_a_fused_stack_is_not_called_noisy_for_the_relus_that_flip_inside_it(self):
+        def plain():
+            return nn.Sequential(*(module for _ in range(4) for module in (nn.Linear(32, 32), nn.ReLU())))
+
+        def fused():
+            model = plain()
+            layers = model[::2]
+            model.forward = lambda x: reduce(
+                lambda y, layer: functional.linear(y, layer.weight, layer.bias).relu(), layers, x
+            )
+            return model
+
+        self.record(case_of(fused, 512, reference=plain), LANES)
+        self.assertNotIn("NOISY", str(self.recording))
 
     def test_layers_that_become_one_step_pass_though_their_relus_flip(self):
         class Stack(nn.ModuleList):
