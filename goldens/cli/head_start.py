@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -41,5 +42,8 @@ def import_for_good(module: str) -> ModuleType:
 
 
 def _import_and_wait(module: str, channel: Channel) -> None:
-    import_for_good(module)
+    idle, channel.on_abandon = channel.on_abandon, partial(os._exit, 1)  # There is nothing to clean up yet.
+    with suppress(Exception):  # The command meets the same error, and reports it.
+        import_for_good(module)
+    channel.on_abandon = idle
     channel.receive()(channel)

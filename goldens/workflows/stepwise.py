@@ -169,7 +169,9 @@ class SteppedRun:
             return step.call.module if step.produced else step.call.caller
         if step.kind not in (Kind.GRAD, Kind.BUFFER):
             return ""
-        return owner(self.found.facts.users.get(step.name, [step.name]), self.called) or ""
+        # A tied weight's gradient comes from every module that holds it.
+        names = next((group for group in self.found.ties if step.name in group), [step.name])
+        return owner(self.found.facts.users.get(step.name, names), self.called) or ""
 
     def _torchs_own_error(self, step: Step, allowed: Mapping[str, float]) -> StepError:
         if isinstance(step, Event) or step.kind != Kind.GRAD:

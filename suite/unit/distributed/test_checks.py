@@ -48,7 +48,7 @@ class Planted(unittest.TestCase):
         result = checked(subjects.Net, via)
         self.assertEqual(result.verdict, verdict, result)
         self.assertIn("one process still matches", str(result))
-        self.assertIn("Recording again would not help" if verdict == "math" else "widen=", str(result))
+        self.assertIn("Recording again would not help", str(result))
         return {finding.key: finding.error for finding in result.findings if not finding.ok}
 
     def test_a_missing_all_reduce_of_gradients(self):
@@ -104,7 +104,7 @@ class Refusals(unittest.TestCase):
             (lambda: TensorParallel({}), "takes a dict"),
             (lambda: type("Slip", (subjects.Net,), {}, parallel=[DDP]), "parallel must be a list"),
             (lambda: type("Slip", (subjects.Net,), {}, parallel=DDP()), "parallel must be a list"),
-            (lambda: type("Slip", (subjects.Net,), {}, parallel=[DDP(), DDP()]), "one test name"),
+            (lambda: type("Slip", (subjects.Net,), {}, parallel=[DDP(), DDP()]), "both give the test"),
         ]:
             with self.assertRaisesRegex(goldens.GoldenError, cause):
                 declare()

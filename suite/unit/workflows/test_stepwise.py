@@ -67,6 +67,16 @@ class Catching(CoreTest):
                 self.assertEqual(result.culprit, "7")
                 self.assertRegex(str(result), r"\d steps? failed.*\n +the (output|gradient out) of module 7")
 
+    def test_a_tied_weights_gradient_is_not_blamed_on_one_of_its_modules(self):
+        def model(factor=1.0):
+            pair = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+            weight = pair[1].weight = pair[0].weight
+            weight.register_hook(lambda gradient: gradient * factor if gradient.element_size() == 2 else gradient)
+            return nn.Sequential(pair, deep())
+
+        self.record(case_of(model), LANES)
+        self.assertEqual(self.verdict("precision", case_of(partial(model, 1.003)), FP16).culprit, "0")
+
     def test_autocast_lanes_are_stepped(self):
         def model(fault=None):
             return nn.Sequential(nn.Linear(32, 32), Hook(fault), deep())
