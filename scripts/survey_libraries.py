@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 import goldens
 from goldens.base.torch_private import tree_leaves, tree_map_only
+from goldens.capture.environment import overridden
 from goldens.store.files import load
 
 TIMM = (
@@ -199,7 +200,7 @@ def survey(case: goldens.Case, path: Path) -> Counter[str]:
     for change, changed in (("oneDNN off", case), ("channels last", in_channels_last(case))):
         for precision in load(path).precisions if changed else ():
             assert changed
-            with torch.backends.mkldnn.flags(enabled=changed is not case, allow_tf32=None):
+            with overridden(torch.backends.mkldnn, "enabled", changed is not case):
                 result = goldens.check(changed, path, dtype=precision.dtype)
             counts.update(["checks"] if result.ok else ["checks", "alarms"])
             if not result.ok:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from goldens.base.memory import release_freed_memory
 from goldens.base.torch_private import version_of
 from goldens.capture import weights
 from goldens.capture.boundaries import BoundaryProbe
@@ -28,6 +29,7 @@ from goldens.numerics.transfer import to_host
 from goldens.spec.events import Event, Step
 from goldens.spec.lanes import FP64, Lane
 
+_MANY_WEIGHTS = 50_000_000
 _UNRELATED = 0.5
 """Two tensors that are this far apart, relative to their norm, share a name and nothing else."""
 
@@ -124,6 +126,8 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
 
     for name, parameter in weights.parameters_of(subject.module).items():
         parameter.data = promoted(name, parameter.data)
+    if sum(parameter.numel() for parameter in subject.module.parameters()) > _MANY_WEIGHTS:
+        release_freed_memory()
     for persistent in (True, False):
         for name, buffer in weights.buffers_of(subject.module, persistent).items():
             buffer.data = promoted(name, buffer.data, disturb=False)

@@ -11,7 +11,7 @@ MASKED = 1e30
 _SHORTEST_ROW = 16
 _FEWEST_ROWS = 8
 """With fewer rows than this, their scatter does not show whether an error along the truth is chance."""
-_BLOCK = 1 << 20
+_BLOCK, _CPU_BLOCK = 1 << 20, 1 << 17
 
 
 class StepError(NamedTuple):
@@ -45,7 +45,7 @@ def step_error(truth: Tensor, found: Tensor, dtype: torch.dtype) -> Tensor:
     width = truth.shape[-1] if truth.dim() > 1 else truth.numel()
     for size in reversed(truth.shape[1:-1]):
         width *= size if width < _SHORTEST_ROW else 1
-    height = max(1, _BLOCK // width)
+    height = max(1, (_CPU_BLOCK if truth.is_cpu else _BLOCK) // width)
     blocks = zip(truth.reshape(-1, width).split(height), found.reshape(-1, width).split(height), strict=True)
     sums = [_row_sums(*block) for block in blocks]
     table = sums[0] if len(sums) == 1 else torch.cat(sums, 1)

@@ -202,7 +202,9 @@ class SteppedRun:
         def follow(subject: Subject) -> str | None:
             try:
                 capture = execute(in_fp64(subject, disturbance), probes=[*probes, shadow], draws=self.golden.draws)
-                for key, own in capture.tensors.items():
+                subject.module.zero_grad()  # So that each gradient is freed once it has been measured.
+                for key in list(capture.tensors):
+                    own = capture.tensors.pop(key)
                     if (
                         own is not None
                         and own.is_floating_point()
