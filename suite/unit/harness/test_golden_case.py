@@ -45,12 +45,11 @@ class Declaring(unittest.TestCase):
                 declare(**arguments)
 
     def test_editors_see_the_options_of_a_case(self):
-        self.assertEqual(
-            set(CaseOptions.__annotations__), {field.name for field in dataclasses.fields(Case)} - {*HOOKS}
-        )
+        fields = {field.name for field in dataclasses.fields(Case)}
+        self.assertEqual(set(CaseOptions.__annotations__), fields - {*HOOKS, "loop", "same_as"})
         self.assertEqual(
             set(typing.get_type_hints(ClassOptions)) - set(CaseOptions.__annotations__),
-            {"variants", "backends", "parallel"},
+            {"variants", "backends", "parallel", "same_as"},
         )
         self.assertEqual(GoldenCase.__init_subclass__.__annotations__["options"], "Unpack[ClassOptions]")
 
