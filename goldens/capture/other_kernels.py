@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,6 +53,21 @@ class OtherKernels(Probe):
 
 def _error_of(terms: float) -> float:
     return _PER_ROOT_OF_TERMS * math.sqrt(terms) if terms >= _FEW_TERMS else 0.0
+
+
+def _errors_in_a_row(source: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each channel's mean and variance are off if fp32 terms are added in a row, as channels last does.
+
+    After a ReLU many terms are equal. They all round the same way, so their errors do not average out.
+    """
+    rows = source.detach().movedim(1, -1).reshape(-1, source.shape[1]).to("cpu", torch.float32).numpy()
+
+    def error_of_mean(terms: np.ndarray) -> Tensor:
+        error = np.abs(terms.cumsum(0)[-1] - terms.sum(0, dtype=np.float64)) / len(terms)
+        return torch.from_numpy(error).to(source.device, torch.float32).nan_to_num(0.0, 0.0)
+
+    with np.errstate(all="ignore"):
+        return error_of_mean(rows), error_of_mean(np.square(rows - rows.mean(0)))
 
 
 class _NoisySums(KernelMode):
@@ -105,6 +121,9 @@ class _NoisySums(KernelMode):
         if not error or output.dtype is not torch.float32:
             return
         shift, stretch = self._noise(mean, error) * torch.hypot(mean, 1 / scale), self._noise(scale, error)
+        mean_error, variance_error = _errors_in_a_row(source)
+        shift = shift.sign() * shift.abs().maximum(mean_error)
+        stretch = stretch.sign() * stretch.abs().maximum(variance_error * scale.square() / 2)
         by_channel = (-1, *[1] * (source.dim() - 2))
         gain = scale if given["weight"] is None else scale * given["weight"]
         change = (source - mean.view(by_channel)) * stretch.view(by_channel) - shift.view(by_channel)

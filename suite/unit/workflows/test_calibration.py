@@ -75,3 +75,14 @@ class OtherKernels(CoreTest):
         self.record(case(lambda: partial(torch.mean, dim=-1)))
         self.verdict("ok", case(lambda: one_by_one))
         self.verdict("precision", case(lambda: lambda x: through_fp16(x.mean(-1))))
+
+    def test_batch_norm_over_many_equal_values_passes_in_channels_last(self):
+        def case(layout, momentum=0.1):
+            def inputs():
+                return (8 * (torch.randn(4, 16, 32, 32) - 1).relu()).contiguous(memory_format=layout)
+
+            return goldens.Case("Norm", partial(nn.BatchNorm2d, 16, momentum=momentum), inputs, train=True)
+
+        self.record(case(torch.contiguous_format))
+        self.verdict("ok", case(torch.channels_last))
+        self.verdict("math", case(torch.channels_last, momentum=0.101))
