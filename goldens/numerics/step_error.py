@@ -11,6 +11,8 @@ MASKED = 1e30
 _SHORTEST_ROW = 16
 _FEWEST_ROWS = 8
 """With fewer rows than this, their scatter does not show whether an error along the truth is chance."""
+_FEWEST_LARGE_ROWS = 3
+"""Nor does it if nearly all of the norm is in one or two rows."""
 _BLOCK, _CPU_BLOCK = 1 << 20, 1 << 17
 
 
@@ -64,7 +66,8 @@ def _figures(table: Any, width: int, dtype: torch.dtype) -> list[Any]:
     total = lengths.sum()
     scale = products.sum() / total
     chance = ((products - scale * lengths) ** 2).sum() ** 0.5 / total
-    along = (abs(scale) - 4 * chance).clip(min=0) * (rows >= _FEWEST_ROWS)
+    is_spread = ((lengths / total) ** 2).sum() <= 1 / _FEWEST_LARGE_ROWS
+    along = (abs(scale) - 4 * chance).clip(min=0) * (rows >= _FEWEST_ROWS) * is_spread
     worst_row = (squares / lengths.clip(min=total / rows)).max()
     return [figure / info.eps for figure in ((squares.sum() / total) ** 0.5, along, worst_row**0.5)]
 

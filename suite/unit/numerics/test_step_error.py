@@ -46,3 +46,12 @@ class StepErrors(unittest.TestCase):
         with mock.patch("goldens.numerics.step_error._BLOCK", 100):
             in_blocks = error_of(truth, truth.half())
         torch.testing.assert_close(in_blocks, error_of(truth, truth.half()))
+
+    def test_an_error_in_the_one_large_row_is_not_a_wrong_scale(self):
+        truth = torch.full((32, 1), 1e-3, dtype=torch.float64)
+        truth[5] = 1
+        found = truth.clone()
+        found[5] *= 1.01
+        distance, along, _ = step_error(truth, found, torch.float16).tolist()
+        self.assertGreater(distance, 10)
+        self.assertEqual(along, 0)
