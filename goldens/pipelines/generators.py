@@ -98,7 +98,8 @@ def _children(path: str, node: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(node, type):
         return
     for owner in type(node).__mro__:
-        if owner.__module__.partition(".")[0] not in ("builtins", "typing", "torch", "numpy"):
+        # The __module__ of some types that Cython makes is no string.
+        if str(owner.__module__).partition(".")[0] not in ("builtins", "typing", "torch", "numpy"):
             for name, value in vars(owner).items():
                 is_slot = isinstance(value, types.MemberDescriptorType)
                 yield f"{path}.{name}", getattr(node, name, None) if is_slot else value

@@ -11,6 +11,7 @@ from goldens.pipelines.samples import to_device
 from suite.tasks import NextTokenTask, tiny_gpt
 from suite.unit.pipelines.support import Indexed, PipelineCase
 from suite.unit.pipelines.test_dataset_check import Record
+from suite.unit.support.warned import warns
 
 
 class Regression(SupervisedLearningTask):
@@ -69,7 +70,7 @@ class Healthy(PipelineCase):
         self.assertNotEqual(order(1, 0), order(0, 0))
 
     def test_without_a_model(self):
-        with self.assertWarnsRegex(UserWarning, "no model"):
+        with warns(UserWarning, "no model"):
             report = test_task(Regression(lambda output: output), default_batch_size=20)
         self.assertEqual((report.trainable_parameters, report.losses), (0, (19.5,)))
 

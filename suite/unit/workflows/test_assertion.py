@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import goldens
 from goldens import assert_matches
+from suite.unit.support.warned import warns
 
 HALF = (torch.float16, torch.bfloat16)
 DTYPES = (torch.float32, *HALF)
@@ -180,7 +181,7 @@ class WritesTest(AssertionTest):
         self.passes(candidate, candidate, randn(8, 8))
 
     def test_a_write_that_only_the_reference_makes_is_named(self):
-        with self.assertWarnsRegex(UserWarning, "only the reference writes to input 0"):
+        with warns(UserWarning, "only the reference writes to input 0"):
             assert_matches(torch.relu, torch.relu_, randn(8, 8))
 
     def test_what_an_in_place_kernel_writes_is_compared(self):
@@ -239,5 +240,5 @@ class BadInputTest(AssertionTest):
         def wiped(x):
             return (x + 4096) - 4096
 
-        with self.assertWarnsRegex(UserWarning, "rounding is as large as output"):
+        with warns(UserWarning, "rounding is as large as output"):
             assert_matches(wiped, wiped, randn(8, 8))

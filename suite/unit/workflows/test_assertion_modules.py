@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from goldens import assert_matches
+from suite.unit.support.warned import warns
 from suite.unit.workflows.test_assertion import DTYPES, AssertionTest, doubling, randn
 
 
@@ -88,7 +89,7 @@ class ModulesTest(AssertionTest):
 
     def test_weights_that_cannot_be_paired_are_named(self):
         first, second = randn(16), randn(16)
-        with self.assertWarnsRegex(UserWarning, "gradients are not checked"):
+        with warns(UserWarning, "gradients are not checked"):
             assert_matches(lambda x: x * first, lambda x: x * second, randn(24, 16, seed=1))
         self.assertEqual((first.grad, second.grad), (None, None))
 
