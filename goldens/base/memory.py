@@ -1,7 +1,31 @@
-"""Gives freed memory back to the operating system."""
+"""Decides when garbage is collected, and when freed memory goes back to the operating system."""
 
 import ctypes
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
+
+@contextmanager
+def one_collection() -> Iterator[None]:
+    """Put off garbage collection until the end of a block that makes many objects, such as a model's run.
+
+    Objects that outlive a few collections bring on a full one, which walks all that torch has imported and takes as
+    long as a small check. A model that holds a cycle is also freed at once this way, and not in some later run.
+    """
+    thresholds = gc.get_threshold()
+    if not gc.isenabled() or not 0 < thresholds[0] < _OBJECTS_BETWEEN_COLLECTIONS:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.collect(0)
+        gc.set_threshold(*thresholds)
 
 
 def release_freed_memory() -> None:

@@ -1,7 +1,7 @@
 """Builds a case's model and inputs for one lane."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
+from goldens.base.memory import one_collection
 from goldens.capture import weights
 from goldens.capture.building import Inputs, build_inputs, build_model
 from goldens.capture.constant_inputs import refuses_gradient, with_fewest_constants
@@ -86,9 +87,10 @@ def with_subject(
         return outcome
 
     # Non-persistent buffers, such as rotary tables, keep their dtype. If the run then raises, cast them too.
-    outcome = attempted(cast_tables=False)
-    if isinstance(outcome, CannotRun) and has_tables and lane.weight_dtype.itemsize == 2:
-        outcome = attempted(cast_tables=True)
+    with nullcontext() if case.loop else one_collection():  # A loop may leave tensors in cycles at every step.
+        outcome = attempted(cast_tables=False)
+        if isinstance(outcome, CannotRun) and has_tables and lane.weight_dtype.itemsize == 2:
+            outcome = attempted(cast_tables=True)
     if isinstance(outcome, CannotRun):
         raise outcome.error
     return outcome

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from goldens.base.errors import DamagedGolden, GoldenError, MissingGolden, Refused
+from goldens.base.memory import one_collection
 from goldens.base.wording import record_command
 from goldens.judge.golden import Golden
 from goldens.store import limits
@@ -18,7 +19,8 @@ from goldens.store.writer import encode
 def parse(data: bytes, label: object, case_name: str = "CASE") -> Golden:
     """Decode a golden. An error starts with `label`, and advises how to record the case again if that would help."""
     try:
-        return decode(data)
+        with one_collection():
+            return decode(data)
     except Broken as error:
         command = record_command(case_name, "--force")
         raise DamagedGolden(f"{label} {error} Restore it from version control, or record it again: {command}") from None
