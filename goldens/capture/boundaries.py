@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from goldens.base.torch_private import base_of, version_of, without_modes
+from goldens.base.torch_private import base_of, version_of, without_modes, without_python_dispatch
 from goldens.capture.probes import Probe
 from goldens.capture.subject import Subject
+from goldens.capture.tensor_memo import is_plain
 from goldens.capture.trees import leaves
 from goldens.capture.weights import plain_name
 from goldens.spec.events import Call, Event, Phase
@@ -108,7 +109,8 @@ class BoundaryProbe(Probe):
     def _hand_over(self, event: Event, tensor: Tensor) -> Tensor | None:
         kind = tensor.device.type
         no_autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
-        with without_modes(), torch.no_grad(), no_autocast:
+        no_modes = without_python_dispatch() if is_plain(tensor) else without_modes()
+        with no_modes, torch.set_grad_enabled(False), no_autocast:
             return self.crossed(event, tensor)
 
     def _await_gradient(self, event: Event, tensor: Tensor) -> None:

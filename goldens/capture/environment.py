@@ -57,13 +57,18 @@ def isolated(device: str) -> Iterator[None]:
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
     """Turn off TF32, reduced-precision reductions and cuDNN's benchmarking, which picks kernels by their timing."""
-    with ExitStack() as stack:
-        _turn_off_tf32(stack)
-        for flag in _REDUCED_PRECISION:
-            if hasattr(torch.backends.cuda.matmul, flag):
-                stack.enter_context(overridden(torch.backends.cuda.matmul, flag, False))
-        stack.enter_context(overridden(torch.backends.cudnn, "benchmark", False))
+    matmul, undo = torch.backends.cuda.matmul, ExitStack()
+    flags = [(matmul, flag) for flag in _REDUCED_PRECISION if hasattr(matmul, flag)]
+    try:
+        with unfrozen_flags():
+            _turn_off_tf32(undo)
+            for owner, flag in [*flags, (torch.backends.cudnn, "benchmark")]:
+                undo.callback(setattr, owner, flag, getattr(owner, flag))
+                setattr(owner, flag, False)
         yield
+    finally:
+        with unfrozen_flags():
+            undo.close()
 
 
 @contextmanager
@@ -124,11 +129,11 @@ def _turn_off_tf32(stack: ExitStack) -> None:
     for owner in [*operations, backends.cudnn, backends] if operations else []:
         stack.callback(_restore_precision, owner, owner.fp32_precision)
     stack.callback(torch.set_float32_matmul_precision, _read(torch.get_float32_matmul_precision, "highest"))
-    stack.callback(_set_flag, backends.cudnn, "allow_tf32", _read(lambda: backends.cudnn.allow_tf32, True))
+    stack.callback(setattr, backends.cudnn, "allow_tf32", _read(lambda: backends.cudnn.allow_tf32, True))
     torch.set_float32_matmul_precision("highest")
-    _set_flag(backends.cudnn, "allow_tf32", False)
+    backends.cudnn.allow_tf32 = False
     for operation in operations:
-        _set_flag(operation, "fp32_precision", "ieee")
+        operation.fp32_precision = "ieee"
 
 
 def _read(getter: Callable[[], Any], default: Any) -> Any:
@@ -140,6 +145,6 @@ def _read(getter: Callable[[], Any], default: Any) -> Any:
 
 def _restore_precision(owner: Any, precision: str) -> None:
     # A value that was inherited must stay inherited, or a later global setting would not reach it.
-    _set_flag(owner, "fp32_precision", "none")
+    owner.fp32_precision = "none"
     if owner.fp32_precision != precision:
-        _set_flag(owner, "fp32_precision", precision)
+        owner.fp32_precision = precision

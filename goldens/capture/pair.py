@@ -17,8 +17,9 @@ from goldens.capture.probes import Probe
 from goldens.capture.reference import ReferenceLink
 from goldens.capture.run import RunFacts, execute
 from goldens.capture.snapshot import Snapshot
-from goldens.capture.stepping import Disturbance, is_plain
+from goldens.capture.stepping import Disturbance
 from goldens.capture.subject import Subject
+from goldens.capture.tensor_memo import is_plain
 from goldens.capture.trees import map_tensors
 from goldens.capture.watching import Watching, tensors_by_name, unexpanded
 from goldens.spec.case import Case

@@ -13,6 +13,7 @@ from torch import Tensor
 from goldens.base.torch_private import schema_of, tree_map_only
 from goldens.capture.cuda_fp64 import FORMULAS, by_formula
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
+from goldens.capture.randomness import PortableRandomness, may_draw
 
 _WIDE = (torch.float64, torch.complex128)
 _CHOICES = frozenset({"topk", "sort", "argmax", "argmin", "kthvalue", "max", "min"})
@@ -20,6 +21,7 @@ _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"})
 _CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 
 
+@cache
 def _is_narrow(dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and dtype not in _WIDE
 
@@ -69,8 +71,10 @@ def grouped_product(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
 class Promotion(KernelMode):
     """Runs every operation in fp64, and notes those that cannot be."""
 
-    def __init__(self) -> None:
+    def __init__(self, randomness: PortableRandomness | None = None) -> None:
+        """`randomness` runs the operations that may draw, once they are promoted."""
         super().__init__()
+        self.randomness = randomness
         self.narrow: list[str] = []
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -89,14 +93,17 @@ class Promotion(KernelMode):
         if (func.is_view and name != "lift_fresh") or name == "set_" or _awaits_storage(name, args):
             return func(*args, **kwargs)
         names, written = _arguments_of(func)
-        args = tuple(value if key in written else _promoted(value) for key, value in zip(names, args, strict=False))
-        kwargs = {key: value if key in written else _promoted(value) for key, value in kwargs.items()}
+        args = tuple([value if key in written else _promoted(value) for key, value in zip(names, args, strict=False)])
+        if kwargs:
+            kwargs = {key: value if key in written else _promoted(value) for key, value in kwargs.items()}
         if name == "_grouped_mm":
             given = bind(func, args, kwargs)
             if given["bias"] is None:
                 return grouped_product(given["self"], given["mat2"], given["offs"])
         if name in FORMULAS and args[0].is_cuda:
             result = by_formula(name, bind(func, args, kwargs))
+        elif self.randomness and may_draw(func):
+            result = self.randomness.handle(func, args, kwargs)
         else:
             result = self.call(func, args, kwargs)
         targets = [value for key, value in bind(func, args, kwargs).items() if key in written] if written else []
@@ -107,8 +114,8 @@ class Promotion(KernelMode):
 
 
 @contextmanager
-def true_fp64() -> Iterator[Promotion]:
-    default, mode = torch.get_default_dtype(), Promotion()
+def true_fp64(randomness: PortableRandomness | None = None) -> Iterator[Promotion]:
+    default, mode = torch.get_default_dtype(), Promotion(randomness)
     torch.set_default_dtype(torch.float64)
     try:
         with mode:

@@ -137,7 +137,7 @@ def _result_of(func: Any, args: Args, kwargs: Kwargs, generator: torch.Generator
 
 
 @cache
-def _may_draw(func: Any) -> bool:
+def may_draw(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags and func.namespace == "aten"
 
 
@@ -156,9 +156,9 @@ class PortableRandomness(KernelMode):
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if self.deferred:
-            fills = _may_draw(func) and name_of(func) in _FILLERS and name_of(func).endswith("_")
+            fills = may_draw(func) and name_of(func) in _FILLERS and name_of(func).endswith("_")
             self.deferred.settle(tensors_in((args[1:] if fills else args, kwargs)))
-        if not _may_draw(func):
+        if not may_draw(func):
             result = self.call(func, args, kwargs)
             if self.ledger:
                 self.ledger.follow(func, args, kwargs, result)
@@ -248,4 +248,15 @@ def portable_randomness(
     """Make torch's random functions give the same values on every device, in every dtype and in every release."""
     mode = PortableRandomness(ledger, deferred)
     with replaced_trunc_normal(partial(_trunc_normal, mode)), mode:
+        yield mode
+
+
+@contextmanager
+def randomness_on_call() -> Iterator[PortableRandomness]:
+    """As `portable_randomness`, for another mode that will hand it each operation that may draw.
+
+    Every mode on the stack is a trip through Python for every operation, and few operations draw.
+    """
+    mode = PortableRandomness()
+    with replaced_trunc_normal(partial(_trunc_normal, mode)):
         yield mode

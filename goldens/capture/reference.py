@@ -73,6 +73,9 @@ class ReferenceLink:
         if known:
             sources = [self._sources[name] for name in known]
             grads = [grad.to_dense().to(source) for grad, source in zip(known.values(), sources, strict=True)]
+            by_source = dict(zip(map(id, sources), grads, strict=True))
+            if len(by_source) == len(sources) and all(source.is_leaf for source in sources):  # Paired one to one.
+                return result | {name: by_source.get(id(tensor)) for name, tensor in wanted.items()}
             pulled = torch.autograd.grad(sources, list(wanted.values()), grads, allow_unused=True, retain_graph=True)
             result.update(zip(wanted, pulled, strict=True))
         return result

@@ -12,7 +12,7 @@ from goldens.capture.environment import plain_dropout_kernels
 from goldens.capture.executors import EAGER, Executor, Forward
 from goldens.capture.precision import true_fp64
 from goldens.capture.probes import Probe
-from goldens.capture.randomness import portable_randomness
+from goldens.capture.randomness import portable_randomness, randomness_on_call
 from goldens.capture.stances import eager_stance
 from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
@@ -80,9 +80,9 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         for probe in (probe for probe in probes if probe.before_modes):
             subject = stack.enter_context(probe.attached(subject))
         if executor.eager and (in_fp64 or draws or any(probe.watches_draws for probe in probes)):
-            randomness = stack.enter_context(portable_randomness())
+            randomness = stack.enter_context(randomness_on_call() if in_fp64 else portable_randomness())
         if in_fp64:
-            promotion = stack.enter_context(true_fp64())
+            promotion = stack.enter_context(true_fp64(randomness))
         for probe in (probe for probe in probes if not probe.before_modes):
             subject = stack.enter_context(probe.attached(subject))
         try:

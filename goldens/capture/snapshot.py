@@ -30,6 +30,8 @@ class Snapshot:
                 fresh = {id(value): value for value in level if id(value) not in seen}
                 seen.update(fresh)
                 level = [child for value in fresh.values() for child in self._keep(value)]
+                if not level:
+                    break
 
     def _keep(self, value: Any) -> Iterable[Any]:
         """Note what a value holds now, and return the values inside it."""

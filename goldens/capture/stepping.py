@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from goldens.base.memory import release_freed_memory
-from goldens.base.torch_private import version_of
 from goldens.capture import weights
 from goldens.capture.boundaries import BoundaryProbe
 from goldens.capture.stances import stance
 from goldens.capture.strides import with_strides
 from goldens.capture.subject import Subject
+from goldens.capture.tensor_memo import TensorMemo, is_plain
 from goldens.capture.trees import map_tensors
 from goldens.numerics import stream
-from goldens.numerics.step_error import MASKED, comparable, step_error
+from goldens.numerics.step_error import MASKED, RowSums, comparable, row_sums, where_comparable
 from goldens.numerics.transfer import to_host
 from goldens.spec.events import Event, Step
 from goldens.spec.lanes import FP64, Lane
@@ -32,24 +32,6 @@ from goldens.spec.lanes import FP64, Lane
 _MANY_WEIGHTS = 50_000_000
 _UNRELATED = 0.5
 """Two tensors that are this far apart, relative to their norm, share a name and nothing else."""
-
-
-def is_plain(tensor: Tensor | None) -> bool:
-    """Whether a value is a dense tensor of real numbers, with something in it."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    return bool(tensor.numel()) and not (tensor.is_complex() or tensor.is_quantized or tensor.is_inference())
-
-
-class _Memo:
-    """Remembers a value for a tensor's present contents, for as long as its memory lives."""
-
-    def __init__(self) -> None:
-        self._by_storage: WeakKeyDictionary[Any, dict[object, Tensor]] = WeakKeyDictionary()
-
-    def slot(self, tensor: Tensor) -> tuple[dict[object, Tensor], object]:
-        place = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, version_of(tensor))
-        return self._by_storage.setdefault(tensor.untyped_storage(), {}), place
 
 
 class LaneValues(BoundaryProbe):
@@ -62,7 +44,7 @@ class LaneValues(BoundaryProbe):
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
-        self.values, self._copies = {}, _Memo()
+        self.values, self._copies = {}, TensorMemo[Tensor]()
         self._repeats: list[tuple[Event, Tensor, Tensor]] = []
         """Each event that may have its earlier copy's values, with that copy and a flag on the device that says so."""
         # Running such a model eagerly would test other code than the user's. It must raise instead.
@@ -149,24 +131,23 @@ class Shadow(BoundaryProbe):
     def __init__(
         self,
         values: Mapping[Step, Tensor],
-        dtype: torch.dtype,
         *,
         other_model: bool = False,
         keep: Collection[Step] = (),
         disturbance: Disturbance | None = None,
     ) -> None:
         """With `other_model`, the run is the reference's. With `keep`, those steps are kept and none is measured."""
-        self.values, self.dtype, self.other_model = values, dtype, other_model
+        self.values, self.other_model = values, other_model
         self.keep, self.disturbance = keep, disturbance
-        self.errors: dict[Step, Tensor] = {}
+        self.sums: dict[Step, RowSums] = {}
         self.kept: dict[Step, Tensor] = {}
         self._originals: WeakKeyDictionary[Any, list[tuple[tuple[Any, ...], Tensor]]] = WeakKeyDictionary()
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
-        self.errors.clear()
+        self.sums.clear()
         self.kept.clear()
-        self._taken = _Memo()
+        self._taken = TensorMemo[Tensor]()
         with super().attached(subject):
             yield subject
 
@@ -174,7 +155,7 @@ class Shadow(BoundaryProbe):
         if step in self.keep:
             self.kept[step] = own.detach().to(torch.float64, copy=True)
         elif not self.keep:
-            self.errors[step] = step_error(own.detach(), self.values[step].to(own.device), self.dtype)
+            self.sums[step] = row_sums(own, self.values[step].to(own.device))
 
     def follows(self, step: Step, own: Tensor) -> bool:
         """Whether the lane has a tensor that corresponds to this one."""
@@ -203,14 +184,15 @@ class Shadow(BoundaryProbe):
 
     def _floating(self, event: Event, own: Tensor, theirs: Tensor) -> Tensor:
         """Measure a step, and give the values to go on with."""
-        usable = comparable(own, theirs)
-        if self.other_model:
-            related = (own - theirs).where(usable, 0).norm() <= _UNRELATED * own.where(usable, 0).norm()
-            usable &= related
         self.measure(event, own)
-        if self.other_model and event in self.errors:
-            self.errors[event] *= related
-        new = torch.where(usable, theirs, own).to(own.dtype)
+        if self.other_model:
+            usable = comparable(own, theirs)
+            related = (own - theirs).where(usable, 0).norm() <= _UNRELATED * own.where(usable, 0).norm()
+            if event in self.sums:
+                self.sums[event].table[:2].mul_(related)
+            new = torch.where(usable & related, theirs, own).to(own.dtype)
+        else:
+            new = where_comparable(own, theirs)
         return self.disturbance.applied(new, event.key) if self.disturbance else new
 
     def _overwrite(self, tensor: Tensor, new: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Summarises what every module call receives and produces, so that a failure can name a culprit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 from goldens.base.torch_private import version_of
 from goldens.capture.boundaries import BoundaryProbe
 from goldens.capture.subject import Subject
-from goldens.numerics.summary import Summary, summarise
+from goldens.capture.tensor_memo import TensorMemo, is_plain
+from goldens.numerics.summary import Summary, identical, summarise
 from goldens.spec.events import Call, Event, Phase
 from goldens.spec.keys import Key
 
@@ -23,15 +24,19 @@ class Tracer(BoundaryProbe):
     # first that it meets: backward starts at the very last.
     last_call = 32
 
-    def __init__(self, norms: bool = True) -> None:
-        """Only a run that becomes the truth needs `norms`."""
-        self.norms = norms
+    def __init__(self, truth: Mapping[Key, Summary] | None = None) -> None:
+        """Give `truth` only for a run of the very code that it came from, as in calibration.
+
+        Norms are then left out, and a tensor that crosses several boundaries unchanged is sketched once.
+        """
+        self.truth = truth
         self.events: dict[Event, Summary] = {}
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
         self.events = {}
         self._recorded: set[Key] = set()
+        self._sketched = TensorMemo[Event]()
         self._enclosing: dict[Call, list[Call]] = {}
         self._awaited: dict[Event, tuple[Tensor, int]] = {}
         with super().attached(subject):
@@ -47,7 +52,17 @@ class Tracer(BoundaryProbe):
     def crossed(self, event: Event, tensor: Tensor) -> None:
         if event.key not in self._recorded:
             self._recorded.add(event.key)
-            self.events[event] = summarise(tensor, TRACE_BUCKETS, masks=True, norm=self.norms)
+            known = self._earlier_summary(event, tensor)
+            self.events[event] = known or summarise(tensor, TRACE_BUCKETS, masks=True, norm=self.truth is None)
+
+    def _earlier_summary(self, event: Event, tensor: Tensor) -> Summary | None:
+        """The summary that this tensor got at another boundary, if the truth shows that nothing writes in between."""
+        if self.truth is None or not is_plain(tensor):
+            return None
+        events, place = self._sketched.slot(tensor)
+        earlier = events.setdefault(place, event)
+        was, now = self.truth.get(earlier.key), self.truth.get(event.key)
+        return self.events[earlier] if earlier is not event and was and now and identical(was, now) else None
 
     def after_backward(self) -> None:
         """Record zeros for each input that got no gradient from a module that received one, as after a stray detach.

@@ -19,6 +19,8 @@ Children = list[tuple[Any, Any]]
 
 def children_of(value: Any) -> Children | None:
     """Return the children of a mapping, dataclass, sequence or nested tensor, and None for anything else."""
+    if type(value) is Tensor and not value.is_nested:  # The commonest node by far, and the tests below are slow.
+        return None
     if isinstance(value, Mapping):
         return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

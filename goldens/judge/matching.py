@@ -73,6 +73,13 @@ class Expectation:
         return bool((self.usual.isnan() | (self.usual.isinf() & (self.truth.double().abs() < MASKED))).any())
 
     @property
+    def all_nan(self) -> bool:
+        """Whether every element is NaN in the truth or in the reference's own result."""
+        first = (0,) * self.truth.dim()
+        starts_so = math.isnan(self.truth[first].item()) or math.isnan(self.usual[first].item())
+        return starts_so and bool((self.truth.isnan() | self.usual.isnan()).all())
+
+    @property
     def noise(self) -> float:
         """The reference's own error, relative to the truth."""
         if self.exact:
@@ -176,10 +183,10 @@ class Expectation:
         # The square of fp64's smallest number is zero, which would leave a truth of zeros with no scale.
         unit = torch.float32 if self.dtype is torch.float64 else self.dtype
         truth = self.truth
-        figures = step_error(truth, found, unit)
+        error = step_error(truth, found, unit)
         if truth.dim() and truth.shape[-1] > 4 * _PIECE:
-            figures[2] = figures[2].maximum(step_error(_in_pieces(truth), _in_pieces(found), unit)[2])
-        return StepError(*figures.tolist()).times(torch.finfo(unit).eps / torch.finfo(self.dtype).eps)
+            error = error._replace(row=max(error.row, step_error(_in_pieces(truth), _in_pieces(found), unit).row))
+        return error.times(torch.finfo(unit).eps / torch.finfo(self.dtype).eps)
 
     def _wrong_non_finite(self, found: Tensor) -> Tensor:
         truth, usual, found = self.truth.double(), self.usual.double(), found.double()

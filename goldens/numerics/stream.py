@@ -19,6 +19,7 @@ INCREMENT = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 """SplitMix64's shifts and multipliers."""
 LAST_SHIFT = 31
+_AWAY_FROM_ZERO = np.array([(top if top >= 128 else -128 - top) / 256 for top in range(256)], np.float32)
 
 Values = Callable[[int, int], np.ndarray | torch.Tensor]
 """Gives `count` values from position `start` on."""
@@ -80,8 +81,7 @@ def open_uniform(key: int, start: int, count: int) -> np.ndarray:
 
 def away_from_zero(key: int, start: int, count: int) -> np.ndarray:
     """float32 multiples of 2**-8 with a size in [0.5, 1), which are exact in every lane's dtype."""
-    top = (half_words(key, start, count) >> np.uint32(24)).astype(np.float32)
-    return np.where(top < 128, -128 - top, top) / np.float32(256)
+    return _AWAY_FROM_ZERO.take(half_words(key, start, count) >> np.uint32(24))
 
 
 def integers(key: int, start: int, count: int, low: int, high: int) -> np.ndarray:

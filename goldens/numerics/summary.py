@@ -210,6 +210,14 @@ def added(first: Summary | None, second: Summary) -> Summary:
     return replace(first, values=first.values + second.values, non_finite=max(first.non_finite, second.non_finite))
 
 
+def identical(first: Summary, second: Summary) -> bool:
+    """Whether two summaries hold values, and the same ones bit for bit."""
+    if first.values is None or second.values is None:
+        return False
+    same_form = (first.shape, first.dtype, first.non_finite) == (second.shape, second.dtype, second.non_finite)
+    return same_form and first.values.tobytes() == second.values.tobytes()
+
+
 def gap(truth: Summary, other: Summary) -> Gap:
     """Unbounded unless the two agree in size, kind of number and non-finite values."""
     if truth.values is None or other.values is None:

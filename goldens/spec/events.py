@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 
 from goldens.base.enums import TextEnum
 from goldens.spec.keys import Key, Kind
@@ -34,7 +35,7 @@ class Event:
     phase: Phase
     path: str
 
-    @property
+    @cached_property
     def key(self) -> Key:
         return Key(Kind.TRACE, f"{self.call.module}#{self.call.index} {self.phase} {self.path}".rstrip())
 

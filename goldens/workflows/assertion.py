@@ -124,7 +124,7 @@ def _matching(pair: Pair, trial: Trial) -> Matching:
     if not results:
         raise Refused(f"{name}: the reference returned no values. Return tensors, or choose them with outputs=.")
     judged = [matching.expectations[key] for key in results if key in matching.expectations]
-    if judged and all(bool((each.truth.isnan() | each.usual.isnan()).all()) for each in judged):
+    if judged and all(each.all_nan for each in judged):
         raise Refused(f"{name}: every output of the reference is NaN in {lane}. Fix the reference or the inputs.")
     return matching
 

@@ -65,9 +65,13 @@ class Calibrator:
         small = [key for key in results if 0 < self.truth[key].size < SMALL and self.truth[key].inexact]
 
         def add(found: Mapping[Key, Summary], wanted: list[Key]) -> None:
+            gaps: dict[Summary | None, Gap] = {}  # Traces share a summary only where their truths are identical.
             for key in wanted:
-                same_shape = key in found and found[key].shape == self.truth[key].shape
-                errors[key].append(gap(self.truth[key], found[key]) if same_shape else UNBOUNDED)
+                summary = found.get(key)
+                if summary not in gaps:
+                    same_shape = summary is not None and summary.shape == self.truth[key].shape
+                    gaps[summary] = gap(self.truth[key], found[key]) if same_shape else UNBOUNDED
+                errors[key].append(gaps[summary])
 
         add(own.tensors, [key for key in self.truth if key.kind != Kind.TRACE])
         ulp = torch.finfo(lane.dtype).eps
@@ -77,7 +81,7 @@ class Calibrator:
         plan = [(Jitter(sign * pair, 0), results) for sign in (1, -1)]
         plan += [(Jitter(size, draw + 1), small) for draw in range(EXTRA_JITTERS if small else 0)]
         for index, (jitter, wanted) in enumerate(plan):
-            tracer = Tracer(norms=False)
+            tracer = Tracer(self.truth)
             traced = bool(traces) and index < 2
             add(self._jittered_run(lane, jitter, [tracer] if traced else []).tensors, wanted)
             if traced:

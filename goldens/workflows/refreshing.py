@@ -147,7 +147,7 @@ def _calls_differ(case: Case, golden: Golden) -> bool:
 
 def _traced_run(case: Case, golden: Golden, lane: Lane) -> tuple[bool, bool]:
     """Whether a run with hooks passes, and whether its traces differ from the golden's."""
-    tracer = Tracer(norms=False)
+    tracer = Tracer()
     run = observe(case, lane, golden.tensors, probes=[tracer], draws=golden.draws)
     comparison = compare(golden, lane, run.tensors, run.ties)
     bounds = golden.bounds_for(Lane(lane.device, comparison.precision))

@@ -12,13 +12,14 @@ from goldens.capture.executors import EAGER, Executor
 from goldens.capture.half_sums import HalfSums
 from goldens.capture.probes import FastHalfBackward, Probe
 from goldens.capture.run import execute
-from goldens.capture.stepping import Disturbance, LaneValues, Shadow, in_fp64, is_plain
+from goldens.capture.stepping import Disturbance, LaneValues, Shadow, in_fp64
 from goldens.capture.subject import Subject, with_subject
+from goldens.capture.tensor_memo import is_plain
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
 from goldens.judge.steps import ANY_ERROR, MERGED_MARGIN, RecordedSteps, Response, StepFinding, bound_of, name_of
-from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error
+from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error, step_errors
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.events import Event, Step, parse_trace
@@ -97,11 +98,7 @@ class SteppedRun:
             shadow = self._shadow(probes=probes)
         if isinstance(shadow, str):
             return f"there is no fp64 run to follow it: {shadow}"
-        figures = (
-            torch.stack([error.to(self.lane.device) for error in shadow.errors.values()]) if shadow.errors else None
-        )
-        rows = [] if figures is None else figures.tolist()
-        self.errors = {step: StepError(*row) for step, row in zip(shadow.errors, rows, strict=True)}
+        self.errors = dict(zip(shadow.sums, step_errors(list(shadow.sums.values()), self.lane.dtype), strict=True))
         return ""
 
     def failures(self, recorded: RecordedSteps) -> list[StepFinding]:
@@ -184,7 +181,7 @@ class SteppedRun:
         if truth is None or up is None or down is None:  # The disturbance changed the run's course.
             return Response(jumps=ANY_ERROR)
         moves = ((up - down) / (2 * _DISTURBANCE), (up - truth) + (down - truth))
-        return Response(*(StepError(*step_error(truth, truth + move, self.lane.dtype).tolist()) for move in moves))
+        return Response(*(step_error(truth, truth + move, self.lane.dtype) for move in moves))
 
     def _kept(
         self, steps: Collection[Step], disturbance: Disturbance | None = None, probes: Collection[Probe] = ()
@@ -197,7 +194,7 @@ class SteppedRun:
     ) -> Shadow | str:
         """Make one fp64 run that follows the lane. Gives its probe, or why there is no such run."""
         other_model = self._shadow_is_reference and not self.of_reference
-        shadow = Shadow(self.values, self.lane.dtype, other_model=other_model, keep=keep, disturbance=disturbance)
+        shadow = Shadow(self.values, other_model=other_model, keep=keep, disturbance=disturbance)
 
         def follow(subject: Subject) -> str | None:
             try:

@@ -5,13 +5,13 @@ from unittest import mock
 
 import torch
 
-from goldens.numerics.step_error import StepError, step_error
+from goldens.numerics.step_error import comparable, step_error, where_comparable
 
 EPS = torch.finfo(torch.float16).eps
 
 
 def error_of(truth, found):
-    return StepError(*step_error(truth, found, torch.float16).tolist())
+    return step_error(truth, found, torch.float16)
 
 
 def normal(*shape, seed=0):
@@ -43,15 +43,27 @@ class StepErrors(unittest.TestCase):
 
     def test_the_size_of_the_blocks_changes_nothing(self):
         truth = normal(300, 20)
-        with mock.patch("goldens.numerics.step_error._BLOCK", 100):
+        with mock.patch.multiple("goldens.numerics.step_error", _CPU_BLOCK=100, _FEW_ELEMENTS=0):
             in_blocks = error_of(truth, truth.half())
         torch.testing.assert_close(in_blocks, error_of(truth, truth.half()))
+
+    def test_a_run_goes_on_with_exactly_the_values_that_can_be_compared(self):
+        choices = random.Random(0)
+        for seed in range(40):
+            truth = normal(3, 5, seed=seed)
+            found = truth.half()
+            for tensor, odd in ((truth, (-1e300, 1e30, math.nan)), (found, (math.inf, -math.inf, math.nan))):
+                for _ in range(choices.randrange(3)):
+                    tensor[choices.randrange(3), choices.randrange(5)] = choices.choice(odd)
+            self.assertTrue(torch.equal(comparable(truth, found), (truth.abs() < 1e30) & found.isfinite()))
+            expected = torch.where(comparable(truth, found), found, truth)
+            torch.testing.assert_close(where_comparable(truth, found), expected, rtol=0, atol=0, equal_nan=True)
 
     def test_an_error_in_the_one_large_row_is_not_a_wrong_scale(self):
         truth = torch.full((32, 1), 1e-3, dtype=torch.float64)
         truth[5] = 1
         found = truth.clone()
         found[5] *= 1.01
-        distance, along, _ = step_error(truth, found, torch.float16).tolist()
+        distance, along, _ = error_of(truth, found)
         self.assertGreater(distance, 10)
         self.assertEqual(along, 0)
