@@ -12,12 +12,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -26,9 +28,15 @@ from costs import in_fresh_process, median_ratio, report, seconds
 from torch import Tensor, nn
 
 import goldens
+from goldens.base.torch_private import cpu_half_matmul_dtypes
+from goldens.capture.boundaries import BoundaryProbe
+from goldens.capture.precision import FastHalfProducts
+from goldens.capture.run import execute
+from goldens.capture.subject import with_subject
 from goldens.cli.revision import extract
 from goldens.models import GPT, GPTConfig
 from goldens.numerics.sketch import sketch
+from goldens.spec.lanes import Lane
 from goldens.timing.ratio import ratio_of_timers
 
 ROOT = Path(__file__).parents[1]
@@ -181,13 +189,37 @@ def apply_to_each(function: Callable[[Tensor], object], tensors: list[Tensor]) -
 def benchmark_recording(folder: Path) -> list[bool]:
     extract(ROOT, FIRST_RELEASE, folder / "old")
     times: list[float] = []
-    for tree in (ROOT, folder / "old"):
+    for tree in 3 * (ROOT, folder / "old"):
         arguments = [sys.executable, "-c", _RECORD_MINILM, minilm_folder(), str(folder / f"{len(times)}.h5")]
         environment = os.environ | {"PYTHONPATH": str(tree)}
         done = subprocess.run(arguments, cwd=tree, env=environment, check=True, capture_output=True, text=True)
         times.append(float(done.stdout.split()[-1]))
+    new, old = statistics.median(times[::2]), statistics.median(times[1::2])
     what = f"MiniLM: recording four dtypes, over commit {FIRST_RELEASE}"
-    return [report(what, times[0] / times[1], "x", 0.6, f"{times[0]:.1f} s against {times[1]:.1f} s")]
+    met = report(what, new / old, "x", 0.6, f"{new:.1f} s against {old:.1f} s")
+    dtypes = dtypes_of_runs(MINILM, folder / "counted.h5")
+    floor = min(sum(seconds(partial(fastest_bare, MINILM, dtype)) for dtype in dtypes) for _ in range(2))
+    wide = dtypes.count(torch.float64)
+    print(f"  its {len(dtypes)} runs with a backward pass, {wide} of them in fp64, take {floor / old:.2f}x when bare")
+    return [met]
+
+
+def dtypes_of_runs(case: goldens.Case, path: Path) -> list[torch.dtype]:
+    """Record a case, and give the dtype of each backward pass that this took."""
+    dtypes: list[torch.dtype] = []
+
+    def watched(output: Any, inputs: object) -> Any:
+        output[0].register_hook(lambda gradient: dtypes.append(gradient.dtype))
+        return output
+
+    goldens.record(replace(case, outputs=watched), path)
+    return dtypes
+
+
+def fastest_bare(case: goldens.Case, dtype: torch.dtype) -> None:
+    """A bare run. Where the CPU has no matmul for a half dtype, its products are made in fp32, as recording does."""
+    with FastHalfProducts() if dtype not in (*WIDE, *cpu_half_matmul_dtypes()) else nullcontext():
+        bare(case, dtype)
 
 
 def benchmark_gpt(folder: Path) -> list[bool]:
@@ -202,7 +234,27 @@ def benchmark_modules(folder: Path) -> list[bool]:
     check = statistics.median(seconds(partial(passes, case, path)) for _ in range(3))
     lanes = check + sum(seconds(partial(passes, case, path, d)) for d in (torch.float64, torch.float16, torch.bfloat16))
     detail = f"{recording:.1f} s against {check:.2f} s; {recording / lanes:.1f}x a check of all four lanes"
-    return [report("3,000 small modules: recording over one fp32 check", recording / check, "x", 15, detail)]
+    met = report("3,000 small modules: recording over one fp32 check", recording / check, "x", 15, detail)
+    model = mock.Mock(wraps=partial(stack, 2, 16))
+    goldens.record(replace(case, model=model), folder / "counted.h5")
+    plain, hooked = (
+        statistics.median(seconds(partial(unmeasured_run, case, probes)) for _ in range(3)) / check
+        for probes in ([], [IdleHooks()])
+    )
+    print(
+        f"  recording builds and seeds the model {model.call_count} times. With nothing measured, a build and a run "
+        f"take {plain:.2f} of a check, and {hooked:.2f} with hooks that do nothing"
+    )
+    return [met]
+
+
+class IdleHooks(BoundaryProbe):
+    def crossed(self, event: object, tensor: Tensor) -> None:
+        return None
+
+
+def unmeasured_run(case: goldens.Case, probes: Sequence[BoundaryProbe]) -> None:
+    with_subject(case, Lane.of("cpu", torch.float32), partial(execute, probes=probes, draws=False))
 
 
 def benchmark_half(folder: Path) -> list[bool]:

@@ -201,11 +201,32 @@ def survey(case: goldens.Case, path: Path) -> Counter[str]:
         for precision in load(path).precisions if changed else ():
             assert changed
             with overridden(torch.backends.mkldnn, "enabled", changed is not case):
-                result = goldens.check(changed, path, dtype=precision.dtype)
-            counts.update(["checks"] if result.ok else ["checks", "alarms"])
-            if not result.ok:
-                print(f"false alarm ({change}): {result}", flush=True)
+                counts.update(checked(changed, path, precision.dtype, change))
     return counts
+
+
+def checked(case: goldens.Case, path: Path, dtype: torch.dtype, change: str) -> list[str]:
+    """Check one lane after a harmless change, and give what that counts as."""
+    try:
+        result: object = goldens.check(case, path, dtype=dtype)
+    except goldens.GoldenError as error:
+        if raises_in_plain_torch(case):
+            return ["unsupported"]
+        result = error
+    else:
+        if result:
+            return ["checks"]
+    print(f"false alarm ({change}): {result}", flush=True)
+    return ["checks", "alarms"]
+
+
+def raises_in_plain_torch(case: goldens.Case) -> bool:
+    """As NLLLoss's backward pass does in channels last."""
+    try:
+        is_degenerate(case)
+    except RuntimeError:
+        return True
+    return False
 
 
 def main() -> int:
@@ -227,7 +248,8 @@ def main() -> int:
         print(
             f"{library}: {counts['recorded']} recorded, {counts['refused']} refused, "
             f"{counts['degenerate']} with NaN or only zeros; "
-            f"{counts['alarms']} false alarms in {counts['checks']} checks",
+            f"{counts['alarms']} false alarms in {counts['checks']} checks, "
+            f"and {counts['unsupported']} more that plain torch cannot run",
             flush=True,
         )
         met = met and bool(counts["checks"]) and not counts["refused"] and not counts["alarms"]
