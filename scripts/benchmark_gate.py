@@ -1,6 +1,7 @@
 """Count the timing gate's false alarms and misses while other processes keep every core busy.
 
-Exits 1 on any false alarm, or if a 25% slowdown is caught less than 95% of the time.
+Exits 1 on any false alarm, or if a 25% slowdown is caught less than 95% of the time. With several threads the gate may
+also call the slowdown inconclusive, but must not pass it.
 """
 
 import argparse
@@ -71,7 +72,8 @@ def main() -> int:
     with busy_cores(cores):
         same = compare("unchanged", baseline, baseline, args.runs)
         slowed = compare("25% more work", workload(5, x, weight), baseline, args.runs)
-    return int(same["slower"] > 0 or slowed["slower"] < 0.95 * args.runs)
+    missed = slowed["slower"] < 0.95 * args.runs if args.threads == 1 else slowed["ok"] > 0
+    return int(same["slower"] > 0 or missed)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from goldens.spec.lanes import FP32, Lane, require_device
 from goldens.store.paths import project_root
 from goldens.timing.cases import passes_of, workload
 from goldens.timing.gate import allowed_ratio, gate
-from goldens.timing.ratio import elapsed, ratio_of_timers
+from goldens.timing.ratio import Sample, ratio_of_timers, take_sample
 
 # A process that has just woken runs on cold caches, so a sample is far longer than one within a single process.
 _SAMPLE_SECONDS = 0.02
@@ -103,7 +103,7 @@ class _Side:
             raise
         self._release()
 
-    def sample(self, part: str, calls: int) -> float:
+    def sample(self, part: str, calls: int) -> Sample:
         with self._named_in_errors():
             return self._talk.send((part, calls))
 
@@ -149,7 +149,7 @@ def _bench(
 
 def _calls_per_sample(new: _Side, old: _Side, part: str) -> int:
     """One count for both sides. The best of three leaves warm-up and compilation out."""
-    slower = max(min(side.sample(part, 1) for _ in range(3)) for side in (new, old))
+    slower = max(min(side.sample(part, 1).seconds for _ in range(3)) for side in (new, old))
     return math.ceil(_SAMPLE_SECONDS / max(slower, 1e-6))
 
 
@@ -165,6 +165,6 @@ def _serve_samples(emit: Emit, tree: Tree, source: Source, name: str, lane: Lane
         request = emit(_Ready(list(workloads), {key: tuple(tensor.shape) for key, tensor in inputs.items()}))
         while request is not None:
             part, calls = request
-            request = emit(elapsed(workloads[part], torch.device(lane.device), calls))
+            request = emit(take_sample(workloads[part], torch.device(lane.device), calls))
 
     with_fixtures(find_case(source, name), lambda declared: with_subject(declared.case, lane, serve))

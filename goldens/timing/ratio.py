@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 
 from goldens.base.errors import Unavailable
+from goldens.timing.crowding import seconds_lost, thread_times
 
 # The chance that the interval ever misses the median, however often we look at it.
 _RISK = 0.01
@@ -34,15 +36,26 @@ class TimeRatio:
         low: The lower end of the median's 99% confidence interval.
         high: The upper end.
         pairs: How many pairs of samples were timed.
+        crowded: Whether the interval is wider because torch's threads had to wait for cores.
     """
 
     ratio: float
     low: float
     high: float
     pairs: int
+    crowded: bool = False
 
     def __str__(self) -> str:
-        return f"{self.ratio:#.3g}x the baseline's time ({self.low:#.3g} to {self.high:#.3g}, {self.pairs} pairs)"
+        interval = f"{self.low:#.3g} to {self.high:#.3g}, {self.pairs} pairs"
+        advice = "; threads waited for cores, so stop other work or set OMP_NUM_THREADS=1" if self.crowded else ""
+        return f"{self.ratio:#.3g}x the baseline's time ({interval}{advice})"
+
+
+class Sample(NamedTuple):
+    """The seconds that a workload took, and the most of them that it can have lost to other processes."""
+
+    seconds: float
+    lost: float = 0.0
 
 
 def time_ratio(
@@ -89,37 +102,54 @@ def time_ratio(
     baseline()
     calls = _calls_per_sample(candidate, baseline, device)
     return ratio_of_timers(
-        partial(elapsed, candidate, device, calls), partial(elapsed, baseline, device, calls), limit=limit
+        partial(take_sample, candidate, device, calls), partial(take_sample, baseline, device, calls), limit=limit
     )
 
 
 def ratio_of_timers(
-    candidate: Callable[[], float],
-    baseline: Callable[[], float],
+    candidate: Callable[[], float | Sample],
+    baseline: Callable[[], float | Sample],
     *,
     limit: float | None = None,
     budget_seconds: float = _BUDGET_SECONDS,
 ) -> TimeRatio:
-    """Do what `time_ratio` does, for workloads that time themselves: each call returns one sample's seconds."""
+    """Do what `time_ratio` does, for workloads that time themselves: each call returns a sample, or its seconds."""
     _check_limit(limit)
     for _ in range(_WARM_UP_PAIRS):
         candidate()
         baseline()
-    ratios: list[float] = []
+    pairs: list[tuple[Sample, Sample]] = []
     spent = 0.0
     while True:
         # Running second changes a workload's caches and clock speed, so each round times both orders.
-        seconds = candidate(), baseline(), baseline(), candidate()
+        taken = candidate(), baseline(), baseline(), candidate()
+        samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in taken]
+        seconds = tuple(sample.seconds for sample in samples)
         if not all(0 < sample < math.inf for sample in seconds):
             raise ValueError(f"a sample must take a positive time, but these took {seconds} s. Time more work.")
-        ratios += [seconds[0] / seconds[1], seconds[3] / seconds[2]]
+        pairs += [(samples[0], samples[1]), (samples[3], samples[2])]
         spent += sum(seconds)
-        if len(ratios) < _MIN_PAIRS:
+        if len(pairs) < _MIN_PAIRS:
             continue
-        low, high = median_interval(ratios)
+        measured = _ratio_of_pairs(pairs)
+        low, high = measured.low, measured.high
         clear = high <= low * _NARROW if limit is None else (low > limit or high <= limit)
-        if clear or spent >= budget_seconds or len(ratios) >= _MAX_PAIRS:
-            return TimeRatio(statistics.median(ratios), low, high, len(ratios))
+        if clear or spent >= budget_seconds or len(pairs) >= _MAX_PAIRS:
+            return measured
+
+
+def _ratio_of_pairs(pairs: Sequence[tuple[Sample, Sample]]) -> TimeRatio:
+    """Each end of the interval gives one side back all the time that it may have lost."""
+    ratios = [ours.seconds / theirs.seconds for ours, theirs in pairs]
+    least = [(ours.seconds - ours.lost) / theirs.seconds for ours, theirs in pairs]
+    most = [
+        ours.seconds / (theirs.seconds - theirs.lost) if theirs.lost < theirs.seconds else math.inf
+        for ours, theirs in pairs
+    ]
+    low, high = median_interval(least)[0], median_interval(most)[1]
+    plain_low, plain_high = median_interval(ratios)
+    crowded = low * _NARROW < plain_low or high > plain_high * _NARROW
+    return TimeRatio(statistics.median(ratios), low, high, len(pairs), crowded)
 
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
@@ -138,6 +168,15 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
         return -math.inf, math.inf
     ordered = sorted(samples)
     return ordered[k], ordered[n - 1 - k]
+
+
+def take_sample(workload: Callable[[], object], device: torch.device, calls: int = 1) -> Sample:
+    """Time `calls` calls and, on the CPU, note how long their threads waited for cores."""
+    if device.type != "cpu":
+        return Sample(elapsed(workload, device, calls))
+    before = thread_times()
+    seconds = elapsed(workload, device, calls)
+    return Sample(seconds, seconds_lost(before, thread_times(), seconds))
 
 
 def elapsed(workload: Callable[[], object], device: torch.device, calls: int = 1) -> float:

@@ -7,7 +7,9 @@ from unittest import mock
 import torch
 
 from goldens.base.errors import Unavailable
-from goldens.timing.ratio import TimeRatio, median_interval, ratio_of_timers, time_ratio
+from goldens.timing.crowding import ThreadTimes
+from goldens.timing.gate import gate
+from goldens.timing.ratio import Sample, TimeRatio, median_interval, ratio_of_timers, time_ratio
 
 
 class FakeClock:
@@ -38,7 +40,7 @@ def noisy(seconds, rng):
 class TimeRatioTest(unittest.TestCase):
     def setUp(self):
         self.clock = FakeClock()
-        patch = mock.patch("goldens.timing.ratio.perf_counter", self.clock)
+        patch = mock.patch.multiple("goldens.timing.ratio", perf_counter=self.clock, thread_times=dict)
         patch.start()
         self.addCleanup(patch.stop)
 
@@ -60,6 +62,23 @@ class TimeRatioTest(unittest.TestCase):
     def test_a_fast_side_does_not_batch_the_slow_one(self):
         time_ratio(self.clock.workload(1e-6), self.clock.workload(2))
         self.assertLessEqual(self.clock.now, 16 * 2.001)
+
+    def test_time_spent_waiting_for_cores_is_no_slowdown(self):
+        waited = 0.0
+
+        def held_up():
+            nonlocal waited
+            self.clock.now += 1.0
+            waited += 0.75
+
+        def two_threads():
+            return {"1": ThreadTimes(self.clock.now, 0), "2": ThreadTimes(self.clock.now - waited, waited)}
+
+        with mock.patch("goldens.timing.ratio.thread_times", two_threads):
+            result = time_ratio(held_up, self.clock.workload(0.25), limit=1.1)
+        self.assertEqual(result, TimeRatio(4, 1, 4, 12, crowded=True))
+        self.assertEqual(gate(result, stored=1.0), "inconclusive")
+        self.assertIn("threads waited for cores, so stop other work or set OMP_NUM_THREADS=1", str(result))
 
     def test_cuda_is_timed_with_events_around_finished_work(self):
         queued = []
@@ -131,6 +150,15 @@ class RatioOfTimersTest(unittest.TestCase):
         for _ in range(100):
             self.assertLessEqual(ratio_of_timers(noisy(0.001, rng), noisy(0.001, rng), limit=1.1).high, 1.1)
             self.assertGreater(ratio_of_timers(noisy(0.00125, rng), noisy(0.001, rng), limit=1.1).low, 1.1)
+
+    def test_a_baseline_that_waited_for_cores_hides_no_slowdown(self):
+        for lost, high in ((0.75, 2), (1, math.inf)):
+            result = ratio_of_timers(lambda: 0.5, lambda lost=lost: Sample(1, lost), limit=1.1)
+            self.assertEqual((result.low, result.high, result.crowded), (0.5, high, True))
+
+    def test_a_slowdown_beyond_what_waiting_explains_is_decided(self):
+        result = ratio_of_timers(lambda: Sample(4, 1), lambda: Sample(1, 0.25), limit=1.1)
+        self.assertEqual(gate(result, stored=1.0), "slower")
 
     def test_impossible_times_are_refused(self):
         for seconds in (0, -1, math.nan, math.inf):

@@ -1,0 +1,41 @@
+"""Measure how long this process's threads stood waiting for a core.
+
+Threads that share a kernel wait for each other. When other work takes one of their cores, each such wait lasts a whole
+time slice, so the workload with more parallel regions looks several times slower. More samples do not average that out.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+# Linux alone has this folder.
+_THREADS = Path("/proc/self/task")
+# Threads also wait a moment whenever they wake on an idle machine, which would add up over many cores.
+_HARMLESS_SHARE = 0.05
+
+
+class ThreadTimes(NamedTuple):
+    """The seconds that a thread has spent on a core, and in the queue for one."""
+
+    running: float
+    waiting: float
+
+
+def thread_times() -> dict[str, ThreadTimes]:
+    """Return each thread's times so far, or nothing where the system does not tell them."""
+    times = {}
+    for path in _THREADS.glob("*/schedstat"):
+        with suppress(OSError):  # The thread has just ended.
+            running, waiting, _ = path.read_text(encoding="ascii").split()
+            times[path.parent.name] = ThreadTimes(int(running) / 1e9, int(waiting) / 1e9)
+    return times
+
+
+def seconds_lost(before: Mapping[str, ThreadTimes], after: Mapping[str, ThreadTimes], seconds: float) -> float:
+    """Return the most that waiting for cores can have added to a sample of `seconds`, taken between two readings."""
+    new = ThreadTimes(0, 0)
+    waits = [now.waiting - then.waiting for name, now in after.items() if now != (then := before.get(name, new))]
+    if len(waits) < 2:  # A lone thread is interrupted alike in both workloads, and the median copes with that.
+        return 0.0
+    return min(seconds, sum(wait for wait in waits if wait > _HARMLESS_SHARE * seconds))
