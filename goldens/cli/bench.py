@@ -29,6 +29,7 @@ from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, Lane, require_device
 from goldens.store.paths import project_root
 from goldens.timing.cases import passes_of, workload
+from goldens.timing.crowding import wait_for_idle_threads
 from goldens.timing.gate import allowed_ratio, gate
 from goldens.timing.ratio import Sample, ratio_of_timers, take_sample
 
@@ -165,6 +166,8 @@ def _serve_samples(emit: Emit, tree: Tree, source: Source, name: str, lane: Lane
         request = emit(_Ready(list(workloads), {key: tuple(tensor.shape) for key, tensor in inputs.items()}))
         while request is not None:
             part, calls = request
-            request = emit(take_sample(workloads[part], torch.device(lane.device), calls))
+            sample = take_sample(workloads[part], torch.device(lane.device), calls)
+            wait_for_idle_threads()
+            request = emit(sample)
 
     with_fixtures(find_case(source, name), lambda declared: with_subject(declared.case, lane, serve))

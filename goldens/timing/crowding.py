@@ -4,6 +4,8 @@ Threads that share a kernel wait for each other. When other work takes one of th
 time slice, so the workload with more parallel regions looks several times slower. More samples do not average that out.
 """
 
+import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import NamedTuple
 _THREADS = Path("/proc/self/task")
 # Threads also wait a moment whenever they wake on an idle machine, which would add up over many cores.
 _HARMLESS_SHARE = 0.05
+_LONGEST_SPIN_SECONDS = 0.05
 
 
 class ThreadTimes(NamedTuple):
@@ -39,3 +42,19 @@ def seconds_lost(before: Mapping[str, ThreadTimes], after: Mapping[str, ThreadTi
     if len(waits) < 2:  # A lone thread is interrupted alike in both workloads, and the median copes with that.
         return 0.0
     return min(seconds, sum(wait for wait in waits if wait > _HARMLESS_SHARE * seconds))
+
+
+def wait_for_idle_threads() -> None:
+    """Wait until torch's threads stop spinning after their last kernel, and leave the cores to another process."""
+    deadline = time.monotonic() + _LONGEST_SPIN_SECONDS
+    while _another_thread_runs() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _another_thread_runs() -> bool:
+    own = str(threading.get_native_id())
+    for path in _THREADS.glob("*/status"):
+        with suppress(OSError):
+            if path.parent.name != own and b"\nState:\tR" in path.read_bytes():
+                return True
+    return False

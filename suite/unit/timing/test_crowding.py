@@ -1,5 +1,6 @@
 import hashlib
 import os
+import tempfile
 import threading
 import time
 import unittest
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-from goldens.timing.crowding import ThreadTimes, seconds_lost, thread_times
+from goldens.timing.crowding import ThreadTimes, seconds_lost, thread_times, wait_for_idle_threads
 
 
 def waited(*waits):
@@ -48,3 +49,33 @@ class ThreadTimesTest(unittest.TestCase):
             list(pool.map(work, range(3)))
             seconds = time.perf_counter() - start
             self.assertGreater(seconds_lost(before, thread_times(), seconds), 0)
+
+
+class WaitForIdleThreadsTest(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.threads, self.naps = Path(folder.name), 0
+        self.set_state(threading.get_native_id(), "R (running)")
+        self.set_state(0, "R (running)")
+
+    def set_state(self, thread, state):
+        (self.threads / str(thread)).mkdir(exist_ok=True)
+        (self.threads / str(thread) / "status").write_bytes(f"Name:\tpython\nState:\t{state}\n".encode())
+
+    def naps_taken(self, idle_after):
+        def sleep(_):
+            self.naps += 1
+            if self.naps == idle_after:
+                self.set_state(0, "S (sleeping)")
+
+        clock = mock.Mock(sleep=sleep, monotonic=lambda: self.naps / 1000)
+        with mock.patch.multiple("goldens.timing.crowding", _THREADS=self.threads, time=clock):
+            wait_for_idle_threads()
+        return self.naps
+
+    def test_it_returns_once_the_other_threads_sleep(self):
+        self.assertEqual(self.naps_taken(idle_after=3), 3)
+
+    def test_it_gives_up_on_a_thread_that_never_rests(self):
+        self.assertEqual(self.naps_taken(idle_after=None), 50)
