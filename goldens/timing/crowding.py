@@ -28,10 +28,9 @@ class ThreadTimes(NamedTuple):
 def thread_times() -> dict[str, ThreadTimes]:
     """Return each thread's times so far, or nothing where the system does not tell them."""
     times = {}
-    for path in _THREADS.glob("*/schedstat"):
-        with suppress(OSError):  # The thread has just ended.
-            running, waiting, _ = path.read_text(encoding="ascii").split()
-            times[path.parent.name] = ThreadTimes(int(running) / 1e9, int(waiting) / 1e9)
+    for thread, content in _read_for_each_thread("schedstat").items():
+        running, waiting, _ = content.split()
+        times[thread] = ThreadTimes(int(running) / 1e9, int(waiting) / 1e9)
     return times
 
 
@@ -53,8 +52,12 @@ def wait_for_idle_threads() -> None:
 
 def _another_thread_runs() -> bool:
     own = str(threading.get_native_id())
-    for path in _THREADS.glob("*/status"):
-        with suppress(OSError):
-            if path.parent.name != own and b"\nState:\tR" in path.read_bytes():
-                return True
-    return False
+    return any(thread != own and b"\nState:\tR" in status for thread, status in _read_for_each_thread("status").items())
+
+
+def _read_for_each_thread(file_name: str) -> dict[str, bytes]:
+    contents = {}
+    for folder in _THREADS.glob("*"):
+        with suppress(OSError):  # The thread has just ended, or the kernel keeps no such file.
+            contents[folder.name] = (folder / file_name).read_bytes()
+    return contents
