@@ -17,6 +17,7 @@ from torch import Tensor
 
 from goldens.base.memory import release_freed_memory
 from goldens.capture import weights
+from goldens.capture.allocation import converted
 from goldens.capture.boundaries import BoundaryProbe
 from goldens.capture.stances import stance
 from goldens.capture.strides import with_strides
@@ -24,8 +25,8 @@ from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import TensorMemo, is_plain
 from goldens.capture.trees import map_tensors
 from goldens.numerics import stream
-from goldens.numerics.step_error import MASKED, RowSums, comparable, row_sums, where_comparable
-from goldens.numerics.transfer import to_host
+from goldens.numerics.equality import equal_on_cpu, equal_pairs
+from goldens.numerics.row_norms import MASKED, RowMeter, comparable, without_masks
 from goldens.spec.events import Event, Step
 from goldens.spec.lanes import FP64, Lane
 
@@ -45,8 +46,8 @@ class LaneValues(BoundaryProbe):
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
         self.values, self._copies = {}, TensorMemo[Tensor]()
-        self._repeats: list[tuple[Event, Tensor, Tensor]] = []
-        """Each event that may have its earlier copy's values, with that copy and a flag on the device that says so."""
+        self._repeats: dict[Event, Tensor] = {}
+        """Each event that may have its earlier copy's values, with that copy."""
         # Running such a model eagerly would test other code than the user's. It must raise instead.
         with stance("fail_on_recompile") if self.compiles else nullcontext(), super().attached(subject):
             yield subject
@@ -57,17 +58,17 @@ class LaneValues(BoundaryProbe):
         copies, place = self._copies.slot(tensor)
         earlier = copies.get(place)
         # A custom kernel may write to a tensor without raising its version, so the values must be compared.
-        if earlier is not None and tensor.is_cpu and torch.equal(earlier, tensor):
+        if earlier is not None and tensor.is_cpu and equal_on_cpu(earlier, tensor):
             self.values[event] = earlier
             return
         self.values[event] = copies[place] = tensor.detach().clone()
         if earlier is not None and not tensor.is_cpu:  # Reading the answer now would stall the device.
             copies[place] = earlier
-            self._repeats.append((event, earlier, (earlier == tensor).all()))
+            self._repeats[event] = earlier
 
     def after_backward(self) -> None:
-        flags = to_host([same for _, _, same in self._repeats])
-        for (event, earlier, _), same in zip(self._repeats, flags, strict=True):
+        flags = equal_pairs([(earlier, self.values[event]) for event, earlier in self._repeats.items()])
+        for (event, earlier), same in zip(self._repeats.items(), flags, strict=True):
             if same:
                 self.values[event] = earlier
         self._repeats.clear()
@@ -103,7 +104,7 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
     def promoted(name: str, tensor: Tensor, disturb: bool = True) -> Tensor:
         if not weights.is_inexact(tensor):
             return tensor
-        wide = tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
+        wide = converted(tensor.detach(), torch.complex128 if tensor.is_complex() else torch.float64)
         return disturbance.applied(wide, name) if disturbance and disturb and is_plain(wide) else wide
 
     for name, parameter in weights.parameters_of(subject.module).items():
@@ -139,23 +140,24 @@ class Shadow(BoundaryProbe):
         """With `other_model`, the run is the reference's. With `keep`, those steps are kept and none is measured."""
         self.values, self.other_model = values, other_model
         self.keep, self.disturbance = keep, disturbance
-        self.sums: dict[Step, RowSums] = {}
+        self.meter = RowMeter[Step]()
         self.kept: dict[Step, Tensor] = {}
         self._originals: WeakKeyDictionary[Any, list[tuple[tuple[Any, ...], Tensor]]] = WeakKeyDictionary()
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
-        self.sums.clear()
+        self.meter = RowMeter[Step]()
         self.kept.clear()
         self._taken = TensorMemo[Tensor]()
         with super().attached(subject):
             yield subject
 
-    def measure(self, step: Step, own: Tensor) -> None:
+    def measure(self, step: Step, own: Tensor, theirs: Tensor | None = None) -> bool:
+        """Measure a step, or keep it. True means that neither side has a mask or a non-finite value."""
         if step in self.keep:
             self.kept[step] = own.detach().to(torch.float64, copy=True)
-        elif not self.keep:
-            self.sums[step] = row_sums(own, self.values[step].to(own.device))
+        theirs = self.values[step] if theirs is None else theirs
+        return not self.keep and self.meter.add(step, own, theirs.to(own.device))
 
     def follows(self, step: Step, own: Tensor) -> bool:
         """Whether the lane has a tensor that corresponds to this one."""
@@ -184,15 +186,16 @@ class Shadow(BoundaryProbe):
 
     def _floating(self, event: Event, own: Tensor, theirs: Tensor) -> Tensor:
         """Measure a step, and give the values to go on with."""
-        self.measure(event, own)
         if self.other_model:
             usable = comparable(own, theirs)
             related = (own - theirs).where(usable, 0).norm() <= _UNRELATED * own.where(usable, 0).norm()
-            if event in self.sums:
-                self.sums[event].table[:2].mul_(related)
-            new = torch.where(usable & related, theirs, own).to(own.dtype)
+            theirs = torch.where(related, theirs, own)
+        if not self.measure(event, own, theirs):
+            new = without_masks(own, theirs)
+        elif event.backward or self.disturbance:
+            new = theirs.to(own.dtype, copy=True)
         else:
-            new = where_comparable(own, theirs)
+            return theirs  # Overwriting widens it.
         return self.disturbance.applied(new, event.key) if self.disturbance else new
 
     def _overwrite(self, tensor: Tensor, new: Tensor) -> bool:

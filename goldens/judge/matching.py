@@ -11,7 +11,8 @@ from torch import Tensor
 from goldens.judge.compare import Finding
 from goldens.judge.steps import KERNEL_FLOOR, RECORDED_MARGIN, SMALL, SMALL_MARGIN, Response, StepFinding
 from goldens.judge.tolerances import FP64_MARGIN, MARGIN
-from goldens.numerics.step_error import MASKED, NO_ERROR, StepError, comparable, largest, step_error
+from goldens.numerics.row_norms import MASKED, comparable
+from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error
 from goldens.spec.keys import GRADIENTS, Key
 from goldens.spec.lanes import Lane
 

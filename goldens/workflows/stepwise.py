@@ -98,7 +98,7 @@ class SteppedRun:
             shadow = self._shadow(probes=probes)
         if isinstance(shadow, str):
             return f"there is no fp64 run to follow it: {shadow}"
-        self.errors = dict(zip(shadow.sums, step_errors(list(shadow.sums.values()), self.lane.dtype), strict=True))
+        self.errors = step_errors(shadow.meter.norms(), self.lane.dtype)
         return ""
 
     def failures(self, recorded: RecordedSteps) -> list[StepFinding]:

@@ -10,7 +10,7 @@ from goldens.capture.pair import Trial
 from goldens.capture.strides import with_strides
 from goldens.capture.trees import map_tensors
 from goldens.capture.watching import tensors_by_name
-from goldens.numerics.step_error import MASKED
+from goldens.numerics.row_norms import MASKED
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES
 

@@ -5,7 +5,8 @@ from unittest import mock
 
 import torch
 
-from goldens.numerics.step_error import comparable, step_error, where_comparable
+from goldens.numerics.row_norms import RowMeter, comparable, without_masks
+from goldens.numerics.step_error import step_error
 
 EPS = torch.finfo(torch.float16).eps
 
@@ -43,7 +44,7 @@ class StepErrors(unittest.TestCase):
 
     def test_the_size_of_the_blocks_changes_nothing(self):
         truth = normal(300, 20)
-        with mock.patch.multiple("goldens.numerics.step_error", _CPU_BLOCK=100, _FEW_ELEMENTS=0):
+        with mock.patch.multiple("goldens.numerics.row_norms", _CPU_BLOCK=100, _FEW_ELEMENTS=0):
             in_blocks = error_of(truth, truth.half())
         torch.testing.assert_close(in_blocks, error_of(truth, truth.half()))
 
@@ -57,7 +58,8 @@ class StepErrors(unittest.TestCase):
                     tensor[choices.randrange(3), choices.randrange(5)] = choices.choice(odd)
             self.assertTrue(torch.equal(comparable(truth, found), (truth.abs() < 1e30) & found.isfinite()))
             expected = torch.where(comparable(truth, found), found, truth)
-            torch.testing.assert_close(where_comparable(truth, found), expected, rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(without_masks(truth, found), expected, rtol=0, atol=0, equal_nan=True)
+            self.assertEqual(RowMeter().add(0, truth, found), bool(comparable(truth, found).all()))
 
     def test_an_error_in_the_one_large_row_is_not_a_wrong_scale(self):
         truth = torch.full((32, 1), 1e-3, dtype=torch.float64)

@@ -1,0 +1,133 @@
+"""Reduces a half-precision tensor and its fp64 truth to three norms for each row, on their own device."""
+
+import math
+import threading
+from collections import defaultdict
+from functools import lru_cache
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+K = TypeVar("K")
+
+MASKED = 1e30
+"""An fp64 value of at least this size is a mask's entry. Each dtype has its own, so it is not compared."""
+_SHORTEST_ROW = 16
+_BLOCK, _CPU_BLOCK = 1 << 21, 1 << 19
+_FEW_ELEMENTS = 1 << 13
+
+
+class RowNorms(NamedTuple):
+    """All that a step's error is worked out from."""
+
+    table: Tensor
+    """For each row: the norms of the error, of the found values and of the truth. The shape is [3, rows]."""
+    width: int
+
+
+def comparable(truth: Tensor, found: Tensor) -> Tensor:
+    """Which elements can be compared. Non-finite values are left to the end-to-end check, since masks use them."""
+    return (truth.abs() < MASKED) & (found.abs() < math.inf)
+
+
+def without_masks(truth: Tensor, found: Tensor) -> Tensor:
+    """A new tensor of the found values, with the true ones wherever either is a mask's entry or is not finite."""
+    true, wide = truth.double(), found.double()
+    return torch.where(torch.hypot(true, wide) < MASKED, wide, true).to(truth.dtype)
+
+
+class RowMeter(Generic[K]):
+    """Measures many pairs of tensors. It never waits for a GPU, and there small pairs share their kernels."""
+
+    def __init__(self) -> None:
+        self._norms: dict[K, RowNorms | None] = {}
+        self._waiting: dict[object, list[tuple[K, Tensor, Tensor]]] = defaultdict(list)
+        self._waiting_elements = 0
+
+    def add(self, key: K, truth: Tensor, found: Tensor) -> bool:
+        """Measure a pair, whose truth may be overwritten afterwards. True means that it holds only ordinary numbers."""
+        width = _row_width(truth.shape)
+        if truth.is_cpu:
+            table, ordinary = _on_cpu(truth.detach().reshape(-1, width), found.detach().reshape(-1, width))
+            self._norms[key] = RowNorms(table, width)
+            return ordinary
+        truth, found = truth.detach(), found.detach().reshape(-1, width)
+        if truth.numel() >= _BLOCK:
+            self._norms[key] = RowNorms(_masked_norms(truth.reshape(-1, width), found, _BLOCK), width)
+            return False
+        copy = truth.to(torch.float64, copy=True, memory_format=torch.contiguous_format).view(-1, width)
+        self._norms[key] = None  # It keeps its place in the order.
+        self._waiting[found.device, found.dtype, width].append((key, copy, found))
+        self._waiting_elements += truth.numel()
+        if self._waiting_elements >= 2 * _BLOCK:
+            self._measure_waiting()
+        return False
+
+    def norms(self) -> dict[K, RowNorms]:
+        """Each pair's norms, in the order in which they were added."""
+        self._measure_waiting()
+        return {key: norms for key, norms in self._norms.items() if norms is not None}
+
+    def _measure_waiting(self) -> None:
+        for group in self._waiting.values():
+            keys, truths, founds = zip(*group, strict=True)
+            table = _masked_norms(torch.cat(truths), torch.cat(founds), _BLOCK)
+            for key, part in zip(keys, table.split([len(truth) for truth in truths], 1), strict=True):
+                self._norms[key] = RowNorms(part, truths[0].shape[1])
+        self._waiting.clear()
+        self._waiting_elements = 0
+
+
+def _row_width(shape: torch.Size) -> int:
+    width = shape[-1] if len(shape) > 1 else shape.numel()
+    for size in reversed(shape[1:-1]):
+        width *= size if width < _SHORTEST_ROW else 1
+    return width
+
+
+def _on_cpu(truth: Tensor, found: Tensor) -> tuple[Tensor, bool]:
+    """The table, and whether every number is ordinary. Most are, so masks are only looked for if the norms show one."""
+    if type(truth) is Tensor and type(found) is Tensor:
+        table = _norms_of_few(truth, found) if truth.numel() <= _FEW_ELEMENTS else _norms_of_many(truth, found)
+        if table.sum() < MASKED:
+            return torch.from_numpy(table), True
+    return _masked_norms(truth, found, _CPU_BLOCK), False
+
+
+def _norms_of_few(truth: Tensor, found: Tensor) -> np.ndarray:
+    """On so few elements, NumPy takes a fraction of torch's time."""
+    rows = np.empty((3, *truth.shape))
+    rows[1], rows[2] = (tensor.double().numpy(force=True) for tensor in (found, truth))
+    with np.errstate(all="ignore"):
+        np.subtract(rows[1], rows[2], out=rows[0])
+        return np.sqrt(np.einsum("kij,kij->ki", rows, rows))
+
+
+def _norms_of_many(truth: Tensor, found: Tensor) -> np.ndarray:
+    table, height = torch.empty(3, len(truth), dtype=torch.float64, device="cpu"), max(1, _CPU_BLOCK // truth.shape[1])
+    scratch = _scratch(threading.get_ident())
+    for true, narrow, norms in zip(truth.split(height), found.split(height), table.split(height, 1), strict=True):
+        fits = true.numel() <= len(scratch)
+        wide = scratch[: true.numel()].view(true.shape).copy_(narrow) if fits else narrow.to(torch.float64, copy=True)
+        torch.linalg.vector_norm(wide, dim=1, out=norms[1])
+        torch.linalg.vector_norm(true.double(), dim=1, out=norms[2])
+        torch.linalg.vector_norm(wide.sub_(true), dim=1, out=norms[0])
+    return table.numpy()
+
+
+@lru_cache(maxsize=4)
+def _scratch(thread: int) -> Tensor:
+    """Fresh memory for each block would cost more in page faults than all of the arithmetic."""
+    with torch.inference_mode(False):
+        return torch.empty(_CPU_BLOCK, dtype=torch.float64, device="cpu")
+
+
+def _masked_norms(truth: Tensor, found: Tensor, block: int) -> Tensor:
+    tables, height = [], max(1, block // truth.shape[1])
+    for true, narrow in zip(truth.split(height), found.split(height), strict=True):
+        usable = comparable(true, narrow)
+        true, wide = true.double().where(usable, 0), narrow.double().where(usable, 0)
+        tables.append(torch.stack([torch.linalg.vector_norm(rows, dim=1) for rows in (wide - true, wide, true)]))
+    return tables[0] if len(tables) == 1 else torch.cat(tables, 1)
