@@ -1,17 +1,12 @@
-"""Decides when garbage is collected, and how memory comes from the operating system and goes back to it."""
+"""Decides when garbage is collected, and when freed memory goes back to the operating system."""
 
 import ctypes
 import gc
-import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
-OWN_MAPPING_BYTES = 2**25
-"""glibc never reuses a block of this size. It maps fresh pages for it, and each costs a fault when it is first written."""
 
 
 @contextmanager
@@ -35,18 +30,5 @@ def one_collection() -> Iterator[None]:
 
 def release_freed_memory() -> None:
     """glibc keeps freed tensors of up to 32 MB for reuse, though the larger ones of a wider dtype never fit there."""
-    if trim := _on_linux("malloc_trim"):
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
-
-
-def prefer_huge_pages(address: int, size: int) -> None:
-    """Ask Linux to back fresh memory with huge pages, as NumPy does. Filling it then takes a fraction of the time."""
-    if (advise := _on_linux("madvise")) and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
-        skipped = -address % mmap.PAGESIZE
-        advise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), advice)
-
-
-@cache
-def _on_linux(name: str) -> Any:
-    """A function of the C library, or None."""
-    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None

@@ -18,6 +18,8 @@ from goldens.capture.trees import leaves
 from goldens.capture.weights import plain_name
 from goldens.spec.events import Call, Event, Phase
 
+_NOTHING = nullcontext()
+
 
 @dataclass
 class _Listener:
@@ -107,19 +109,21 @@ class BoundaryProbe(Probe):
                     self._await_gradient(Event(call, grad_phase, path), tensor)
 
     def _hand_over(self, event: Event, tensor: Tensor) -> Tensor | None:
-        kind = tensor.device.type
-        no_autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+        kind = "cpu" if tensor.is_cpu else tensor.device.type
+        no_autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _NOTHING
         no_modes = without_python_dispatch() if is_plain(tensor) else without_modes()
-        with no_modes, torch.set_grad_enabled(False), no_autocast:
+        with no_modes, torch.set_grad_enabled(False) if torch.is_grad_enabled() else _NOTHING, no_autocast:
             return self.crossed(event, tensor)
 
     def _await_gradient(self, event: Event, tensor: Tensor) -> None:
         self._listen(tensor, _Listener(event, lambda: True))
         self.awaits(event, tensor)
         # Writing to a view drops its node from the graph. Its base's node stays, and gets the same gradient.
-        base, version, values = base_of(tensor), version_of(tensor), tensor.detach()
+        base = base_of(tensor)
         same_order = base.stride() == tensor.stride() or (base.is_contiguous() and tensor.is_contiguous())
         if base is not tensor and _in_graph(base) and base.numel() == tensor.numel() and same_order:
+            with without_python_dispatch() if is_plain(tensor) else _NOTHING:
+                version, values = version_of(tensor), tensor.detach()
             self._listen(base, _Listener(event, lambda: version_of(values) != version))
 
     def _listen(self, tensor: Tensor, listener: _Listener) -> None:
@@ -148,6 +152,7 @@ def _isolated(value: Any, views: dict[int, Tensor]) -> Any:
         return tuple(_isolated(item, views) for item in value)
     if type(value) is Tensor and _in_graph(value) and not value.is_nested and not vars(value):
         if id(value) not in views:
-            views[id(value)] = value[...]
+            with without_python_dispatch() if is_plain(value) else _NOTHING:
+                views[id(value)] = value[...]
         return views[id(value)]
     return value

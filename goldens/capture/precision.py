@@ -27,10 +27,10 @@ def _is_narrow(dtype: torch.dtype) -> bool:
 
 
 def _promoted(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(_WIDE[value.is_complex()]) if _is_narrow(value.dtype) else value
     if isinstance(value, torch.dtype) and _is_narrow(value):
         return _WIDE[value.is_complex]
-    if isinstance(value, Tensor) and _is_narrow(value.dtype):
-        return value.to(_WIDE[value.is_complex()])
     if type(value) in (list, tuple):
         return type(value)(map(_promoted, value))
     return value

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from goldens.base.memory import release_freed_memory
 from goldens.capture import weights
-from goldens.capture.allocation import converted
 from goldens.capture.boundaries import BoundaryProbe
 from goldens.capture.stances import stance
 from goldens.capture.strides import with_strides
@@ -28,6 +27,7 @@ from goldens.numerics import stream
 from goldens.numerics.equality import equal_on_cpu, equal_pairs
 from goldens.numerics.row_norms import MASKED, RowMeter, comparable, without_masks
 from goldens.spec.events import Event, Step
+from goldens.spec.keys import Key
 from goldens.spec.lanes import FP64, Lane
 
 _MANY_WEIGHTS = 50_000_000
@@ -104,7 +104,7 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
     def promoted(name: str, tensor: Tensor, disturb: bool = True) -> Tensor:
         if not weights.is_inexact(tensor):
             return tensor
-        wide = converted(tensor.detach(), torch.complex128 if tensor.is_complex() else torch.float64)
+        wide = tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
         return disturbance.applied(wide, name) if disturbance and disturb and is_plain(wide) else wide
 
     for name, parameter in weights.parameters_of(subject.module).items():
@@ -162,7 +162,8 @@ class Shadow(BoundaryProbe):
     def follows(self, step: Step, own: Tensor) -> bool:
         """Whether the lane has a tensor that corresponds to this one."""
         theirs = self.values.get(step)
-        if theirs is None or not is_plain(own) or theirs.shape != own.shape:
+        has_rows = is_plain(own) or (isinstance(step, Key) and own.is_sparse and own.dim() == 2 and own.is_cpu)
+        if theirs is None or not has_rows or theirs.shape != own.shape:
             return False
         return theirs.is_floating_point() if own.is_floating_point() else theirs.dtype == own.dtype
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError
 from goldens.base.memory import one_collection
 from goldens.capture import weights
-from goldens.capture.allocation import converted, empty_like
 from goldens.capture.building import Inputs, build_inputs, build_model
 from goldens.capture.constant_inputs import refuses_gradient, with_fewest_constants
 from goldens.capture.device_errors import device_errors
@@ -157,7 +156,7 @@ class _Builder:
     def set_weights(self, module: nn.Module) -> dict[Key, Tensor | None]:
         seeded = weights.seeded_tensors(module) if self.case.weights == "seeded" else {}
         for name, tensor in seeded.items():
-            tensor.data = empty_like(tensor, self._precise(tensor))
+            tensor.data = torch.empty_like(tensor, dtype=self._precise(tensor))
             weights.seed_tensor(tensor, self.case.seed_name(name), self.case.seed)
         if seeded and self.case.seeding >= 2:
             restore_invariants(module, self.case.seed)
@@ -173,16 +172,16 @@ class _Builder:
             if name in seeded:
                 setup[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
             else:
-                setup[key] = values
-            tensor.data = self._jittered(values, name, copy=name not in seeded and (protect or self.jitter is not None))
+                setup[key], values = values, values.clone() if protect else values
+            tensor.data = self._jittered(values, name, owned=name in seeded or protect)
         return setup
 
-    def _jittered(self, tensor: Tensor, name: str, copy: bool) -> Tensor:
-        """The values before the lane's cast. Without `copy`, the tensor itself may be changed and returned."""
-        precise = converted(tensor, self._precise(tensor), copy)
+    def _jittered(self, tensor: Tensor, name: str, owned: bool = False) -> Tensor:
+        """`owned` says that nobody else holds the tensor, so it may be changed in place."""
+        precise = tensor.to(self._precise(tensor))
         if self.jitter is None or precise.element_size() <= 2:
             return precise
-        return self.jitter.applied(precise, name, in_place=True)
+        return self.jitter.applied(precise, name, in_place=owned or precise is not tensor)
 
     def _lane_dtype(self, key: str, tensor: Tensor, round_it: bool = True) -> torch.dtype:
         if self.wide or tensor.dtype not in DTYPES.values():
@@ -202,7 +201,7 @@ class _Builder:
             (Kind.BUFFER, weights.buffers_of(module, persistent=False), cast_tables),
         ):
             for name, tensor in tensors.items():
-                tensor.data = converted(tensor.data, self._lane_dtype(Key(kind, name), tensor, round_them))
+                tensor.data = tensor.data.to(self._lane_dtype(Key(kind, name), tensor, round_them))
 
     def place(self, inputs: Inputs, constants: frozenset[str]) -> tuple[Any, dict[str, Tensor]]:
         placed: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor, as in self-attention.
@@ -211,8 +210,7 @@ class _Builder:
         def convert(name: str, tensor: Tensor) -> Tensor:
             if id(tensor) not in placed:
                 key = Key(Kind.INPUT, name)
-                values = self._jittered(tensor.detach(), key, copy=self.jitter is not None)
-                values = values.to(self.lane.device, self._lane_dtype(key, tensor))
+                values = self._jittered(tensor.detach(), key).to(self.lane.device, self._lane_dtype(key, tensor))
                 placed[id(tensor)] = with_strides(values, tensor)
                 if self.case.gradients == "all" and is_inexact(tensor) and name not in constants:
                     leaves[name] = placed[id(tensor)].requires_grad_()

@@ -19,7 +19,8 @@ _RUNNING_STATISTICS = ("running_mean", "running_var")
 
 def plain_name(name: str) -> str:
     """A name without what torch.compile and activation checkpointing add to it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+    parts = name.split(".")
+    return name if _WRAPPER_NAMES.isdisjoint(parts) else ".".join(part for part in parts if part not in _WRAPPER_NAMES)
 
 
 def _aliases(model: nn.Module) -> list[tuple[Tensor, list[str]]]:

@@ -49,6 +49,9 @@ class RowMeter(Generic[K]):
     def add(self, key: K, truth: Tensor, found: Tensor) -> bool:
         """Measure a pair, whose truth may be overwritten afterwards. True means that it holds only ordinary numbers."""
         width = _row_width(truth.shape)
+        if truth.is_sparse:
+            self._norms[key] = RowNorms(_of_sparse_rows(truth.detach().coalesce(), found.detach()), width)
+            return False
         if truth.is_cpu:
             table, ordinary = _on_cpu(truth.detach().reshape(-1, width), found.detach().reshape(-1, width))
             self._norms[key] = RowNorms(table, width)
@@ -96,6 +99,15 @@ def _on_cpu(truth: Tensor, found: Tensor) -> tuple[Tensor, bool]:
     return _masked_norms(truth, found, _CPU_BLOCK), False
 
 
+def _of_sparse_rows(truth: Tensor, found: Tensor) -> Tensor:
+    """The table for a coalesced truth, such as an embedding's gradient, without making it dense."""
+    if truth.sparse_dim() != 1:
+        return _on_cpu(truth.to_dense(), found)[0]
+    rows, values = truth.indices()[0], truth.values()
+    table, _ = _on_cpu(values.new_zeros(found.shape[1]).expand(found.shape), found)
+    return table.index_copy_(1, rows, _on_cpu(values, found[rows])[0]) if len(rows) else table
+
+
 def _norms_of_few(truth: Tensor, found: Tensor) -> np.ndarray:
     """On so few elements, NumPy takes a fraction of torch's time."""
     rows = np.empty((3, *truth.shape))
@@ -106,15 +118,15 @@ def _norms_of_few(truth: Tensor, found: Tensor) -> np.ndarray:
 
 
 def _norms_of_many(truth: Tensor, found: Tensor) -> np.ndarray:
-    table, height = torch.empty(3, len(truth), dtype=torch.float64, device="cpu"), max(1, _CPU_BLOCK // truth.shape[1])
+    height = max(1, _CPU_BLOCK // truth.shape[1])
+    if len(truth) > height:
+        return np.hstack([_norms_of_many(*pair) for pair in zip(truth.split(height), found.split(height), strict=True)])
     scratch = _scratch(threading.get_ident())
-    for true, narrow, norms in zip(truth.split(height), found.split(height), table.split(height, 1), strict=True):
-        fits = true.numel() <= len(scratch)
-        wide = scratch[: true.numel()].view(true.shape).copy_(narrow) if fits else narrow.to(torch.float64, copy=True)
-        torch.linalg.vector_norm(wide, dim=1, out=norms[1])
-        torch.linalg.vector_norm(true.double(), dim=1, out=norms[2])
-        torch.linalg.vector_norm(wide.sub_(true), dim=1, out=norms[0])
-    return table.numpy()
+    fits = truth.numel() <= len(scratch)
+    wide = scratch.as_strided(truth.shape, (truth.shape[1], 1)) if fits else scratch.new_empty(truth.shape)
+    of_found = torch.linalg.vector_norm(wide.copy_(found), dim=1).numpy()
+    of_error = torch.linalg.vector_norm(wide.sub_(truth), dim=1).numpy()
+    return np.array([of_error, of_found, torch.linalg.vector_norm(truth.double(), dim=1).numpy()])
 
 
 @lru_cache(maxsize=4)

@@ -13,6 +13,9 @@ from goldens.numerics import stream
 BLOCK = 65_536
 PLACE_BUCKETS = 256
 """The size of the sketch that the checksum of non-finite places is made from."""
+_RUN = 256
+_MOSTLY_ZERO = 16
+"""A large tensor is sketched run by run if at most one in this many of its runs of _RUN elements is not all zeros."""
 _SIGNS, _BUCKETS, _OFFSETS = (stream.key_of("sketch", part) for part in ("signs", "buckets", "offsets"))
 
 
@@ -101,6 +104,8 @@ def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | N
         flat = tensor.reshape(-1)
         signed = wide[:count].copy_(convert(flat) if convert else flat).mul_(signs[:count])
         return signed.new_zeros(buckets).scatter_add_(0, bucket_of[:count], signed)
+    if not convert and (runs := _nonzero_runs(tensor)) is not None:
+        return _sketch_of_runs(tensor.view(-1), runs, buckets)
     total.zero_()
     for block, (window, offset) in zip(blocks(tensor), block_starts(count), strict=True):
         size = block.shape
@@ -109,3 +114,34 @@ def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | N
         total.as_strided(size, (1,), offset).addcmul_(values, signs.as_strided(size, (1,), window))
     # In two halves, since a scatter runs one row to a thread.
     return total.new_zeros(2, buckets).scatter_add_(1, bucket_of.view(2, -1), total.view(2, -1)).sum(0)
+
+
+def _nonzero_runs(tensor: Tensor) -> Tensor | None:
+    """Which whole runs hold more than zeros, if few do, as in an embedding's gradient. Every byte is read."""
+    if tensor.numel() < 16 * BLOCK or type(tensor) is not Tensor or not tensor.is_cpu or not tensor.is_contiguous():
+        return None
+    runs = tensor.view(-1)[: tensor.numel() // _RUN * _RUN].view(-1, _RUN)
+    sample = runs[:: len(runs) // 256, 0]
+    if tensor.is_neg() or sample.double().count_nonzero() > len(sample) // _MOSTLY_ZERO:
+        return None
+    found = runs.view(torch.uint8).amax(1).nonzero()[:, 0]
+    return found if len(found) <= len(runs) // _MOSTLY_ZERO else None
+
+
+def _sketch_of_runs(flat: Tensor, runs: Tensor, buckets: int) -> Tensor:
+    """The sketch of a tensor that is zero outside these runs and the part of a run that it may end in."""
+    signs, bucket_of = (
+        table.unfold(0, _RUN, 1) for table in (sign_table(flat.device), bucket_table(buckets, flat.device))
+    )
+    starts = torch.tensor(block_starts(len(flat)), device=flat.device)
+    whole, rest = divmod(len(flat), _RUN)
+    parts = [(part, flat[: whole * _RUN].view(-1, _RUN).index_select(0, part)) for part in runs.split(BLOCK // _RUN)]
+    if rest:
+        parts.append((runs.new_tensor([whole]), flat[None, -rest:]))
+    total = signs.new_zeros(buckets)
+    for part, values in parts:
+        windows, offsets = (starts[part * _RUN // BLOCK] + (part * _RUN % BLOCK)[:, None]).unbind(1)
+        width = values.shape[1]
+        signed = signs.index_select(0, windows)[:, :width] * values.double()
+        total.scatter_add_(0, bucket_of.index_select(0, offsets)[:, :width].reshape(-1), signed.reshape(-1))
+    return total

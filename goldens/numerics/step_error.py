@@ -1,5 +1,6 @@
 """Measures a half-precision tensor against the fp64 one that was computed from the same inputs."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
@@ -48,25 +49,29 @@ def step_error(truth: Tensor, found: Tensor, dtype: torch.dtype) -> StepError:
 
 def step_errors(norms: Mapping[K, RowNorms], dtype: torch.dtype) -> dict[K, StepError]:
     """Work out many errors on the host, with one read from their device."""
-    tables = to_host([each.table for each in norms.values()])
-    with np.errstate(all="ignore"):
-        return {
-            key: _figures(table.numpy(), each.width, dtype)
-            for table, (key, each) in zip(tables, norms.items(), strict=True)
-        }
+    tables = dict(zip(norms, to_host([each.table for each in norms.values()]), strict=True))
+    alike: dict[tuple[int, int], list[K]] = defaultdict(list)
+    for key, (table, width) in norms.items():
+        alike[table.shape[1], width].append(key)
+    errors: dict[K, StepError] = {}
+    for (_, width), keys in alike.items():
+        with np.errstate(all="ignore"):
+            figures = _figures(np.stack([tables[key].numpy() for key in keys], 1), width, dtype)
+        errors.update(zip(keys, map(StepError._make, figures.tolist()), strict=True))
+    return {key: errors[key] for key in norms}
 
 
-def _figures(table: np.ndarray, width: int, dtype: torch.dtype) -> StepError:
-    squares, found, lengths = table**2
+def _figures(tables: np.ndarray, width: int, dtype: torch.dtype) -> np.ndarray:
+    """From norms of the shape [3, tensors, rows], each tensor's three figures."""
+    squares, found, lengths = tables**2
     products = (found - lengths - squares) / 2  # Of the error with the truth, by the law of cosines.
-    info, rows = torch.finfo(dtype), len(squares)
+    info, rows = torch.finfo(dtype), tables.shape[2]
     # Below the smallest normal number, rounding is absolute. So every element counts as at least that large.
     lengths = lengths + width * info.tiny**2
-    total = lengths.sum()
-    along = 0.0
-    if rows >= _FEWEST_ROWS and ((lengths / total) ** 2).sum() <= 1 / _FEWEST_LARGE_ROWS:
-        scale = products.sum() / total
-        chance = ((products - scale * lengths) ** 2).sum() ** 0.5 / total
-        along = max(abs(scale) - 4 * chance, 0.0)
-    worst_row = (squares / np.maximum(lengths, total / rows)).max()
-    return StepError(*(float(figure / info.eps) for figure in ((squares.sum() / total) ** 0.5, along, worst_row**0.5)))
+    total = lengths.sum(1, keepdims=True)
+    scale = products.sum(1, keepdims=True) / total
+    chance = np.sqrt((((products - scale * lengths) / total) ** 2).sum(1))
+    spread = (rows >= _FEWEST_ROWS) & (((lengths / total) ** 2).sum(1) <= 1 / _FEWEST_LARGE_ROWS)
+    along = np.where(spread, np.maximum(np.abs(scale[:, 0]) - 4 * chance, 0.0), 0.0)
+    worst_row = (squares / np.maximum(lengths, total / rows)).max(1)
+    return np.stack([np.sqrt((squares / total).sum(1)), along, np.sqrt(worst_row)], 1) / info.eps

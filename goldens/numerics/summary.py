@@ -223,17 +223,15 @@ def gap(truth: Summary, other: Summary) -> Gap:
     if truth.values is None or other.values is None:
         return Gap(0.0, 0.0) if truth.values is other.values and truth.shape == other.shape else UNBOUNDED
     expected, found = truth.values.reshape(-1), other.values.reshape(-1)
-    facts = [
-        (s.size, s.values.size, s.buckets, s.inexact, s.non_finite) for s in (truth, other) if s.values is not None
-    ]
-    if facts[0] != facts[1]:
+    if _layout(truth, expected) != _layout(other, found):
         return UNBOUNDED
     if not truth.inexact and not truth.buckets:
         return Gap(float(np.count_nonzero(expected != found)), 0.0)
     squares = product = length = 0.0
     with np.errstate(all="ignore"):
         for start in range(0, expected.size, BLOCK):
-            first, second = (v[start : start + BLOCK].astype(np.float64, copy=False) for v in (expected, found))
+            first = expected[start : start + BLOCK].astype(np.float64, copy=False)
+            second = found[start : start + BLOCK].astype(np.float64, copy=False)
             if any(truth.non_finite):
                 first, second = (np.nan_to_num(v, posinf=0.0, neginf=0.0) for v in (first, second))
             error = second - first
@@ -247,6 +245,10 @@ def gap(truth: Summary, other: Summary) -> Gap:
         # Two scrambled integers lie 2/3 apart on average, in squared distance.
         return Gap(float(max(1, round(1.5 * squares))) if squares else 0.0, 0.0)
     return Gap(math.sqrt(squares), abs(product) / math.sqrt(length) if 0 < length < math.inf else 0.0)
+
+
+def _layout(summary: Summary, values: np.ndarray) -> object:
+    return summary.size, values.size, summary.buckets, summary.inexact, summary.non_finite
 
 
 def _real(tensor: Tensor) -> Tensor:

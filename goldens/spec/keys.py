@@ -22,6 +22,8 @@ class Kind(TextEnum):
     """What is kept of an optimiser step of a training loop. `spec.training` describes the names."""
 
 
+_KINDS = {kind.value: kind for kind in Kind}
+"""A golden may hold tens of thousands of keys, and this is far quicker to ask than the enum."""
 GRADIENTS = (Kind.GRAD, Kind.INPUT_GRAD)
 RESULTS = (Kind.OUTPUT, *GRADIENTS, Kind.BUFFER)
 """What a run produces."""
@@ -47,7 +49,7 @@ class Key(str):
     def parse(cls, text: str) -> "Key":
         """Read a key from its text. Raises ValueError if it does not start with a kind."""
         kind, _, name = text.partition(" ")
-        return cls(Kind(kind), name)
+        return cls(_KINDS.get(kind) or Kind(kind), name)
 
 
 def matches(pattern: str, text: str) -> bool:

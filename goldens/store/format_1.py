@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from goldens.judge.golden import Golden
-from goldens.numerics.summary import Gap, NonFinite, Summary
+from goldens.numerics.summary import ALL_FINITE, Gap, NonFinite, Summary
 from goldens.spec import keys
 from goldens.spec.keys import Key
 from goldens.spec.lanes import FP32, FP64, Column, Precision
@@ -76,7 +76,11 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
 
 
 def _are_counts(values: Any, most: int) -> bool:
-    return type(values) is list and len(values) <= most and all(type(n) is int and 0 <= n < 2**63 for n in values)
+    return type(values) is list and len(values) <= most and all(map(_is_count, values))
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**63
 
 
 def _entry(row: Any, data: bytes) -> tuple[Key, Summary]:
@@ -92,11 +96,13 @@ def _entry(row: Any, data: bytes) -> tuple[Key, Summary]:
         return key, Summary(None if shape is None else tuple(shape), dtype)
     require(shape is not None and type(place) is list and len(place) == 3, "a tensor's place is malformed")
     offset, stored, buckets = place
-    require(_are_counts([offset, buckets], 2) and stored in _STORED_TYPES, "a tensor's place is malformed")
+    require(_is_count(offset) and _is_count(buckets) and stored in _STORED_TYPES, "a tensor's place is malformed")
     require(buckets in (0, 16, 256) and (stored == "f8" or not buckets), "a sketch is malformed")
     whole = (*shape, 2) if dtype.startswith("complex") else tuple(shape)
     values = read_array(data, offset, stored, (buckets,) if buckets else whole)
-    return key, Summary(tuple(shape), dtype, values, buckets, norm, NonFinite(*non_finite or ()))
+    return key, Summary(
+        tuple(shape), dtype, values, buckets, norm, NonFinite(*non_finite) if non_finite else ALL_FINITE
+    )
 
 
 def _check_consistent(golden: Golden) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -71,9 +72,14 @@ def fits(value: Any, form: Any) -> bool:
 
 
 def read_array(data: bytes, offset: int, stored: str, shape: tuple[int, ...]) -> np.ndarray:
-    dtype, count = np.dtype("<" + stored), math.prod(shape)
-    require(math.prod(size or 1 for size in shape) < 2**56, "a tensor is too large")
+    dtype, count = _little_endian(stored), math.prod(shape)
+    require((count or math.prod(size or 1 for size in shape)) < 2**56, "a tensor is too large")
     if not count:
         return np.empty(shape, dtype)
     require(seal.SIZE <= offset <= len(data) - count * dtype.itemsize, "a tensor lies outside the file")
-    return np.frombuffer(data, dtype, count, offset).reshape(shape)
+    return np.ndarray(shape, dtype, data, offset)
+
+
+@cache
+def _little_endian(stored: str) -> np.dtype:
+    return np.dtype("<" + stored)

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from operator import attrgetter
+from operator import attrgetter, le
 
 import torch
 from torch import Tensor
 
+from goldens.capture.early_gradients import EarlyGradients
 from goldens.capture.executors import EAGER, Executor
 from goldens.capture.half_sums import HalfSums
 from goldens.capture.probes import FastHalfBackward, Probe
@@ -18,7 +19,7 @@ from goldens.capture.tensor_memo import is_plain
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
-from goldens.judge.steps import ANY_ERROR, MERGED_MARGIN, RecordedSteps, Response, StepFinding, bound_of, name_of
+from goldens.judge.steps import ANY_ERROR, FLOOR, MERGED_MARGIN, RecordedSteps, Response, StepFinding, bound_of, name_of
 from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error, step_errors
 from goldens.spec import keys
 from goldens.spec.case import Case
@@ -55,10 +56,12 @@ class SteppedRun:
     of_reference: bool = False
     """Whether the model that ran is the reference."""
     errors: dict[Step, StepError] = field(default_factory=dict)
-    """Each step's error, in the order of the run. `measure` fills it."""
+    """Each step's error: the boundaries in the order of the run, and then the results. `measure` fills it."""
     _shadow_is_reference: bool = False
     _sums: HalfSums | None = None
     """What has been learnt of torch's own half-precision sums, if anything."""
+    _early: Collection[Step] = ()
+    """The gradients that were measured and freed before the backward pass had ended, which makes a check cheaper."""
 
     @classmethod
     def of(
@@ -92,13 +95,18 @@ class SteppedRun:
         # good, and does not share its mistakes.
         one_step = not any(isinstance(step, Event) and step.call.module for step in self.values)
         self._shadow_is_reference = self.of_reference or (one_step and self.case.reference is not None)
-        shadow = self._shadow(probes=probes)
+        shadow = self._shadow(probes=probes, early=not with_sums)
+        if isinstance(shadow, str) and self._early:
+            self._early = ()
+            shadow = self._shadow(probes=probes)
         if isinstance(shadow, str) and self.case.reference and not self.of_reference:
             self._shadow_is_reference = not self._shadow_is_reference
             shadow = self._shadow(probes=probes)
         if isinstance(shadow, str):
             return f"there is no fp64 run to follow it: {shadow}"
-        self.errors = step_errors(shadow.meter.norms(), self.lane.dtype)
+        errors = step_errors(shadow.meter.norms(), self.lane.dtype)
+        self.errors = {step: error for step, error in errors.items() if isinstance(step, Event)}
+        self.errors |= {step: errors[step] for step in self.values if isinstance(step, Key) and step in errors}
         return ""
 
     def failures(self, recorded: RecordedSteps) -> list[StepFinding]:
@@ -107,13 +115,17 @@ class SteppedRun:
         A step that is over the golden's bound gets a second bound, from the present code: how far its result moves
         when all that it reads is disturbed. That costs three to five more fp64 runs.
         """
-        suspects = [step for step in self.errors if not self._finding(step, recorded, Response()).ok]
+        # Only a kernel's own record can bring a bound below the floor.
+        suspects = [step for step, error in self.errors.items() if recorded.own or not all(map(le, error, FLOOR))]
+        suspects = [step for step in suspects if not self._finding(step, recorded, Response()).ok]
         if not suspects:
             return []
         sums, truths = self._sums, None
         if sums is None:
             sums = HalfSums()
             truths = self._kept(suspects, probes=[sums])
+            for step in truths.keys() & self._early:  # The model may change a gradient once backward has ended.
+                self.errors[step] = step_error(truths[step], self.values[step], self.lane.dtype)
         responses = {step: Response(known=self._torchs_own_error(step, sums.allowed)) for step in suspects}
         suspects = [step for step in suspects if not self._finding(step, recorded, responses[step]).ok]
         for draw in range(_DRAWS):
@@ -190,27 +202,36 @@ class SteppedRun:
         return {} if isinstance(shadow, str) else shadow.kept
 
     def _shadow(
-        self, keep: Collection[Step] = (), disturbance: Disturbance | None = None, probes: Collection[Probe] = ()
+        self,
+        keep: Collection[Step] = (),
+        disturbance: Disturbance | None = None,
+        probes: Collection[Probe] = (),
+        early: bool = False,
     ) -> Shadow | str:
-        """Make one fp64 run that follows the lane. Gives its probe, or why there is no such run."""
+        """Make one fp64 run that follows the lane. Gives its probe, or why there is no such run.
+
+        With `early`, it measures large gradients as they are made, and fails if the model cannot bear that.
+        """
         other_model = self._shadow_is_reference and not self.of_reference
         shadow = Shadow(self.values, other_model=other_model, keep=keep, disturbance=disturbance)
 
+        def measure(key: Key, own: Tensor | None) -> None:
+            if own is not None and own.is_floating_point() and shadow.follows(key, own) and self._has_signal(key):
+                shadow.measure(key, own)
+
         def follow(subject: Subject) -> str | None:
+            gradients = EarlyGradients(measure)
+            attached = [*probes, shadow, *([gradients] if early else [])]
             try:
-                capture = execute(in_fp64(subject, disturbance), probes=[*probes, shadow], draws=self.golden.draws)
+                capture = execute(in_fp64(subject, disturbance), probes=attached, draws=self.golden.draws)
+                if early and not gradients.took_all(capture.tensors):
+                    return "backward more than once for a weight"
                 subject.module.zero_grad()  # So that each gradient is freed once it has been measured.
                 for key in list(capture.tensors):
-                    own = capture.tensors.pop(key)
-                    if (
-                        own is not None
-                        and own.is_floating_point()
-                        and shadow.follows(key, own)
-                        and self._has_signal(key)
-                    ):
-                        shadow.measure(key, own)
+                    measure(key, capture.tensors.pop(key))
                 return capture.facts.narrow
             finally:
+                self._early = gradients.watched or self._early
                 shadow.undo()
 
         narrow = attempt(

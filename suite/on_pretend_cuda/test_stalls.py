@@ -56,4 +56,5 @@ class StallsTest(CoreTest):
             self.verdict("ok", goldens.Case("Stack", build, tokens, stepwise=False), torch.float16, device="cuda")
         self.assertLessEqual(stepped.reads - bare.reads, 10)
         self.assertLessEqual(end_to_end.launches, 2 * bare.launches)
+        self.assertLessEqual(stepped.launches, 4 * bare.launches)  # The fp64 run alone is nearly one more.
         self.assertEqual(steps, self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16).stepped)

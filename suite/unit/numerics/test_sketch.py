@@ -2,6 +2,7 @@ import math
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -46,6 +47,19 @@ class SketchTest(unittest.TestCase):
         for count, buckets in ((BLOCK, 16), (2 * BLOCK + 5, 256)):
             values = torch.arange(count) % 1001
             self.assertEqual(sketch(values.double(), buckets).tolist(), documented_sketch(values.tolist(), buckets))
+
+    def test_a_tensor_that_is_mostly_zeros_has_the_same_sketch_by_the_short_way(self):
+        for seed, dtype in enumerate([torch.float64, torch.float32, torch.float16, torch.bfloat16] * 2):
+            values = torch.zeros(17 * BLOCK + 100 * seed, dtype=dtype)
+            places = (noise(30 * seed, seed=seed) * 1e9).long() % len(values)
+            values[places] = (noise(len(places)) * 20).round().to(dtype)
+            values[-1] = seed
+            with mock.patch("goldens.numerics.sketch._nonzero_runs", return_value=None):
+                expected = sketch(values, 256)
+            with mock.patch("goldens.numerics.sketch.blocks", side_effect=AssertionError):
+                self.assertEqual(sketch(values, 256).tolist(), expected.tolist())
+            values[BLOCK + 7] = math.nan
+            self.assertEqual(summarise(values, 256).non_finite.nan, 1)
 
     def test_it_is_pinned(self):
         self.assertEqual(
