@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -25,6 +26,7 @@ import numpy as np
 import torch
 from benchmark_commands import benchmark_commands
 from costs import in_fresh_process, median_ratio, report, seconds
+from profile_parts import print_parts
 from torch import Tensor, nn
 
 import goldens
@@ -155,17 +157,23 @@ def passes(case: goldens.Case, path: Path, dtype: torch.dtype = torch.float32) -
 def over_bare_run(what: str, case: goldens.Case, path: Path) -> bool:
     check, run = partial(passes, case, path), partial(bare, case)
     ratio = ratio_of_timers(partial(seconds, check), partial(seconds, run), budget_seconds=30)
-    return report(f"{what}: fp32 check over the bare run", ratio.ratio, "x", 1.15, str(ratio))
+    met = report(f"{what}: fp32 check over the bare run", ratio.ratio, "x", 1.15, str(ratio))
+    print_parts(check, ratio.ratio, 10)
+    return met
 
 
 def benchmark_minilm(folder: Path) -> list[bool]:
     path, run = folder / "minilm.h5", partial(bare, MINILM)
     goldens.record(MINILM, path)
     met = over_bare_run("MiniLM", MINILM, path)
-    gradients = list(run().values())
-    for what, read in (("reading", Tensor.sum), ("sketching", partial(sketch, buckets=256))):
-        # The weights are as many as the gradients.
-        share, _ = median_ratio(partial(apply_to_each, read, 2 * gradients), run, 7)
+    tensors = [*minilm().parameters(), *run().values()]
+    reads: dict[str, Callable[[Tensor], object]] = {
+        "reading": Tensor.sum,
+        "sketching": partial(sketch, buckets=256),
+        "a CRC-32 of": crc,
+    }
+    for what, read in reads.items():
+        share, _ = median_ratio(partial(apply_to_each, read, tensors), run, 7)
         print(f"  {what} every weight and gradient once takes {share:.2f} of the bare run")
     peer(folder)
     peer_ratio, _ = median_ratio(partial(peer, folder), run, 3)
@@ -178,6 +186,10 @@ def benchmark_minilm(folder: Path) -> list[bool]:
         report("MiniLM: stored for four dtypes", path.stat().st_size / 1e3, " kB", 800),
         report("MiniLM: peak memory over the bare run", peaks[0] / peaks[1], "x", 1.15, f"of {peaks[1] / 1e6:.0f} MB"),
     ]
+
+
+def crc(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.contiguous().numpy().data)
 
 
 def apply_to_each(function: Callable[[Tensor], object], tensors: list[Tensor]) -> None:
@@ -197,6 +209,8 @@ def benchmark_recording(folder: Path) -> list[bool]:
     new, old = statistics.median(times[::2]), statistics.median(times[1::2])
     what = f"MiniLM: recording four dtypes, over commit {FIRST_RELEASE}"
     met = report(what, new / old, "x", 0.6, f"{new:.1f} s against {old:.1f} s")
+    bare(MINILM)
+    print_parts(partial(goldens.record, MINILM, folder / "profiled.h5"), new / old)
     dtypes = dtypes_of_runs(MINILM, folder / "counted.h5")
     floor = min(sum(seconds(partial(fastest_bare, MINILM, dtype)) for dtype in dtypes) for _ in range(2))
     wide = dtypes.count(torch.float64)
@@ -235,6 +249,7 @@ def benchmark_modules(folder: Path) -> list[bool]:
     lanes = check + sum(seconds(partial(passes, case, path, d)) for d in (torch.float64, torch.float16, torch.bfloat16))
     detail = f"{recording:.1f} s against {check:.2f} s; {recording / lanes:.1f}x a check of all four lanes"
     met = report("3,000 small modules: recording over one fp32 check", recording / check, "x", 15, detail)
+    print_parts(partial(goldens.record, case, folder / "profiled modules.h5"), recording / check)
     model = mock.Mock(wraps=partial(stack, 2, 16))
     goldens.record(replace(case, model=model), folder / "counted.h5")
     plain, hooked = (
@@ -265,14 +280,19 @@ def benchmark_half(folder: Path) -> list[bool]:
     wide = partial(bare, MINILM, torch.float64)
     for dtype in (torch.float16, torch.bfloat16):
         check, half = partial(passes, MINILM, path, dtype), partial(bare, MINILM, dtype)
-        ratio = statistics.median(seconds(check) / (seconds(half) + seconds(wide)) for _ in range(3))
+        both = partial(seconds_in_turn, half, wide)
+        ratio = ratio_of_timers(partial(seconds, check), both, budget_seconds=60)
+        what = f"{dtype} check over a bare half run and a bare fp64 run"
+        met.append(report(f"{what}: time", ratio.ratio, "x", 1.5, str(ratio)))
+        print_parts(check, ratio.ratio, 5)
         # Every process holds torch and transformers, which the sum of two peaks would count twice.
         rises = [in_fresh_process(work, imported).rise for work in (check, half, wide)]
-        met += [
-            report(f"{dtype} check over a bare half run and a bare fp64 run: time", ratio, "x", 1.5),
-            report(f"{dtype} check over the same: rise of peak memory", rises[0] / sum(rises[1:]), "x", 1.5),
-        ]
+        met.append(report(f"{what}: rise of peak memory", rises[0] / sum(rises[1:]), "x", 1.5))
     return met
+
+
+def seconds_in_turn(*works: Callable[[], object]) -> float:
+    return sum(map(seconds, works))
 
 
 def imported() -> None:

@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from costs import Work, median_ratio, report
+from costs import Work, median_ratio, report, seconds
 
 HEADER = "import goldens\nimport torch\nfrom torch import nn\n"
 CASE = """
@@ -15,6 +15,11 @@ class {name}(goldens.GoldenCase):
 
     def inputs(self):
         return torch.randn(16, 8)
+"""
+_PEAK_OF_A_CHECK = """
+import resource, subprocess, sys
+subprocess.run([sys.executable, "-m", "goldens", "check"], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
 """
 
 
@@ -40,8 +45,8 @@ def command(folder: Path, *arguments: str) -> str:
 
 def benchmark_commands(parent: Path) -> list[bool]:
     one, twenty, two_hundred, thousand = (project_of(cases, parent) for cases in (1, 20, 200, 1000))
-    for folder in (one, twenty, two_hundred):
-        command(folder, "record")
+    command(one, "record")
+    recordings = [seconds(partial(command, folder, "record")) for folder in (twenty, two_hundred)]
     check, record = (partial(command, twenty, verb) for verb in ("check", "record"))
     among_many, among_few = (partial(command, folder, "record", "--force", "Net0") for folder in (thousand, twenty))
     comparisons: list[tuple[str, float, int, Work, Work]] = [
@@ -60,6 +65,9 @@ def benchmark_commands(parent: Path) -> list[bool]:
     for what, most, rounds, first, second in comparisons:
         ratio, times = median_ratio(first, second, rounds)
         met.append(report(what, ratio, "x", most, times))
+    met.append(report("10x the cases: time to record", recordings[1] / recordings[0], "x", 15))
+    peaks = [int(python(folder, "-c", _PEAK_OF_A_CHECK).split()[-1]) for folder in (twenty, two_hundred)]
+    met.append(report("10x the cases: peak memory of a check", peaks[1] / peaks[0], "x", 15))
     for flag in ("--help", "--version"):
         imported = [
             line.rpartition("|")[2].strip()

@@ -5,6 +5,7 @@ a CPU with no half-precision matmul, on which one step of nn.Sequential takes se
 """
 
 import argparse
+import math
 import sys
 from collections.abc import Callable
 
@@ -15,7 +16,7 @@ from goldens.models import MLP
 from goldens.models.mlp import matmul_dtype
 from goldens.timing.gate import gate
 from goldens.timing.hardware import hardware_kind
-from goldens.timing.ratio import elapsed, ratio_of_timers
+from goldens.timing.ratio import Sample, ratio_of_timers, take_sample
 
 SIZES = [480, 1024, 1024, 512, 256, 1]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -30,9 +31,9 @@ def sequential_copy(mlp: MLP) -> nn.Sequential:
     return nn.Sequential(*layers)
 
 
-def step_timer(model: nn.Module, x: Tensor, upstream: Tensor) -> Callable[[], float]:
+def step_timer(model: nn.Module, x: Tensor, upstream: Tensor) -> Callable[[], Sample]:
     leaves = [x, *model.parameters()]
-    return lambda: elapsed(lambda: torch.autograd.grad(model(x), leaves, upstream), x.device)
+    return lambda: take_sample(lambda: torch.autograd.grad(model(x), leaves, upstream), x.device)
 
 
 def target_speed_up(x: Tensor) -> float:
@@ -63,7 +64,7 @@ def main() -> int:
         target = target_speed_up(x)
         measured = ratio_of_timers(candidate, baseline, limit=1 / target, budget_seconds=args.seconds)
         verdicts.append(gate(measured, limit=1 / target))
-        interval = f"{1 / measured.high:.3f} to {1 / measured.low:.3f}"
+        interval = f"{1 / measured.high:.3f} to {1 / measured.low if measured.low else math.inf:.3f}"
         print(f"{name}  {1 / measured.ratio:8.3f}x  {interval:18}{measured.pairs:5}  {target:5.2f}x  {verdicts[-1]}")
     return int("slower" in verdicts)
 

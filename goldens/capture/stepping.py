@@ -191,12 +191,10 @@ class Shadow(BoundaryProbe):
             usable = comparable(own, theirs)
             related = (own - theirs).where(usable, 0).norm() <= _UNRELATED * own.where(usable, 0).norm()
             theirs = torch.where(related, theirs, own)
-        if not self.measure(event, own, theirs):
-            new = without_masks(own, theirs)
-        elif event.backward or self.disturbance:
-            new = theirs.to(own.dtype, copy=True)
-        else:
-            return theirs  # Overwriting widens it.
+        if event.backward and own.is_cpu:  # It is handed on as a new tensor, which serves for measuring too.
+            theirs = theirs.to(own.dtype, copy=True)
+        # A tensor of the forward pass is widened as it overwrites the run's own.
+        new = theirs if self.measure(event, own, theirs) else without_masks(own, theirs)
         return self.disturbance.applied(new, event.key) if self.disturbance else new
 
     def _overwrite(self, tensor: Tensor, new: Tensor) -> bool:

@@ -101,11 +101,16 @@ def _on_cpu(truth: Tensor, found: Tensor) -> tuple[Tensor, bool]:
 
 def _of_sparse_rows(truth: Tensor, found: Tensor) -> Tensor:
     """The table for a coalesced truth, such as an embedding's gradient, without making it dense."""
-    if truth.sparse_dim() != 1:
+    if truth.sparse_dim() != 1 or not found.is_contiguous() or found.shape[1] == 1:
         return _on_cpu(truth.to_dense(), found)[0]
-    rows, values = truth.indices()[0], truth.values()
-    table, _ = _on_cpu(values.new_zeros(found.shape[1]).expand(found.shape), found)
-    return table.index_copy_(1, rows, _on_cpu(values, found[rows])[0]) if len(rows) else table
+    # Rows that are all zeros on both sides need no arithmetic.
+    is_used = found.view(torch.uint8).amax(1).bool().index_fill_(0, truth.indices()[0], True)
+    rows, table = is_used.nonzero()[:, 0], torch.zeros(3, len(found), dtype=torch.float64, device="cpu")
+    if not len(rows):
+        return table
+    true = truth.values().new_zeros(len(rows), found.shape[1])
+    true[torch.searchsorted(rows, truth.indices()[0])] = truth.values()
+    return table.index_copy_(1, rows, _on_cpu(true, found[rows])[0])
 
 
 def _norms_of_few(truth: Tensor, found: Tensor) -> np.ndarray:
@@ -123,9 +128,10 @@ def _norms_of_many(truth: Tensor, found: Tensor) -> np.ndarray:
         return np.hstack([_norms_of_many(*pair) for pair in zip(truth.split(height), found.split(height), strict=True)])
     scratch = _scratch(threading.get_ident())
     fits = truth.numel() <= len(scratch)
-    wide = scratch.as_strided(truth.shape, (truth.shape[1], 1)) if fits else scratch.new_empty(truth.shape)
-    of_found = torch.linalg.vector_norm(wide.copy_(found), dim=1).numpy()
-    of_error = torch.linalg.vector_norm(wide.sub_(truth), dim=1).numpy()
+    space = scratch.as_strided(truth.shape, (truth.shape[1], 1)) if fits else scratch.new_empty(truth.shape)
+    wide = found if found.dtype is torch.float64 else space.copy_(found)
+    of_found = torch.linalg.vector_norm(wide, dim=1).numpy()
+    of_error = torch.linalg.vector_norm(torch.sub(wide, truth, out=space), dim=1).numpy()
     return np.array([of_error, of_found, torch.linalg.vector_norm(truth.double(), dim=1).numpy()])
 
 
