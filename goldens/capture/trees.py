@@ -15,11 +15,13 @@ from torch import Tensor, nn
 
 Children = list[tuple[Any, Any]]
 """The keys and values directly inside a container."""
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def children_of(value: Any) -> Children | None:
     """Return the children of a mapping, dataclass, sequence or nested tensor, and None for anything else."""
-    if type(value) is Tensor and not value.is_nested:  # The commonest node by far, and the tests below are slow.
+    # These are the commonest nodes by far, and the tests below are slow.
+    if type(value) in _SCALARS or (type(value) is Tensor and not value.is_nested):
         return None
     if isinstance(value, Mapping):
         return list(value.items())
