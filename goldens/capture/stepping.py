@@ -155,7 +155,7 @@ class Shadow(BoundaryProbe):
     def measure(self, step: Step, own: Tensor, theirs: Tensor | None = None) -> bool:
         """Measure a step, or keep it. True means that neither side has a mask or a non-finite value."""
         if step in self.keep:
-            self.kept[step] = own.detach().to(torch.float64, copy=True)
+            self.kept[step] = own.detach().to_dense().to(torch.float64, copy=True)
         theirs = self.values[step] if theirs is None else theirs
         return not self.keep and self.meter.add(step, own, theirs.to(own.device))
 

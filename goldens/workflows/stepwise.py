@@ -125,7 +125,7 @@ class SteppedRun:
             sums = HalfSums()
             truths = self._kept(suspects, probes=[sums])
             for step in truths.keys() & self._early:  # The model may change a gradient once backward has ended.
-                self.errors[step] = step_error(truths[step], self.values[step], self.lane.dtype)
+                self.errors[step] = step_error(truths[step], self.values[step].to(truths[step].device), self.lane.dtype)
         responses = {step: Response(known=self._torchs_own_error(step, sums.allowed)) for step in suspects}
         suspects = [step for step in suspects if not self._finding(step, recorded, responses[step]).ok]
         for draw in range(_DRAWS):

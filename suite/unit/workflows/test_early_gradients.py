@@ -1,5 +1,6 @@
 """A half lane's check measures large gradients as they are made. That must change no figure and no verdict."""
 
+import warnings
 from functools import partial
 from unittest import mock
 
@@ -84,6 +85,15 @@ class EarlyGradientsTest(CoreTest):
         self.record(case_of(), [FP16])
         self.verdict("ok", case_of(look), FP16)
         self.assertEqual(seen, {FP16: (False, False), torch.float64: (True, True)})
+
+    def test_an_ordinary_model_is_followed_once_and_without_a_warning(self):
+        for change in (None, tie):
+            self.record(case_of(change), [FP16], force=True)
+            built = mock.Mock(wraps=change)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                self.verdict("ok", case_of(built), FP16)
+            self.assertEqual(built.call_count, 2)
 
     def test_a_small_fault_fails_in_a_row_that_was_read_and_in_one_that_was_not(self):
         def spoil(rows, net):
