@@ -147,5 +147,6 @@ def _masked_norms(truth: Tensor, found: Tensor, block: int) -> Tensor:
     for true, narrow in zip(truth.split(height), found.split(height), strict=True):
         usable = comparable(true, narrow)
         true, wide = true.double().where(usable, 0), narrow.double().where(usable, 0)
-        tables.append(torch.stack([torch.linalg.vector_norm(rows, dim=1) for rows in (wide - true, wide, true)]))
-    return tables[0] if len(tables) == 1 else torch.cat(tables, 1)
+        tables.append(torch.stack([torch.linalg.vector_norm(rows, dim=1) for rows in (wide - true, wide, true)], 1))
+    # Stored row by row, so that each pair's part of a shared table can be read back without a copy of its own.
+    return (tables[0] if len(tables) == 1 else torch.cat(tables)).T

@@ -29,6 +29,13 @@ def tokens():
     return torch.randint(0, 2000, (2, 8))
 
 
+def bare_run(dtype, train=False):
+    with counting() as counts:
+        output = build().to(dtype).cuda().train(train)(tokens().cuda())
+        output.backward(torch.ones_like(output))
+    return counts
+
+
 @stand_in_only
 class StallsTest(CoreTest):
     def test_reads_and_launches(self):
@@ -37,9 +44,7 @@ class StallsTest(CoreTest):
             self.record(case, force=True)
             for dtype in (torch.float32, torch.float64):
                 with self.subTest(train=train, dtype=dtype):
-                    with counting() as bare:
-                        output = build().to(dtype).cuda().train(train)(tokens().cuda())
-                        output.backward(torch.ones_like(output))
+                    bare = bare_run(dtype, train)
                     with counting() as checked:
                         self.verdict("ok", case, dtype, device="cuda")
                     self.assertIn(checked.reads - bare.reads, (1, 2))
@@ -47,14 +52,12 @@ class StallsTest(CoreTest):
 
     def test_a_half_lane_reads_little_and_launches_much_only_for_its_steps(self):
         self.record(goldens.Case("Stack", build, tokens), [torch.float16])
-        with counting() as bare:
-            output = build().half().cuda().eval()(tokens().cuda())
-            output.backward(torch.ones_like(output))
+        bare, in_fp64 = bare_run(torch.float16), bare_run(torch.float64)
         with counting() as stepped:
             steps = self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16, device="cuda").stepped
         with counting() as end_to_end:
             self.verdict("ok", goldens.Case("Stack", build, tokens, stepwise=False), torch.float16, device="cuda")
         self.assertLessEqual(stepped.reads - bare.reads, 10)
         self.assertLessEqual(end_to_end.launches, 2 * bare.launches)
-        self.assertLessEqual(stepped.launches, 4 * bare.launches)  # The fp64 run alone is nearly one more.
+        self.assertLessEqual(stepped.launches, 2 * (bare.launches + in_fp64.launches))
         self.assertEqual(steps, self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16).stepped)
