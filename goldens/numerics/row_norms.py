@@ -23,7 +23,7 @@ class RowNorms(NamedTuple):
     """All that a step's error is worked out from."""
 
     table: Tensor
-    """For each row: the norms of the error, of the found values and of the truth. The shape is [3, rows]."""
+    """For each row: the norms of the error, of the found values and of the truth. The shape is [rows, 3]."""
     width: int
 
 
@@ -77,7 +77,7 @@ class RowMeter(Generic[K]):
         for group in self._waiting.values():
             keys, truths, founds = zip(*group, strict=True)
             table = _masked_norms(torch.cat(truths), torch.cat(founds), _BLOCK)
-            for key, part in zip(keys, table.split([len(truth) for truth in truths], 1), strict=True):
+            for key, part in zip(keys, table.split([len(truth) for truth in truths]), strict=True):
                 self._norms[key] = RowNorms(part, truths[0].shape[1])
         self._waiting.clear()
         self._waiting_elements = 0
@@ -105,12 +105,12 @@ def _of_sparse_rows(truth: Tensor, found: Tensor) -> Tensor:
         return _on_cpu(truth.to_dense(), found)[0]
     # Rows that are all zeros on both sides need no arithmetic.
     is_used = found.view(torch.uint8).amax(1).bool().index_fill_(0, truth.indices()[0], True)
-    rows, table = is_used.nonzero()[:, 0], torch.zeros(3, len(found), dtype=torch.float64, device="cpu")
+    rows, table = is_used.nonzero()[:, 0], torch.zeros(len(found), 3, dtype=torch.float64, device="cpu")
     if not len(rows):
         return table
     true = truth.values().new_zeros(len(rows), found.shape[1])
     true[torch.searchsorted(rows, truth.indices()[0])] = truth.values()
-    return table.index_copy_(1, rows, _on_cpu(true, found[rows])[0])
+    return table.index_copy_(0, rows, _on_cpu(true, found[rows])[0])
 
 
 def _norms_of_few(truth: Tensor, found: Tensor) -> np.ndarray:
@@ -119,20 +119,20 @@ def _norms_of_few(truth: Tensor, found: Tensor) -> np.ndarray:
     rows[1], rows[2] = (tensor.double().numpy(force=True) for tensor in (found, truth))
     with np.errstate(all="ignore"):
         np.subtract(rows[1], rows[2], out=rows[0])
-        return np.sqrt(np.einsum("kij,kij->ki", rows, rows))
+        return np.sqrt(np.einsum("kij,kij->ik", rows, rows))
 
 
 def _norms_of_many(truth: Tensor, found: Tensor) -> np.ndarray:
     height = max(1, _CPU_BLOCK // truth.shape[1])
     if len(truth) > height:
-        return np.hstack([_norms_of_many(*pair) for pair in zip(truth.split(height), found.split(height), strict=True)])
+        return np.vstack([_norms_of_many(*pair) for pair in zip(truth.split(height), found.split(height), strict=True)])
     scratch = _scratch(threading.get_ident())
     fits = truth.numel() <= len(scratch)
     space = scratch.as_strided(truth.shape, (truth.shape[1], 1)) if fits else scratch.new_empty(truth.shape)
     wide = found if found.dtype is torch.float64 else space.copy_(found)
     of_found = torch.linalg.vector_norm(wide, dim=1).numpy()
     of_error = torch.linalg.vector_norm(torch.sub(wide, truth, out=space), dim=1).numpy()
-    return np.array([of_error, of_found, torch.linalg.vector_norm(truth.double(), dim=1).numpy()])
+    return np.column_stack([of_error, of_found, torch.linalg.vector_norm(truth.double(), dim=1).numpy()])
 
 
 @lru_cache(maxsize=4)
@@ -148,5 +148,4 @@ def _masked_norms(truth: Tensor, found: Tensor, block: int) -> Tensor:
         usable = comparable(true, narrow)
         true, wide = true.double().where(usable, 0), narrow.double().where(usable, 0)
         tables.append(torch.stack([torch.linalg.vector_norm(rows, dim=1) for rows in (wide - true, wide, true)], 1))
-    # Stored row by row, so that each pair's part of a shared table can be read back without a copy of its own.
-    return (tables[0] if len(tables) == 1 else torch.cat(tables)).T
+    return tables[0] if len(tables) == 1 else torch.cat(tables)

@@ -49,10 +49,10 @@ def step_error(truth: Tensor, found: Tensor, dtype: torch.dtype) -> StepError:
 
 def step_errors(norms: Mapping[K, RowNorms], dtype: torch.dtype) -> dict[K, StepError]:
     """Work out many errors on the host, with one read from their device."""
-    tables = dict(zip(norms, to_host([each.table.T for each in norms.values()]), strict=True))
+    tables = dict(zip(norms, to_host([each.table for each in norms.values()]), strict=True))
     alike: dict[tuple[int, int], list[K]] = defaultdict(list)
     for key, (table, width) in norms.items():
-        alike[table.shape[1], width].append(key)
+        alike[len(table), width].append(key)
     errors: dict[K, StepError] = {}
     for (_, width), keys in alike.items():
         with np.errstate(all="ignore"):
