@@ -39,9 +39,9 @@ from goldens.numerics.step_error import StepError
 from goldens.report.listing import describe_golden
 from goldens.report.steps import steps_table
 from goldens.report.text import describe_difference, findings_table
-from goldens.spec.case import Case, RecordedCase
+from goldens.spec.case import Case
 from goldens.spec.lanes import BF16, Column, Lane
-from goldens.spec.options import LATEST_SEEDING
+from goldens.spec.rules import Rules
 from goldens.store import seal
 from goldens.store.reader import decode
 from goldens.store.writer import encode
@@ -212,7 +212,7 @@ def specimens() -> list[tuple[bytes, Consumer]]:
     """A model's golden and a loop's, which between them use every field of the format, and one of format 1."""
     dtypes = (torch.float64, torch.float32, torch.bfloat16)
     case = Case("Specimen", Specimen, lambda: torch.randn(4, 20), True, dtypes=dtypes, budget=0, widen={"grad *": 2})
-    case = RecordedCase.of(case, LATEST_SEEDING, {"first": "old"})
+    case = case.under(Rules(seed_names={"first": "old"}))
     errors = {"first output": StepError(2.0, 0.5, 9.0), "grad norm.bias": ANY_ERROR}
     golden = replace(
         calibrated(case, measure(case), "cpu"),

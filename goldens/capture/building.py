@@ -43,7 +43,7 @@ def build_inputs(case: Case, lane: Lane) -> tuple[Inputs, set[str]]:
     """Return the model's arguments, and the random operations among them that the portable stream does not cover."""
     reseed(case.seed, "inputs", lane.device)
     # Under the first seeding, a spawned worker drew from torch's own generator, and its goldens hold those values.
-    workers = inherited_by_children(portable_randomness) if case.seeding >= 2 else nullcontext()
+    workers = inherited_by_children(portable_randomness) if case.rules.derives_state else nullcontext()
     with user_code(case, "inputs()"), eager_stance(), portable_randomness() as randomness, workers:
         inputs = case.inputs()
     if _is_one_argument(inputs):
@@ -70,7 +70,7 @@ def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded:
 
     With `to_be_seeded`, the parameters that seeding overwrites may be left without values.
     """
-    ledger, deferred = DrawLedger() if case.seeding >= 2 else None, DeferredDraws()
+    ledger, deferred = DrawLedger() if case.rules.derives_state else None, DeferredDraws()
     with deferred.watching_lists():
         built = _build_once(case, lane, hook, inputs, ledger, deferred if to_be_seeded else None)
     replacements = _replacements(case, built, ledger) if ledger and ledger.has_draws else {}
@@ -110,7 +110,7 @@ def _build_once(
     if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
         remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
         raise CaseError(f"{case.name}: {hook}() returned the class {call.__name__}. Return {remedy}.")
-    module, call = as_module(call, through_methods=case.seeding >= 2)
+    module, call = as_module(call, through_methods=case.rules.derives_state)
     if any(map(_is_lazy, module.modules())):
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
         if deferred:

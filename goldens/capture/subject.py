@@ -158,7 +158,7 @@ class _Builder:
         for name, tensor in seeded.items():
             tensor.data = torch.empty_like(tensor, dtype=self._precise(tensor))
             weights.seed_tensor(tensor, self.case.seed_name(name), self.case.seed)
-        if seeded and self.case.seeding >= 2:
+        if seeded and self.case.rules.derives_state:
             restore_invariants(module, self.case.seed)
         setup: dict[Key, Tensor | None] = {}
         parameters = weights.parameters_of(module)

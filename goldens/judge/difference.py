@@ -59,7 +59,7 @@ def difference(old: Golden, new: Golden) -> Difference:
     renames = new.renames[len(old.renames) :] if new.renames[: len(old.renames)] == old.renames else []
     for each in renames:
         old = renamed_like(old, each, weight_names(new), module_names(new))
-    reseeded = new.options.weights == "seeded" and not renames
+    reseeded = new.options.weights != "keep" and not renames
     guesses = likely_renames(old, new.tensors, new.ties) if reseeded else []
     before, after = (in_shared_steps(old, new, golden.results | golden.of_kind(*keys.SETUP)) for golden in (old, new))
     facts = _headline_facts(old, new)
@@ -136,6 +136,10 @@ def _headline_facts(old: Golden, new: Golden) -> list[str]:
     pairs = {f"option {name}": (getattr(old.options, name), value) for name, value in vars(new.options).items()}
     pairs |= {
         "format": (old.format, new.format),
+        "version of the rules": (old.rules.version, new.rules.version),
+        "padding rows are seeded": (old.rules.fills_padding, new.rules.fills_padding),
+        "upstream factors": (old.rules.upstream, new.rules.upstream),
+        "inputs that are written to": (old.writes, new.writes),
         "name": (old.name, new.name),
         "truth": (old.truth, new.truth),
         "tied weights": (old.ties, new.ties),

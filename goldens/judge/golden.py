@@ -13,10 +13,11 @@ from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
 from goldens.spec.options import RecordedOptions
+from goldens.spec.rules import Rules
 from goldens.spec.training import is_judged
 
 Bounds = Mapping[Key, Gap]
-FORMAT = 2
+FORMAT = 3
 """The version of the file format that this release writes."""
 
 
@@ -56,6 +57,11 @@ class Golden:
     """None if only the model itself can make its weights."""
     autocast: dict[Precision, list[str]] = field(default_factory=dict)
     """For a training loop, the modules that it calls under autocast in each half precision."""
+    rules: Rules = field(default_factory=Rules)
+    writes: list[str] = field(default_factory=list)
+    """The inputs that the model writes to."""
+    excused: dict[str, str] = field(default_factory=dict)
+    """Why a lane goes without one of its further runs, by lane and run, such as "fp16 no_grad"."""
     format: int = FORMAT
     """The version of the file that it was read from."""
 

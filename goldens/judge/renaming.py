@@ -76,14 +76,10 @@ def _renamed(golden: Golden, of_weights: Renames, of_modules: Renames) -> Golden
 
     keys = {old: key(old) for old in golden.tensors}
     plan = golden.blueprint
-    options = replace(
-        golden.options,
-        widen=_with_keys(text, golden.options.widen),
-        seed_names=_seed_names(golden, of_weights, firsts),
-    )
     return replace(
         golden,
-        options=options,
+        options=replace(golden.options, widen=_with_keys(text, golden.options.widen)),
+        rules=replace(golden.rules, seed_names=_seed_names(golden, of_weights, firsts)),
         tensors=_with_keys(keys.__getitem__, golden.tensors),
         bounds={column: _with_keys(keys.__getitem__, bounds) for column, bounds in golden.bounds.items()},
         ties=sorted(ties),
@@ -107,7 +103,7 @@ def _with_keys(convert: Callable[[K], K], table: Mapping[K, T]) -> dict[K, T]:
 
 def _seed_names(golden: Golden, renames: Renames, firsts: Mapping[str, str]) -> dict[str, str]:
     """A short map from the new names to those that were seeded. It lists modules, so it also serves their buffers."""
-    old_seeds = golden.options.seed_names
+    old_seeds = golden.rules.seed_names
     paths = map(parts_of, weight_names(golden) | module_names(golden) | {old for old in renames if "*" not in old})
     olds = {".".join(path[:depth]) for path in paths for depth in range(len(path) + 1)} | old_seeds.keys()
     # Where two old names meet, as a wrapper's and its child's do, the one that moved counts.

@@ -28,6 +28,8 @@ def describe_golden(golden: Golden) -> str:
         f"format {golden.format}",
         f"recorded with torch {golden.torch_version} on {golden.device}; the truth is the {golden.truth} run",
         f"options: {options}",
+        f"rules: version {golden.rules.version}",
+        *(f"{new} is seeded as {old or 'the top module'}" for new, old in golden.rules.seed_names.items()),
         *(["the model draws random numbers"] if golden.draws else []),
         *(f"tied: {', '.join(group)}" for group in golden.ties),
         *(f"note: {note}" for note in golden.notes),

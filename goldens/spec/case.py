@@ -4,7 +4,6 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from types import MappingProxyType
 from typing import Any, NoReturn
 
 import torch
@@ -12,10 +11,10 @@ import torch
 from goldens.base.errors import CaseError
 from goldens.spec import renames
 from goldens.spec.lanes import DTYPES, Lane, Precision, device_name, precision_of
-from goldens.spec.options import LATEST_SEEDING, RecordedOptions
+from goldens.spec.options import RecordedOptions
+from goldens.spec.rules import Rules
 
 ALLOWANCES = ("nan", "overflow", "zeros")
-_NO_NAMES: Mapping[str, str] = MappingProxyType({})
 HOOKS = ("model", "inputs", "reference", "weight_map", "outputs", "loss", "cast")
 
 _NOT_FOR_LOOPS = {
@@ -98,9 +97,7 @@ class Case:
     loop: Callable[..., Any] | None = None
     own_autocast: bool = False
 
-    # These two are not arguments. A golden decides them, through `RecordedCase`.
-    seeding = LATEST_SEEDING
-    seed_names = _NO_NAMES
+    rules = Rules()  # It is not an argument. A golden decides it, through `under`.
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -150,8 +147,6 @@ class Case:
             stepwise=self.stepwise,
             loop=self.loop is not None,
             own_autocast=self.own_autocast,
-            seeding=self.seeding,
-            seed_names=dict(self.seed_names),
         )
 
     @property
@@ -159,9 +154,14 @@ class Case:
         """The case whose golden this one is held to: itself, unless it has `same_as`."""
         return self.same_as or self
 
+    def under(self, rules: Rules) -> "RecordedCase":
+        """This case, to be run by other rules."""
+        arguments: dict[str, Any] = {**vars(self), "rules": rules}
+        return RecordedCase(**arguments)
+
     def seed_name(self, name: str) -> str:
         """The name that a weight or a buffer is seeded by. It is the one that it had before any rename."""
-        return renames.new_name(self.seed_names, name)
+        return renames.new_name(self.rules.seed_names, name)
 
     def lists(self, precision: Precision) -> bool:
         """Whether `dtypes` names this precision, so that the model must run in it."""
@@ -264,15 +264,9 @@ class Case:
 
 @dataclass(frozen=True, kw_only=True)
 class RecordedCase(Case):
-    """A case with the seeding that its golden was recorded with."""
+    """A case with the rules that its golden was recorded by."""
 
-    seeding: int = LATEST_SEEDING
-    seed_names: Mapping[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, case: Case, seeding: int, seed_names: Mapping[str, str]) -> "RecordedCase":
-        arguments: dict[str, Any] = {**vars(case), "seeding": seeding, "seed_names": seed_names}
-        return cls(**arguments)
+    rules: Rules = field(default_factory=Rules)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass, field
 
-LATEST_SEEDING = 2
-"""The version of the rules by which new recordings seed weights and buffers."""
-
 
 @dataclass(frozen=True)
 class RecordedOptions:
@@ -26,10 +23,6 @@ class RecordedOptions:
     loop: bool = False
     """Whether the case is a training loop."""
     own_autocast: bool = False
-    seeding: int = 1
-    """The version of the rules by which weights and buffers were seeded."""
-    seed_names: dict[str, str] = field(default_factory=dict)
-    """For each module or weight that has been renamed, the name that it is still seeded by."""
 
 
 BINDING = ("loop", "train", "weights", "gradients", "seed", "widen")

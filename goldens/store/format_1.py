@@ -9,6 +9,7 @@ from goldens.spec import keys
 from goldens.spec.keys import Key
 from goldens.spec.lanes import FP32, FP64, Column, Precision
 from goldens.spec.options import RecordedOptions
+from goldens.spec.rules import Rules
 from goldens.store import limits
 from goldens.store.index import fits, parsed, read_array, require
 
@@ -68,6 +69,7 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
             for text, dtypes in index["output_dtypes"].items()
         },
         model_ran=not any(note.startswith("recorded without ") for note in index["notes"]),
+        rules=Rules(1, kept=frozenset()),
         format=1,
         **fields,
     )

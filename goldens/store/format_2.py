@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from goldens.base.errors import DamagedGolden
 from goldens.judge.golden import Golden
 from goldens.judge.steps import RecordedSteps
 from goldens.numerics.step_error import StepError
 from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column, Precision
-from goldens.spec.options import LATEST_SEEDING, RecordedOptions
+from goldens.spec.options import RecordedOptions
 from goldens.spec.renames import is_valid
+from goldens.spec.rules import Rules
 from goldens.spec.training import step_key
 from goldens.store import format_1
-from goldens.store.index import fits, parsed, read_array, require
+from goldens.store.index import fits, parsed, read_array, refuse_unknown, require
 
 _OPTIONS = format_1.INDEX["options"] | {
     "stepwise": bool,
@@ -41,15 +41,16 @@ _ADDED: dict[str, tuple[Any, Any]] = {
 
 def decode(data: bytes, index: dict[str, Any]) -> Golden:
     require(type(index.get("options")) is dict, "its index is malformed")
-    _refuse_unknown("field", index.keys() - format_1.INDEX.keys() - _ADDED.keys())
-    _refuse_unknown("option", index["options"].keys() - _OPTIONS.keys())
-    options = asdict(RecordedOptions()) | index["options"]
+    refuse_unknown("field", index.keys() - format_1.INDEX.keys() - _ADDED.keys())
+    refuse_unknown("option", index["options"].keys() - _OPTIONS.keys())
+    options = asdict(RecordedOptions()) | {"seeding": 1, "seed_names": {}} | index["options"]
     added = {name: index.get(name, default) for name, (_, default) in _ADDED.items()}
     forms = {name: form for name, (form, _) in _ADDED.items()}
     forms["blueprint"] = type(None) if added["blueprint"] is None else _BLUEPRINT
     require(fits(options, _OPTIONS) and fits(added, forms), "its index is malformed")
-    _refuse_unknown("version of seeding", {options["seeding"]} - set(range(1, LATEST_SEEDING + 1)))
-    require(all(map(is_valid, [options["seed_names"], *added["renames"]])), "a rename is malformed")
+    rules = Rules(options.pop("seeding"), options.pop("seed_names"), kept=frozenset())
+    refuse_unknown("version of seeding", {rules.version} - {1, 2})
+    require(all(map(is_valid, [rules.seed_names, *added["renames"]])), "a rename is malformed")
     shared = {name: value for name, value in index.items() if name not in _ADDED}
     golden = format_1.decode(data, shared | {"options": {name: options[name] for name in format_1.INDEX["options"]}})
     for key, summary in golden.of_kind(Kind.STEP).items():
@@ -58,6 +59,7 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
     return replace(
         golden,
         format=2,
+        rules=rules,
         options=RecordedOptions(**options),
         model_ran=added["model_ran"],
         steps={parsed(Column.parse, column): _steps(stored) for column, stored in added["steps"].items()},
@@ -74,11 +76,6 @@ def _blueprint(golden: Golden, buffers: dict[str, list[int]], padding: dict[str,
         table = golden.tensors.get(Key(Kind.WEIGHT, name))
         require(table is not None and 0 <= row < (table.shape or (0,))[0], "a padding row is malformed")
     return Blueprint(buffers, padding)
-
-
-def _refuse_unknown(what: str, names: set[Any]) -> None:
-    if names:
-        raise DamagedGolden(f"has the {what} {min(names)!a}, which this release does not know. Upgrade torch-goldens.")
 
 
 def _steps(stored: dict[str, Any]) -> RecordedSteps:

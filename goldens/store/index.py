@@ -24,6 +24,11 @@ def require(condition: bool, problem: str) -> None:
         raise invalid(problem)
 
 
+def refuse_unknown(what: str, names: set[Any]) -> None:
+    if names:
+        raise DamagedGolden(f"has the {what} {min(names)!a}, which this release does not know. Upgrade torch-goldens.")
+
+
 def parsed(parse: Callable[[str], T], text: str) -> T:
     """Read a precision, a column or a key from its text."""
     try:

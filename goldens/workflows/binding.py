@@ -33,7 +33,7 @@ def bound(case: Case, golden: Golden) -> tuple[Case, Golden]:
         return (case, golden) if isinstance(case, RecordedCase) else _held_to(case, *bound(case.same_as, golden))
     if renames := pending(case.renamed, golden.renames):
         golden = _with_renames(case, golden, renames)
-    return RecordedCase.of(case, golden.options.seeding, golden.options.seed_names), golden
+    return case.under(golden.rules), golden
 
 
 def _with_renames(case: Case, golden: Golden, renames: dict[str, str]) -> Golden:
@@ -77,7 +77,7 @@ def _held_to(case: Case, original: Case, golden: Golden) -> tuple[Case, Golden]:
     """Bind a `same_as` case. It takes its weights from the original's, as a model does from its reference's."""
     if case.loop:  # Its weights have the original's names, so they are seeded alike.
         held = replace(golden, options=replace(golden.options, widen=case.stored_options.widen))
-        return RecordedCase.of(case, original.seeding, original.seed_names), held
+        return case.under(original.rules), held
     source = original.reference or original.model
     if golden.blueprint:
         source = StandIn(golden.tensors, golden.ties, golden.blueprint)
@@ -95,7 +95,7 @@ def _held_to(case: Case, original: Case, golden: Golden) -> tuple[Case, Golden]:
         bounds={column: {new: known[old] for old, new in kept.items()} for column, known in golden.bounds.items()},
         steps={column: replace(steps, own={}) for column, steps in golden.steps.items()},
     )
-    return RecordedCase.of(replace(case, reference=source), original.seeding, original.seed_names), held
+    return replace(case, reference=source).under(original.rules), held
 
 
 def _input_keys(case: Case, golden: Golden) -> dict[Key, Key]:

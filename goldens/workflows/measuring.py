@@ -38,6 +38,7 @@ def measure(case: Case) -> Golden:
         torch_version=str(torch.__version__),
         device=truth.lane.device_type,
         options=case.stored_options,
+        rules=case.rules,
         truth=truth.lane.precision,
         tensors=truth.run.tensors | truth.traces,
         ties=truth.run.ties,

@@ -9,14 +9,14 @@ from goldens.capture.trace import Tracer
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import judged_layers
 from goldens.judge.compare import compare
-from goldens.judge.golden import FORMAT, Golden
+from goldens.judge.golden import Golden
 from goldens.judge.steps import RecordedSteps
 from goldens.judge.tolerances import wider
 from goldens.numerics.summary import UNBOUNDED, Gap
-from goldens.spec.case import Case, RecordedCase
+from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64, Column, Lane, Precision, has_device
-from goldens.spec.options import LATEST_SEEDING
+from goldens.spec.rules import Rules
 from goldens.workflows import upgrading
 from goldens.workflows.binding import bound
 from goldens.workflows.checking import check_lane
@@ -31,7 +31,7 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
     """The stored golden itself if it is up to date, and otherwise a new one. `details` gains the reasons."""
     case, old = bound(case, stored)
     if force:
-        case = RecordedCase.of(case, LATEST_SEEDING, case.seed_names)
+        case = case.under(Rules(seed_names=case.rules.seed_names))
     failing, calls_differ = _failing_lanes(case, replace(old, options=case.stored_options))
     truth_stands = old.truth not in failing
     flag = record_command(case.name, "--accept-precision")
@@ -158,7 +158,7 @@ def _traced_run(case: Case, golden: Golden, lane: Lane) -> tuple[bool, bool]:
 
 def _upgraded(case: Case, golden: Golden, details: list[str]) -> Golden:
     """Bring up to date all that can be without a new truth."""
-    if golden.format < FORMAT:
+    if golden.format == 1:
         details.append(upgrading.REASON)
         return upgrading.upgraded(case, golden)
     # A noisy step has a wide bound, which must go once its fault is mended.

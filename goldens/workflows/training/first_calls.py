@@ -18,7 +18,7 @@ from goldens.capture.training.steps import LoopLog
 from goldens.capture.weights import plain_name
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, Verdict
-from goldens.spec.case import ALLOWANCES, Case, RecordedCase
+from goldens.spec.case import ALLOWANCES, Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import Column, Lane
 from goldens.workflows.training.observing import loop_lane
@@ -53,7 +53,7 @@ def first_calls_case(case: Case, lane: Lane, log: LoopLog) -> Case:
         seed=case.seed,
         stepwise=False,
     )
-    return RecordedCase.of(ordinary, case.seeding, case.seed_names)
+    return ordinary.under(case.rules)
 
 
 def fault_in_model(case: Case, golden: Golden, lane: Lane, log: LoopLog, check: CheckModel) -> Outcome | None:

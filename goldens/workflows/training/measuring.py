@@ -176,6 +176,7 @@ def _with_first_calls(case: Case, lane: Lane, truth: LoopRun) -> Golden:
     return replace(
         inner,
         options=case.stored_options,
+        rules=case.rules,
         tensors=inner.tensors | truth.tensors,
         draws=inner.draws or truth.facts.drew,
         precisions=[],

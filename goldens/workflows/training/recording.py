@@ -9,10 +9,10 @@ from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.golden import Golden
 from goldens.judge.tolerances import wider
 from goldens.judge.training.compare import count_steps, first_clue, starts_alike
-from goldens.spec.case import Case, RecordedCase
+from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP64, Column, Lane
-from goldens.spec.options import LATEST_SEEDING
+from goldens.spec.rules import Rules
 from goldens.workflows.binding import bound
 from goldens.workflows.training.checking import Judgement, judgement, lost_autocast
 from goldens.workflows.training.measuring import lane_bounds, measure_loop, own_run, refuse_overflow
@@ -22,7 +22,7 @@ def refreshed_loop(case: Case, stored: Golden, force: bool, accept_precision: bo
     """The stored golden itself if it is up to date, and otherwise a new one. `details` gains the reasons."""
     case, old = bound(case, stored)
     if force:
-        case = RecordedCase.of(case, LATEST_SEEDING, case.seed_names)
+        case = case.under(Rules(seed_names=case.rules.seed_names))
     held = replace(old, options=case.stored_options)
     truth = _judged(case, held, Lane(case.home_device, old.truth))
     truth_stands = truth is not None and truth.ok

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from goldens.capture.subject import with_subject
-from goldens.spec.case import RecordedCase
 from goldens.spec.lanes import Lane
+from goldens.spec.rules import Rules
 from suite.unit.numerics.test_stream import digest
 from suite.unit.support.cases import CoreTest
 from suite.unit.support.folders import small_case
@@ -16,7 +16,7 @@ from suite.unit.support.folders import small_case
 
 def built(model, look, seeding=2, precision="fp32", **options):
     """What `look` sees in the model, once it is ready to run."""
-    case = RecordedCase.of(small_case(model, **options), seeding, {})
+    case = small_case(model, **options).under(Rules(seeding))
     with torch.no_grad():
         return with_subject(case, Lane("cpu", precision), lambda subject: look(subject.module))
 

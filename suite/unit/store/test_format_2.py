@@ -59,8 +59,8 @@ class Upgrade(CoreTest):
                 case, old = CASES[name][0](), load(self.path)
                 self.assertEqual(goldens.check(case, self.path, dtype=torch.float16).stepped, 0)
                 new = self.record(case, None)
-                self.assertIn("upgraded to format 2", str(self.recording))
-                self.assertEqual((old.format, new.format, list(new.tensors)), (1, 2, list(old.tensors)))
+                self.assertIn("upgraded to format 3", str(self.recording))
+                self.assertEqual((old.format, new.format, list(new.tensors)), (1, 3, list(old.tensors)))
                 for key, truth in old.tensors.items():
                     if truth.values is not None:
                         self.assertEqual(truth.values.tobytes(), new.tensors[key].values.tobytes())
