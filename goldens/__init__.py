@@ -23,7 +23,7 @@ _MODULES = {
     "GoldenError": "goldens.base.errors",
     "TrainingCase": "goldens.harness.training_case",
     "Unavailable": "goldens.base.errors",
-    "assert_matches": "goldens.workflows.assertion",
+    "assert_matches": "goldens.kernels.assertion",
     "check": "goldens.workflows.checking",
     "record": "goldens.workflows.recording",
     "time_ratio": "goldens.timing.ratio",
@@ -33,9 +33,9 @@ if TYPE_CHECKING:
     from goldens.base.errors import GoldenError, Unavailable
     from goldens.harness.golden_case import GoldenCase
     from goldens.harness.training_case import TrainingCase
+    from goldens.kernels.assertion import assert_matches
     from goldens.spec.case import Case
     from goldens.timing.ratio import time_ratio
-    from goldens.workflows.assertion import assert_matches
     from goldens.workflows.checking import check
     from goldens.workflows.recording import record
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.

@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from suite.unit.workflows import test_assertion as on_cpu
-from suite.unit.workflows.test_assertion_modules import network
+from suite.unit.kernels import test_assertion as on_cpu
+from suite.unit.kernels.test_assertion_modules import network
 
 
 def randn(*shape, dtype=torch.float16):

@@ -22,6 +22,7 @@ MAY_IMPORT = {
     "report": {*FOUNDATION, "judge"},
     "timing": {"base", "spec", "capture", "judge"},
     "workflows": WORKFLOWS,
+    "kernels": HARNESS,
     "harness": HARNESS,
     "distributed": {*HARNESS, "harness"},
     "pipelines": {*HARNESS, "harness"},

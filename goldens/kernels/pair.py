@@ -21,7 +21,7 @@ from goldens.capture.stepping import Disturbance
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import is_plain
 from goldens.capture.trees import map_tensors
-from goldens.capture.watching import Watching, tensors_by_name, unexpanded
+from goldens.kernels.executor import Watching, tensors_by_name, unexpanded
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES, FP32, FP64, Lane, Precision

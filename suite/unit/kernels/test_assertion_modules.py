@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional
 
 from goldens import assert_matches
+from suite.unit.kernels.test_assertion import DTYPES, AssertionTest, doubling, randn
 from suite.unit.support.warned import warns
-from suite.unit.workflows.test_assertion import DTYPES, AssertionTest, doubling, randn
 
 
 class Function(nn.Module):

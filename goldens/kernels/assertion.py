@@ -11,13 +11,13 @@ from torch import Tensor
 from goldens.base.errors import CaseError, ModelError, Refused
 from goldens.base.wording import printable
 from goldens.capture.environment import isolated
-from goldens.capture.pair import Pair, Trial
 from goldens.capture.user_code import CannotRun, attempt
-from goldens.capture.watching import tensors_by_name
+from goldens.kernels.comparison import Matching
+from goldens.kernels.executor import tensors_by_name
+from goldens.kernels.pair import Pair, Trial
+from goldens.kernels.report import report
+from goldens.kernels.stress import stress_trials
 from goldens.spec.keys import Kind
-from goldens.workflows.matching import Matching
-from goldens.workflows.mismatch_report import report
-from goldens.workflows.stressing import stress_trials
 
 __unittest = True  # unittest leaves this module's frames out of a failure's traceback.
 _BLIND = 0.5

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from goldens.base.errors import Refused
 from goldens.capture.other_kernels import OtherKernels
-from goldens.capture.pair import Pair, Run, Trial
 from goldens.capture.probes import Probe
 from goldens.capture.stepping import Disturbance
 from goldens.capture.user_code import CannotRun, attempt
-from goldens.capture.watching import tensors_by_name
 from goldens.judge.compare import Finding
-from goldens.judge.matching import Expectation, root_mean_square
 from goldens.judge.tolerances import FP64_MARGIN
+from goldens.kernels.executor import tensors_by_name
+from goldens.kernels.expectation import Expectation, root_mean_square
+from goldens.kernels.pair import Pair, Run, Trial
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.workflows.calibration import JITTER_ULPS

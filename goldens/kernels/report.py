@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from goldens.capture.pair import Run
 from goldens.capture.stepping import LaneValues
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.weights import plain_name
 from goldens.judge.blame import Layer, blame_by_reference
 from goldens.judge.compare import Finding
-from goldens.judge.matching import Expectation, as_real, root_mean_square
 from goldens.judge.outcome import Outcome, Verdict
 from goldens.judge.steps import ROUNDING_EXCESS
+from goldens.kernels.comparison import Matching, Mismatch
+from goldens.kernels.expectation import Expectation, as_real, root_mean_square
+from goldens.kernels.pair import Run
 from goldens.report.text import describe
 from goldens.spec.events import Event
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP64
-from goldens.workflows.matching import Matching, Mismatch
 
 _SHARE_IN_FP64 = 0.25
 """If the candidate's fp64 run keeps this share of an error, rounding is not its cause."""

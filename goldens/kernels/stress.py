@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from goldens.capture.pair import Trial
 from goldens.capture.strides import with_strides
 from goldens.capture.trees import map_tensors
-from goldens.capture.watching import tensors_by_name
+from goldens.kernels.executor import tensors_by_name
+from goldens.kernels.pair import Trial
 from goldens.numerics.row_norms import MASKED
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES
