@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
@@ -20,9 +20,21 @@ COMPILER = "torch._dynamo"
 class UncompiledMode(TorchDispatchMode):
     """A dispatch mode whose `dispatch` is never compiled. torch's own guard against that would import the compiler."""
 
+    lets_compile = False
+    """Whether torch.compile works under it. It then sees only what compiled code leaves to torch's operators."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return cls.lets_compile
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        # Before torch had the method above, it compiled only under its own modes, which answer this.
+        return cls.lets_compile and not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         dispatch = _uncompiled(type(self).dispatch) if COMPILER in sys.modules else type(self).dispatch
@@ -117,6 +129,13 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def version_restorer(tensor: torch.Tensor) -> Callable[[], None]:
+    """A function that takes back the writes to a tensor in autograd's eyes, once its values have been put back."""
+    if tensor.is_inference():
+        return lambda: None
+    return torch.autograd._unsafe_preserve_version_counter(tensor).__exit__
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -145,6 +164,60 @@ def in_custom_function() -> bool:
 def inductor_backend(mode: str) -> Callable[..., Callable[..., Any]]:
     """What `torch.compile(mode=mode)` compiles each graph with."""
     return cast(Any, torch)._TorchCompileInductorWrapper(mode, None, None)
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has met any code since it was last reset."""
+    return COMPILER in sys.modules and bool(torch._dynamo.convert_frame.input_codes.seen)
+
+
+@contextmanager
+def compiling_everything(draws: bool) -> Iterator[None]:
+    """Keep torch.compile from running code eagerly after many shapes or an error. The compiler must be imported.
+
+    With `draws`, compiled code leaves its random numbers to torch's own operators.
+    """
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+    from torch._dynamo import config, convert_frame
+    from torch._inductor import config as inductor_config
+
+    limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
+    for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
+        # Code that has once hit the limit stays eager, and earlier graphs have their own draws built in.
+        if draws or len(_debug_get_cache_entry_list(code)) >= getattr(config, limit):
+            reset_code(code)
+    settings = {limit: 2**20, f"accumulated_{limit}": 2**20, "suppress_errors": False}
+    with config.patch(settings), inductor_config.patch(fallback_random=True) if draws else nullcontext():
+        yield
+
+
+@contextmanager
+def after_allocations(notify: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Call `notify` with each tensor that `torch.empty` and its kin give, but not with those made inside a kernel.
+
+    It adds kernels at dispatch keys that torch's own kernels run below.
+    """
+    aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
+
+    def kernel(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return (_uncompiled(_allocate) if COMPILER in sys.modules else _allocate)(operator, notify, args, kwargs)
+
+    try:
+        for operator in (aten.empty.memory_format, aten.empty_strided.default):
+            library.impl(operator, partial(kernel, operator), "ADInplaceOrView")
+        for operator in (aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default):
+            for key in ("AutogradCPU", "AutogradCUDA"):
+                library.impl(operator, partial(kernel, operator), key)
+        yield
+    finally:
+        library._destroy()
+
+
+def _allocate(operator: Any, notify: Callable[[torch.Tensor], None], args: Any, kwargs: Any) -> torch.Tensor:
+    with cast(Any, torch._C)._AutoDispatchBelowADInplaceOrView():
+        tensor = operator(*args, **kwargs)
+        notify(tensor)
+    return tensor
 
 
 def unfrozen_flags() -> AbstractContextManager[Any]:

@@ -4,37 +4,46 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import own_buffers, own_parameters
-from goldens.capture import weights
+from goldens.capture import deferred_draws, weights
 from goldens.capture.child_processes import inherited_by_children
-from goldens.capture.deferred_draws import DeferredDraws
 from goldens.capture.draw_ledger import DrawLedger, Replacements
 from goldens.capture.environment import plain_dropout_kernels, reseed
 from goldens.capture.functions import as_module
+from goldens.capture.guard import Snapshot
 from goldens.capture.loose_tensors import loose_tensors
+from goldens.capture.origins import Kept, LoadWatch
+from goldens.capture.poison import poisoned_memory
 from goldens.capture.precision import true_fp64
 from goldens.capture.randomness import PortableRandomness, portable_randomness
-from goldens.capture.snapshot import Snapshot
 from goldens.capture.stances import eager_stance
 from goldens.capture.trees import flatten, map_tensors
-from goldens.capture.user_code import user_code
+from goldens.capture.user_code import attempt, user_code
 from goldens.spec.case import Case
-from goldens.spec.lanes import FP64, Lane
+from goldens.spec.lanes import FP32, FP64, Lane
 
 Inputs = tuple[Any, ...] | Mapping[str, Any]
+
+
+_MOST_POISONED = 2**16
+"""In elements. Filling a larger tensor in model() would cost each seeded weight memory that is never used."""
+_built_plainly: "WeakValueDictionary[tuple[int, str], Case]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class BuiltModel:
     module: nn.Module
     call: Callable[..., Any]
-    overwritten: set[int]
-    """The addresses of the tensors that were just filled with random values."""
+    seeded: dict[str, Tensor]
+    """The weights that are to be seeded."""
+    kept: dict[str, Kept]
+    """Why each of the others is not, where the case leaves that open."""
     uncovered: set[str]
     """The random operations that the portable stream does not cover."""
 
@@ -44,7 +53,8 @@ def build_inputs(case: Case, lane: Lane) -> tuple[Inputs, set[str]]:
     reseed(case.seed, "inputs", lane.device)
     # Under the first seeding, a spawned worker drew from torch's own generator, and its goldens hold those values.
     workers = inherited_by_children(portable_randomness) if case.rules.derives_state else nullcontext()
-    with user_code(case, "inputs()"), eager_stance(), portable_randomness() as randomness, workers:
+    poison = poisoned_memory() if case.rules.as_written else nullcontext()
+    with user_code(case, "inputs()"), eager_stance(), poison, portable_randomness() as randomness, workers:
         inputs = case.inputs()
     if _is_one_argument(inputs):
         inputs = (inputs,)
@@ -68,42 +78,52 @@ def _is_one_argument(inputs: Any) -> bool:
 def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded: bool) -> BuiltModel:
     """Call `hook`, which is "model" or "reference". A model that has random buffers is built twice.
 
-    With `to_be_seeded`, the parameters that seeding overwrites may be left without values.
+    With `to_be_seeded`, the parameters that seeding replaces have no values until `deferred_draws` is settled.
     """
-    ledger, deferred = DrawLedger() if case.rules.derives_state else None, DeferredDraws()
-    with deferred.watching_lists():
-        built = _build_once(case, lane, hook, inputs, ledger, deferred if to_be_seeded else None)
-    replacements = _replacements(case, built, ledger) if ledger and ledger.has_draws else {}
-    deferred.settle_all_but([] if replacements or not deferred else weights.seeded_tensors(built.module).values())
-    if not replacements:
-        return built
-    del built
-    return _build_once(case, lane, hook, inputs, DrawLedger(replacements), None)
+    if lane.precision == FP64 and (id(case), hook) not in _built_plainly:
+        # A cached loader keeps the first model that it builds, which must not be one that was promoted to fp64.
+        attempt(case, lambda: _build_once(case, Lane(lane.device, FP32), hook, inputs, DrawLedger(), defers=True))
+    _built_plainly[id(case), hook] = case
+    ledger = DrawLedger()
+    built = _build_once(case, lane, hook, inputs, ledger, to_be_seeded)
+    replacements = _replacements(case, built, ledger) if case.rules.derives_state and ledger.has_draws else {}
+    if replacements:
+        del built
+        built = _build_once(case, lane, hook, inputs, DrawLedger(replacements), defers=False)
+    deferred_draws.settle_all_but(built.seeded.values() if to_be_seeded else ())
+    return built
 
 
 def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacements:
     def by_seed_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {case.seed_name(name): tensor for name, tensor in tensors.items()}
 
-    seeded = weights.seeded_tensors(built.module) if case.weights == "seeded" else {}
     held = weights.buffers_of(built.module) | weights.buffers_of(built.module, persistent=False)
     held |= {name: tensor for name, (tensor, _) in loose_tensors(built.module, built.call).items()}
-    state = {name: tensor for name, tensor in held.items() if name not in seeded}
-    return ledger.replacements(by_seed_name(state), by_seed_name(seeded), case.seed)
+    if built.kept:
+        held |= {name: tensor for name, tensor in weights.parameters_of(built.module).items() if name in built.kept}
+    state = {name: tensor for name, tensor in held.items() if name not in built.seeded}
+    return ledger.replacements(by_seed_name(state), by_seed_name(built.seeded), case.seed)
 
 
 @contextmanager
-def _modes(lane: Lane, ledger: DrawLedger | None, deferred: DeferredDraws | None) -> Iterator[PortableRandomness]:
+def _modes(case: Case, lane: Lane, ledger: DrawLedger, defers: bool) -> Iterator[PortableRandomness]:
     precision = true_fp64() if lane.precision == FP64 else nullcontext()
-    with eager_stance(), portable_randomness(ledger, deferred) as randomness, precision:
-        yield randomness
+    poison = poisoned_memory(_MOST_POISONED) if case.rules.as_written else nullcontext()
+    with (
+        eager_stance(),
+        deferred_draws.watching_lists(),
+        poison,
+        portable_randomness(ledger, defers) as mode,
+        precision,
+    ):
+        yield mode
 
 
-def _build_once(
-    case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawLedger | None, deferred: DeferredDraws | None
-) -> BuiltModel:
+def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawLedger, defers: bool) -> BuiltModel:
     reseed(case.seed, "model", lane.device)
-    with user_code(case, f"{hook}()"), _modes(lane, ledger, deferred) as randomness:
+    loads = LoadWatch()
+    with user_code(case, f"{hook}()"), loads.watching(), _modes(case, lane, ledger, defers) as randomness:
         call = getattr(case, hook)()
     if not callable(call):
         raise CaseError(f"{case.name}: {hook}() returned {type(call).__name__}. Return a module or a function.")
@@ -113,9 +133,7 @@ def _build_once(
     module, call = as_module(call, through_methods=case.rules.derives_state)
     if any(map(_is_lazy, module.modules())):
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
-        if deferred:
-            deferred.settle_all_but([])
-        with user_code(case, "the first call of its lazy modules"), _modes(lane, ledger, None):
+        with user_code(case, "the first call of its lazy modules"), _modes(case, lane, ledger, defers=False):
             _materialise(module, call, inputs, device, case.train)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
@@ -128,7 +146,14 @@ def _build_once(
                 f"{case.name}: the weight {name!r} has no values yet. "
                 f"In {hook}(), build on a real device rather than on 'meta'."
             )
-    return BuiltModel(module, call, randomness.overwritten, randomness.uncovered)
+    loads.conclude(module)
+    seedable, kept = weights.seeded_tensors(module) if case.seeds != "keep" else {}, {}
+    if case.seeds == "auto":
+        decided = case.rules.kept
+        held = None if decided is None else {name for name in seedable if case.seed_name(name) in decided}
+        kept = loads.kept(module, seedable, held)
+    seeded = {name: tensor for name, tensor in seedable.items() if name not in kept}
+    return BuiltModel(module, call, seeded, kept, randomness.uncovered)
 
 
 def _is_lazy(module: nn.Module) -> bool:

@@ -13,8 +13,8 @@ from goldens.base.errors import CaseError, Unavailable
 from goldens.base.torch_private import has_triton, inductor_backend
 from goldens.capture.environment import reseed
 from goldens.capture.executors import Executor
+from goldens.capture.guard import Snapshot
 from goldens.capture.run import forward_and_backward
-from goldens.capture.snapshot import Snapshot
 from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
 from goldens.spec.lanes import Lane

@@ -17,9 +17,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from goldens.base.torch_private import without_modes
+from goldens.capture.layouts import is_whole, storage_of
 from goldens.capture.modes import Args, Kwargs, name_of, tensors_in
 from goldens.capture.weights import seed_tensor
 from goldens.numerics import stream
@@ -102,12 +103,3 @@ class DrawLedger:
     def _of(self, tensor: Tensor) -> frozenset[int]:
         storage = storage_of(tensor)
         return frozenset() if storage is None else self._sources.get(storage, frozenset())
-
-
-def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
-    return tensor.untyped_storage() if plain else None
-
-
-def is_whole(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes()

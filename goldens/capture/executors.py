@@ -10,10 +10,9 @@ from torch import Tensor
 
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import without_modes
-from goldens.capture import weights
-from goldens.capture.strides import with_strides
+from goldens.capture import layouts, weights
 from goldens.capture.subject import Subject
-from goldens.capture.trees import flatten, map_tensors
+from goldens.capture.trees import flatten, map_tensors, tensors_of
 from goldens.capture.user_code import user_code
 from goldens.numerics import stream
 from goldens.numerics.draws import draw_into
@@ -32,6 +31,8 @@ class Forward:
     """The outputs that the backward pass starts from."""
     opaque: dict[str, str] = field(default_factory=dict)
     """The type of each output that could not be opened."""
+    written: dict[str, Tensor] = field(default_factory=dict)
+    """For each input, whether the model wrote to it."""
 
 
 class Executor:
@@ -58,19 +59,17 @@ class Executor:
 
     def forward(self, subject: Subject) -> Forward:
         case, lane = subject.case, subject.lane
-        copies: dict[int, Tensor] = {}
-
-        def copied(_: str, tensor: Tensor) -> Tensor:  # Models write to their inputs.
-            if id(tensor) not in copies:
-                copies[id(tensor)] = with_strides(tensor, tensor)
-            return copies[id(tensor)]
-
+        as_written = case.rules.as_written
+        originals = tensors_of(subject.inputs, private=as_written)
+        copies = layouts.copied(originals, keep_memory=as_written)  # Models write to their inputs.
+        inputs = map_tensors(lambda name, _: copies[name], subject.inputs, private=as_written)
+        before = flatten(subject.inputs)[0] if as_written else {}
         autocast = torch.autocast(lane.device_type, lane.dtype) if lane.autocast else nullcontext()
         with torch.set_grad_enabled(case.gradients != "none"), autocast:
-            outputs, opaque = call_subject(subject, map_tensors(copied, subject.inputs))
+            outputs, opaque = call_subject(subject, inputs)
         names = [LOSS] if case.loss else outputs
         roots = {name: tensor for name in names if (tensor := outputs[name]) is not None and tensor.requires_grad}
-        return Forward(outputs, roots, opaque)
+        return Forward(outputs, roots, opaque, _written(before, flatten(inputs)[0]) if before else {})
 
     def upstream(self, subject: Subject, roots: Mapping[str, Tensor]) -> list[Tensor]:
         """The gradient that each root starts the backward pass with."""
@@ -100,13 +99,28 @@ class Executor:
 EAGER = Executor()
 
 
+def _written(before: Mapping[str, Tensor | None], after: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
+    """Compares values and not version counters, since a kernel that writes through a pointer leaves those alone."""
+    flags = {}
+    with without_modes(), torch.no_grad():
+        for name, was in before.items():
+            now = after.get(name)
+            if was is None or now is None or layouts.storage_of(was) is None or was.is_quantized or was.is_meta:
+                continue
+            if (was.shape, was.dtype, was.device) != (now.shape, now.dtype, now.device):
+                flags[name] = torch.tensor(True)
+            else:
+                flags[name] = ((was != now) & ((was == was) | (now == now))).any()
+    return flags
+
+
 def call_subject(subject: Subject, inputs: Any) -> tuple[dict[str, Tensor | None], dict[str, str]]:
     """Call the model, and give its outputs by name, with the type of each that could not be opened."""
     case = subject.case
     with user_code(case, f"the forward pass in {subject.lane}"):
         output = subject.call(**inputs) if isinstance(inputs, Mapping) else subject.call(*inputs)
     with user_code(case, "outputs()"):
-        found, opaque = flatten(case.outputs(output, inputs) if case.outputs else output)
+        found, opaque = flatten(case.outputs(output, inputs) if case.outputs else output, case.rules.as_written)
     if case.loss:
         with user_code(case, "loss()"):
             loss = case.loss(output, inputs)

@@ -22,6 +22,13 @@ def as_module(call: Callable[..., Any], through_methods: bool = True) -> tuple[n
     return wrapper, wrapper
 
 
+def roots_of(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules that the user made, given what `as_module` returned."""
+    if isinstance(module, _Function):
+        return [root for closure in module.children() for root in closure.children()]
+    return [module]
+
+
 class _Function(nn.Module):
     """A plain function as a model. Its only weights are those of the modules that it closes over."""
 

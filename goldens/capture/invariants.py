@@ -3,6 +3,8 @@
 This is part of the file format, from version 2 of the seeding rules.
 """
 
+from collections.abc import Collection, Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
@@ -16,17 +18,27 @@ POWER_ITERATIONS = 50
 
 
 @torch.no_grad()
-def restore_invariants(model: nn.Module, seed: int) -> None:
+def restore_invariants(model: nn.Module, seeded: Collection[Tensor], seed: int, fills_padding: bool) -> None:
     """Zero each padding row, keep orthogonal weights orthogonal, and fit spectral norm's vectors to their weight."""
+    replaced = set(map(id, seeded))
+    for table, row in () if fills_padding else padding_rows(model):
+        if id(table) in replaced:
+            table[row] = 0
     for module in model.modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
-            if (table := own_parameters(module).get("weight")) is not None:
-                table[module.padding_idx] = 0
-        elif isinstance(module, ParametrizationList):
+        if isinstance(module, ParametrizationList) and replaced.issuperset(map(id, module.parameters(recurse=False))):
             _restore_chain(module, seed)
         for hook in spectral_norm_hooks(module):
             weight, left, right = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
-            _fit_singular_vectors(weight, hook.dim, left, right, seed)
+            if id(weight) in replaced:
+                _fit_singular_vectors(weight, hook.dim, left, right, seed)
+
+
+def padding_rows(model: nn.Module) -> Iterator[tuple[Tensor, int]]:
+    """Each embedding table that has a padding row, with that row."""
+    for module in model.modules():
+        is_padded = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None
+        if is_padded and (table := own_parameters(module).get("weight")) is not None:
+            yield table, vars(module)["padding_idx"]
 
 
 def _restore_chain(chain: ParametrizationList, seed: int) -> None:

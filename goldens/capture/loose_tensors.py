@@ -31,13 +31,19 @@ def loose_tensors(model: nn.Module, call: Callable[..., Any]) -> dict[str, tuple
         for name, value in vars(module).items()
         if name not in _MODULE_INTERNALS
     ]
-    places += [(name, value, None) for name, value in _bound_values(getattr(call, "function", call))]
+    places += [(name, tensor, None) for name, tensor in closure_tensors(call).items()]
     return {
         path: (tensor, holder)
         for name, value, holder in places
         for path, tensor in _tensors_in(name, value)
         if id(tensor) not in registered
     }
+
+
+def closure_tensors(call: Callable[..., Any]) -> dict[str, Tensor]:
+    """The tensors that a function closes over, or that a partial was given."""
+    bound = _bound_values(getattr(call, "function", call))
+    return {path: tensor for name, value in bound for path, tensor in _tensors_in(name, value)}
 
 
 def _bound_values(function: Any) -> Iterator[tuple[str, Any]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from goldens.base.torch_private import schema_of, tree_map_only
 from goldens.capture.cuda_fp64 import FORMULAS, by_formula
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
+from goldens.capture.poison import ALLOCATORS, poison
 from goldens.capture.randomness import PortableRandomness, may_draw
 
 _WIDE = (torch.float64, torch.complex128)
@@ -71,10 +72,13 @@ def grouped_product(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
 class Promotion(KernelMode):
     """Runs every operation in fp64, and notes those that cannot be."""
 
-    def __init__(self, randomness: PortableRandomness | None = None) -> None:
-        """`randomness` runs the operations that may draw, once they are promoted."""
+    def __init__(self, randomness: PortableRandomness | None = None, poisons: bool = False) -> None:
+        """`randomness` runs the operations that may draw, once they are promoted.
+
+        With `poisons` it poisons new memory, also under inference mode, where `poisoned_memory` does not reach.
+        """
         super().__init__()
-        self.randomness = randomness
+        self.randomness, self.poisons = randomness, poisons
         self.narrow: list[str] = []
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -106,6 +110,8 @@ class Promotion(KernelMode):
             result = self.randomness.handle(func, args, kwargs)
         else:
             result = self.call(func, args, kwargs)
+        if self.poisons and name in ALLOCATORS:
+            poison(result)
         targets = [value for key, value in bind(func, args, kwargs).items() if key in written] if written else []
         for tensor in tensors_in([result, targets] if targets else result):
             if _is_narrow(tensor.dtype) and tensor.numel():
@@ -114,8 +120,8 @@ class Promotion(KernelMode):
 
 
 @contextmanager
-def true_fp64(randomness: PortableRandomness | None = None) -> Iterator[Promotion]:
-    default, mode = torch.get_default_dtype(), Promotion(randomness)
+def true_fp64(randomness: PortableRandomness | None = None, poisons: bool = False) -> Iterator[Promotion]:
+    default, mode = torch.get_default_dtype(), Promotion(randomness, poisons)
     torch.set_default_dtype(torch.float64)
     try:
         with mode:

@@ -15,9 +15,11 @@ from goldens.spec.keys import Key
 class Probe:
     """The base of every probe. It does nothing, so a subclass overrides only what it needs.
 
-    A run with any probe is eager. A model that raises may be built and run again, so `attached` must start afresh.
+    A model that raises may be built and run again, so `attached` must start afresh.
     """
 
+    needs_eager = True
+    """Whether the run must be eager. A run that gives a lane's verdict has no such probe, unless the lane is fp64."""
     before_modes = False
     """Attach it before the run's dispatch modes start. A mode that it enters then sits closest to the kernels."""
     watches_draws = False

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from goldens.base.torch_private import replaced_trunc_normal, without_modes
-from goldens.capture.deferred_draws import DeferredDraws
+from goldens.capture import deferred_draws, origins
 from goldens.capture.draw_ledger import DrawLedger
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 from goldens.numerics import stream
@@ -46,7 +46,7 @@ def _normal(target: Tensor, key: int, given: Kwargs) -> None:
 
 
 def _bernoulli(target: Tensor, key: int, given: Kwargs) -> None:
-    chance: Any = given.get("p", given["self"])
+    chance: Any = given["p"] if "p" in given else given["self"]
     if isinstance(chance, Tensor):
         drawn = torch.empty(target.shape, dtype=torch.float32, device=target.device)
         target.detach().copy_(draw_into(drawn, key, lambda draws: draws.uniform()) < chance)
@@ -144,24 +144,27 @@ def may_draw(func: Any) -> bool:
 class PortableRandomness(KernelMode):
     """Replaces the values of torch's random operations with the stream's.
 
-    It notes whether anything was drawn, the operations that it cannot replace, and the addresses that it filled.
+    It notes whether anything was drawn, and the operations that it cannot replace.
     """
 
-    def __init__(self, ledger: DrawLedger | None = None, deferred: DeferredDraws | None = None) -> None:
+    lets_compile = True
+
+    def __init__(self, ledger: DrawLedger | None = None, defers: bool = False) -> None:
+        """A model's build has a `ledger`, and the origins of its tensors are noted. It may defer its draws."""
         super().__init__()
-        self.ledger, self.deferred = ledger, deferred
+        self.ledger, self.defers = ledger, defers
         self.drew = False
         self.uncovered: set[str] = set()
-        self.overwritten: set[int] = set()
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if self.deferred:
+        if deferred_draws.any_waiting():
             fills = may_draw(func) and name_of(func) in _FILLERS and name_of(func).endswith("_")
-            self.deferred.settle(tensors_in((args[1:] if fills else args, kwargs)))
+            deferred_draws.settle(tensors_in((args[1:] if fills else args, kwargs)))
         if not may_draw(func):
             result = self.call(func, args, kwargs)
             if self.ledger:
                 self.ledger.follow(func, args, kwargs, result)
+                origins.note_operation(func, args, kwargs, result)
             return result
         if any(isinstance(argument, Tensor) and argument.is_meta for argument in args):
             return func(*args, **kwargs)
@@ -174,10 +177,13 @@ class PortableRandomness(KernelMode):
         if name not in _FILLERS:
             if "backward" not in name:
                 self.uncovered.add(name)
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            for tensor in tensors_in(result) if self.ledger else ():
+                origins.note_draw(tensor)
+            return result
         generator = given.get("generator")
         if name.endswith("_"):
-            target = given["self"]
+            target = given.pop("self")  # A draw that waits must not keep its parameter alive.
             # An empty tensor has the arguments checked without paying for a second fill.
             if len(tensors_in(args)) == 1:
                 _result_of(func, (target.new_empty(0), *args[1:]), kwargs, generator)
@@ -185,8 +191,8 @@ class PortableRandomness(KernelMode):
             target = _result_of(func, args, kwargs, generator)
         if not target.is_meta:
             self.draw(target, _draw_key(generator), generator, lambda into, key: _FILLERS[name](into, key, given))
-            if self.deferred and len(tensors_in(args)) > 1:  # Its other arguments may change meanwhile.
-                self.deferred.settle([target])
+            if self.defers and len(tensors_in(args)) > 1:  # Its other arguments may change meanwhile.
+                deferred_draws.settle([target])
             if self.ledger and not name.endswith("_"):  # As in bernoulli(chances), where the chances were drawn too.
                 self.ledger.follow(func, args, kwargs, target)
         return target
@@ -195,23 +201,23 @@ class PortableRandomness(KernelMode):
         """Call `fill(target, key)`, through the ledger. A user's own generator is free of the order of other draws."""
 
         def fill_with(key: int) -> None:
-            if self.deferred is None:
-                fill(target, key)
+            if self.defers:
+                deferred_draws.defer(target, lambda tensor: fill(tensor, key))
             else:
-                self.deferred.defer(target, lambda tensor: fill(tensor, key))
+                fill(target, key)
 
         if self.ledger and generator is None:
             self.ledger.draw(target, key, fill_with)
         else:
             fill_with(key)
-        if type(target) in (Tensor, torch.nn.Parameter):
-            self.overwritten.add(target.data_ptr())
+        if self.ledger:
+            origins.note_draw(target)
 
     @staticmethod
     def _dropout(source: Tensor, rate: float) -> tuple[Tensor, Tensor]:
         """CUDA's fused dropout, with the mask that the CPU's `bernoulli_` gets."""
         mask = torch.empty_like(source, dtype=torch.bool)
-        _bernoulli(mask, _draw_key(None), {"self": mask, "p": 1 - rate})
+        _bernoulli(mask, _draw_key(None), {"p": 1 - rate})
         return source * mask * (1 / (1 - rate) if rate < 1 else 0.0), mask
 
 
@@ -242,11 +248,9 @@ def _trunc_normal(
 
 
 @contextmanager
-def portable_randomness(
-    ledger: DrawLedger | None = None, deferred: DeferredDraws | None = None
-) -> Iterator[PortableRandomness]:
+def portable_randomness(ledger: DrawLedger | None = None, defers: bool = False) -> Iterator[PortableRandomness]:
     """Make torch's random functions give the same values on every device, in every dtype and in every release."""
-    mode = PortableRandomness(ledger, deferred)
+    mode = PortableRandomness(ledger, defers)
     with replaced_trunc_normal(partial(_trunc_normal, mode)), mode:
         yield mode
 

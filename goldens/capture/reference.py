@@ -1,7 +1,7 @@
 """Gives a subject its reference's weights, and names its gradients after them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,9 @@ from goldens.base.errors import CaseError
 from goldens.capture.user_code import user_code
 from goldens.capture.weights import buffers_of, origins_of, parameters_of
 from goldens.spec.case import Case
+
+StaysItsOwn = Callable[[Tensor, Tensor | None], bool]
+"""Given a tensor of the subject, and the reference's that it is paired with."""
 
 
 def _paired(subject: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -28,7 +31,10 @@ def _paired(subject: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> d
 
 
 class ReferenceLink:
-    def __init__(self, case: Case, reference: nn.Module, subject: nn.Module) -> None:
+    def __init__(
+        self, case: Case, reference: nn.Module, subject: nn.Module, stays_its_own: StaysItsOwn | None = None
+    ) -> None:
+        """Copy the weights and buffers, but for those that stay the subject's own. `weight_map` has the last word."""
         self._parameters, self._buffers = parameters_of(reference), buffers_of(reference)
         parameters, buffers = parameters_of(subject), buffers_of(subject)
         mapped: dict[str, Tensor] = {}
@@ -47,6 +53,8 @@ class ReferenceLink:
         self._sources = _paired(parameters, guessed) | _paired(buffers, self._buffers) | mapped
         for name, tensor in (parameters | buffers).items():
             source = self._sources.get(name)
+            if name not in mapped and stays_its_own and stays_its_own(tensor, source):
+                continue
             if source is not None and source.shape == tensor.shape:
                 tensor.data = source.detach().clone()
             elif source is not None or name in parameters:
@@ -67,7 +75,8 @@ class ReferenceLink:
 
     def gradients(self, of_subject: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
         """Carry gradients back through the mapping, which may have joined or transposed weights."""
-        known = {n: grad for n, grad in of_subject.items() if grad is not None and self._sources[n].requires_grad}
+        differentiable = {name for name, source in self._sources.items() if source.requires_grad}
+        known = {name: grad for name, grad in of_subject.items() if grad is not None and name in differentiable}
         wanted = {name: tensor for name, tensor in self._parameters.items() if tensor.requires_grad}
         result: dict[str, Tensor | None] = dict.fromkeys(self._parameters)
         if known:

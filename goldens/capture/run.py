@@ -10,10 +10,12 @@ from torch import Tensor
 from goldens.base.errors import ModelError
 from goldens.capture.environment import plain_dropout_kernels
 from goldens.capture.executors import EAGER, Executor, Forward
+from goldens.capture.layouts import with_strides
+from goldens.capture.poison import poisoned_memory
 from goldens.capture.precision import true_fp64
 from goldens.capture.probes import Probe
 from goldens.capture.randomness import portable_randomness, randomness_on_call
-from goldens.capture.stances import eager_stance
+from goldens.capture.stances import compiling_stance, eager_stance
 from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
 from goldens.spec.keys import Key, Kind
@@ -36,6 +38,8 @@ class RunFacts:
     """For each of the reference's weights, the model's weights that are made from it."""
     constant_inputs: frozenset[str] = frozenset()
     """The floating inputs that took no gradient, because the model raises if they do."""
+    rounds_tables: bool = False
+    """Whether `model.half()` would round a non-persistent buffer that this run kept wide."""
 
 
 @dataclass
@@ -45,6 +49,8 @@ class Capture:
     tensors: dict[Key, Tensor | None]
     ties: list[list[str]]
     facts: RunFacts
+    written: dict[str, Tensor]
+    """For each input, whether the model wrote to it. They are tensors, so that a GPU is not waited for."""
 
 
 def forward_and_backward(subject: Subject, executor: Executor, probes: Sequence[Probe] = ()) -> Forward:
@@ -55,7 +61,11 @@ def forward_and_backward(subject: Subject, executor: Executor, probes: Sequence[
         forward = executor.forward(subject)
     for probe in probes:
         probe.after_forward(subject, forward.roots)
-    upstream = executor.upstream(subject, forward.roots)
+    factors = subject.case.rules.upstream
+    upstream = [
+        with_strides(gradient * factors[name], gradient) if name in factors else gradient
+        for name, gradient in zip(forward.roots, executor.upstream(subject, forward.roots), strict=True)
+    ]
     if forward.roots:
         with user_code(subject.case, f"the backward pass in {subject.lane}"):
             torch.autograd.backward(list(forward.roots.values()), upstream)
@@ -67,22 +77,24 @@ def forward_and_backward(subject: Subject, executor: Executor, probes: Sequence[
 def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe] = (), *, draws: bool) -> Capture:
     """Run a subject once, with the dispatch modes that it needs. `draws` says that it draws random numbers.
 
-    A run below fp64 that has no probe and does not draw has no mode, so torch.compile inside the model works as usual.
+    Below fp64, code that the model compiles runs compiled, unless a probe needs it to be eager.
     """
-    in_fp64 = subject.lane.precision == FP64
+    in_fp64, poisons = subject.lane.precision == FP64, subject.case.rules.as_written and executor.eager
+    must_be_eager = in_fp64 or any(probe.needs_eager for probe in probes)
     randomness = promotion = None
-    subject = executor.prepared(subject)
     with ExitStack() as stack:
-        if in_fp64 or draws or probes:
-            stack.enter_context(eager_stance())
+        stack.enter_context(eager_stance() if must_be_eager else compiling_stance(draws))
         if draws:
             stack.enter_context(plain_dropout_kernels(subject.module))
+        subject = executor.prepared(subject)
+        if poisons:
+            stack.enter_context(poisoned_memory())
         for probe in (probe for probe in probes if probe.before_modes):
             subject = stack.enter_context(probe.attached(subject))
-        if executor.eager and (in_fp64 or draws or any(probe.watches_draws for probe in probes)):
+        if draws or (executor.eager and (in_fp64 or any(probe.watches_draws for probe in probes))):
             randomness = stack.enter_context(randomness_on_call() if in_fp64 else portable_randomness())
         if in_fp64:
-            promotion = stack.enter_context(true_fp64(randomness))
+            promotion = stack.enter_context(true_fp64(randomness, poisons))
         for probe in (probe for probe in probes if not probe.before_modes):
             subject = stack.enter_context(probe.attached(subject))
         try:
@@ -98,6 +110,7 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         opaque=subject.opaque | {Key(Kind.OUTPUT, name): kind for name, kind in forward.opaque.items()},
         users=subject.link.users() if subject.link else {},
         constant_inputs=subject.constants,
+        rounds_tables=subject.rounds_tables,
     )
     seen = {key: tensor for probe in probes for key, tensor in probe.extra_outputs().items()}
-    return Capture(executor.results(subject, forward.outputs) | seen, subject.ties, facts)
+    return Capture(executor.results(subject, forward.outputs) | seen, subject.ties, facts, forward.written)

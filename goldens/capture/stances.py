@@ -3,16 +3,17 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from goldens.base.torch_private import COMPILER, without_modes
+from goldens.base.torch_private import COMPILER, compiling_everything, without_modes
 
 _waiting: list[Callable[[], object]] = []
-"""What sets the stance of each open block, outermost first, while the compiler has not been imported."""
+"""What begins each open block, outermost first, while the compiler has not been imported."""
 
 
 def eager_stance() -> AbstractContextManager[None]:
@@ -20,13 +21,23 @@ def eager_stance() -> AbstractContextManager[None]:
     return stance("force_eager")
 
 
+def compiling_stance(draws: bool) -> AbstractContextManager[None]:
+    """Code that the model compiles runs compiled, and never falls back on eager code."""
+    return _with_compiler(partial(compiling_everything, draws))
+
+
+def stance(name: str) -> AbstractContextManager[None]:
+    """As `torch.compiler.set_stance`."""
+    return _with_compiler(partial(torch.compiler.set_stance, name))
+
+
 @contextmanager
-def stance(name: str) -> Iterator[None]:
-    """As `torch.compiler.set_stance`. Until something imports the compiler, nothing can be compiled, so it waits."""
+def _with_compiler(context: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """Enter a context that needs the compiler. Until something imports that, nothing can be compiled, so it waits."""
     with ExitStack() as stack:
 
         def begin() -> None:
-            stack.enter_context(torch.compiler.set_stance(name))
+            stack.enter_context(context())
 
         if COMPILER in sys.modules:
             begin()

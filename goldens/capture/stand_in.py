@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from goldens.base.torch_private import own_parameters, spectral_norm_hooks
+from goldens.base.torch_private import spectral_norm_hooks
 from goldens.capture import weights
+from goldens.capture.invariants import padding_rows
 from goldens.capture.subject import Subject
 from goldens.numerics.summary import Summary
 from goldens.spec.blueprint import Blueprint
@@ -21,7 +22,7 @@ def blueprint_of(subject: Subject) -> Blueprint | None:
     model, case = subject.module, subject.case
     parameters, seeded = weights.parameters_of(model), weights.seeded_tensors(model)
     constrained = any(isinstance(m, ParametrizationList) or spectral_norm_hooks(m) for m in model.modules())
-    if case.weights != "seeded" or constrained or parameters.keys() - seeded.keys():
+    if case.seeds == "keep" or subject.kept or constrained or parameters.keys() - seeded.keys():
         return None
     buffers = {}
     for name, buffer in weights.buffers_of(model).items():
@@ -29,11 +30,7 @@ def blueprint_of(subject: Subject) -> Blueprint | None:
             buffers[name] = list(buffer.shape)
         elif case.train or not _is_table(buffer):
             return None
-    rows = {
-        id(own_parameters(module).get("weight")): module.padding_idx
-        for module in model.modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None
-    }
+    rows = {id(table): row for table, row in padding_rows(model)}
     return Blueprint(buffers, {name: rows[id(weight)] for name, weight in parameters.items() if id(weight) in rows})
 
 

@@ -16,13 +16,12 @@ import torch
 from torch import Tensor
 
 from goldens.base.memory import release_freed_memory
-from goldens.capture import weights
+from goldens.capture import layouts, weights
 from goldens.capture.boundaries import BoundaryProbe
 from goldens.capture.stances import stance
-from goldens.capture.strides import with_strides
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import TensorMemo, is_plain
-from goldens.capture.trees import map_tensors
+from goldens.capture.trees import map_tensors, tensors_of
 from goldens.numerics import stream
 from goldens.numerics.equality import equal_on_cpu, equal_pairs
 from goldens.numerics.row_norms import MASKED, RowMeter, comparable, without_masks
@@ -114,16 +113,12 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
     for persistent in (True, False):
         for name, buffer in weights.buffers_of(subject.module, persistent).items():
             buffer.data = promoted(name, buffer.data, disturb=False)
-    inputs: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor.
-
-    def place(name: str, tensor: Tensor) -> Tensor:
-        if id(tensor) not in inputs:
-            inputs[id(tensor)] = with_strides(promoted(name, tensor), tensor).requires_grad_(tensor.requires_grad)
-        return inputs[id(tensor)]
-
-    placed = map_tensors(place, subject.inputs)
-    leaves = {name: inputs[id(leaf)] for name, leaf in subject.leaves.items()}
-    return replace(subject, lane=Lane(subject.lane.device, FP64), inputs=placed, leaves=leaves)
+    as_written = subject.case.rules.as_written
+    given = tensors_of(subject.inputs, as_written)
+    wide = layouts.converted(given, promoted, keep_memory=as_written)
+    leaves = {name: wide[name].requires_grad_() for name in subject.leaves}
+    inputs = map_tensors(lambda name, _: wide[name], subject.inputs, private=as_written)
+    return replace(subject, lane=Lane(subject.lane.device, FP64), inputs=inputs, leaves=leaves)
 
 
 class Shadow(BoundaryProbe):

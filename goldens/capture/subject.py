@@ -11,16 +11,18 @@ from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
 from goldens.base.memory import one_collection
-from goldens.capture import weights
-from goldens.capture.building import Inputs, build_inputs, build_model
+from goldens.capture import deferred_draws, layouts, weights
+from goldens.capture.building import BuiltModel, Inputs, build_inputs, build_model
 from goldens.capture.constant_inputs import refuses_gradient, with_fewest_constants
 from goldens.capture.device_errors import device_errors
 from goldens.capture.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
+from goldens.capture.functions import roots_of
+from goldens.capture.guard import Snapshot, guarded
 from goldens.capture.invariants import restore_invariants
-from goldens.capture.loose_tensors import naming_unmoved_tensors
-from goldens.capture.reference import ReferenceLink
-from goldens.capture.strides import with_strides
-from goldens.capture.trees import flatten, map_tensors
+from goldens.capture.loose_tensors import closure_tensors, naming_unmoved_tensors
+from goldens.capture.origins import Kept, Origin, origin_of, stays_its_own
+from goldens.capture.reference import ReferenceLink, StaysItsOwn
+from goldens.capture.trees import flatten, map_tensors, tensors_of
 from goldens.capture.user_code import CannotRun, attempt, user_code
 from goldens.capture.weights import Jitter, is_inexact
 from goldens.spec.case import Case
@@ -28,8 +30,6 @@ from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES, FP64, Lane, require_device
 
 T = TypeVar("T")
-_CHEAP_TO_COPY = 4_000_000
-"""In weights. A copy of many more would show in the time and memory of a check."""
 
 
 @dataclass
@@ -55,6 +55,12 @@ class Subject:
     opaque: dict[Key, str] = field(default_factory=dict)
     constants: frozenset[str] = frozenset()
     """The floating inputs that take no gradient, because the model raises if they do."""
+    kept: dict[str, Kept] = field(default_factory=dict)
+    """Why each weight that was not seeded was kept, where the case leaves that open."""
+    in_eval: list[str] = field(default_factory=list)
+    """The parts that stay in eval mode in a model that trains."""
+    rounds_tables: bool = False
+    """Whether `model.half()` would round a non-persistent buffer that is still wide."""
 
 
 def with_subject(
@@ -87,10 +93,13 @@ def with_subject(
         return outcome
 
     # Non-persistent buffers, such as rotary tables, keep their dtype. If the run then raises, cast them too.
-    with nullcontext() if case.loop else one_collection():  # A loop may leave tensors in cycles at every step.
-        outcome = attempted(cast_tables=False)
-        if isinstance(outcome, CannotRun) and has_tables and lane.weight_dtype.itemsize == 2:
-            outcome = attempted(cast_tables=True)
+    try:
+        with nullcontext() if case.loop else one_collection():  # A loop may leave tensors in cycles at every step.
+            outcome = attempted(cast_tables=False)
+            if isinstance(outcome, CannotRun) and has_tables and lane.weight_dtype.itemsize == 2:
+                outcome = attempted(cast_tables=True)
+    finally:
+        deferred_draws.settle_all_but()
     if isinstance(outcome, CannotRun):
         raise outcome.error
     return outcome
@@ -103,96 +112,150 @@ def _prepared(
     with isolated(lane.device), ExitStack() as stack:
         builder = _Builder(case, lane, jitter, stack)
         inputs, setup = builder.inputs()
-        module, call = builder.model("reference" if case.reference else "model", inputs, case.weights == "seeded")
-        setup |= builder.set_weights(module)
-        ties, link = weights.ties_of(module), None
-        if case.reference and not reference:
-            source = module
-            module, call = builder.model("model", inputs, to_be_seeded=False)
-            link = ReferenceLink(case, source, module)
+        built = source = builder.model("reference" if case.reference else "model", inputs, case.seeds != "keep")
+        is_linked = case.reference is not None and not reference
+        # Seeding and casting give the tensors new memory, which has no origin.
+        own = _own_tensors(source) if is_linked and case.rules.as_written else None
+        setup |= builder.set_weights(source)
+        link, ties = None, weights.ties_of(source.module)
+        if is_linked:
+            built = builder.model("model", inputs, to_be_seeded=False)
+            link = ReferenceLink(case, source.module, built.module, own)
+        module = built.module
         builder.cast(module, cast_tables)
+        rounds_tables = lane.half and bool(rounded_tables(case, lane, module))
         with user_code(case, f"moving the model to {lane.device}"):
             module.to(lane.device)
-            module.train(case.train)
+            in_eval = _set_mode(module, case)
+        builder.shield()
         stack.enter_context(exact_arithmetic())  # Again, since model() or what it imports may have turned TF32 on.
         if case.gradients != "none":
             stack.enter_context(differentiable_rnns(module))
         inputs, leaves = builder.place(inputs, constants)
         reseed(case.seed, "run", lane.device)
         yield Subject(
-            case, lane, module, call, inputs, leaves, setup, ties, link, builder.uncovered, builder.opaque, constants
+            case,
+            lane,
+            module,
+            built.call,
+            inputs,
+            leaves,
+            setup,
+            ties,
+            link,
+            uncovered=builder.uncovered,
+            opaque=builder.opaque,
+            constants=constants,
+            kept=source.kept,
+            in_eval=in_eval,
+            rounds_tables=rounds_tables,
         )
+
+
+def _own_tensors(reference: BuiltModel) -> StaysItsOwn:
+    """Tells which of a model's tensors its reference's do not replace: its constants, and what it loaded itself."""
+    seeded = set(map(id, reference.seeded.values()))
+    origins = {id(t): origin_of(t) for t in (*reference.module.parameters(), *reference.module.buffers())}
+    return lambda own, source: id(source) not in seeded and stays_its_own(own, origins.get(id(source), Origin.CONSTANT))
+
+
+def _set_mode(model: nn.Module, case: Case) -> list[str]:
+    """Put the model in the case's mode, and name the parts that stay in eval mode.
+
+    A model that is in eval mode as a whole, as `from_pretrained` leaves it, says nothing of its parts.
+    """
+    trains = [root for root in roots_of(model) if root.training] if case.train and case.rules.as_written else []
+    frozen = {module for root in trains for module in root.modules() if not module.training}
+    model.train(case.train)
+    frozen = {module for module in frozen if module.training}
+    for module in frozen:
+        module.training = False
+    inner = {child for module in frozen for child in module.children()}
+    return (
+        [weights.plain_name(name) for name, module in model.named_modules() if module in frozen - inner]
+        if frozen
+        else []
+    )
+
+
+def rounded_tables(case: Case, lane: Lane, model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    """Each non-persistent buffer whose values `model.half()` would change, with those values."""
+    tables = weights.buffers_of(model, persistent=False)
+    cast = [
+        (table, table.data.to(_lane_dtype(case, lane, Key(Kind.BUFFER, name), table))) for name, table in tables.items()
+    ]
+    return [
+        (table, values)
+        for table, values in cast
+        if values.dtype != table.dtype and not values.to(table.dtype).equal(table)
+    ]
+
+
+def _precise_dtype(lane: Lane, tensor: Tensor) -> torch.dtype:
+    """The dtype of a value before the lane's cast."""
+    wide = lane.precision == FP64
+    if tensor.is_complex():
+        return torch.complex128 if wide else tensor.dtype
+    if tensor.dtype in DTYPES.values():
+        return torch.float64 if wide else torch.float32
+    return tensor.dtype
+
+
+def _lane_dtype(case: Case, lane: Lane, key: str, tensor: Tensor, round_it: bool = True) -> torch.dtype:
+    if lane.precision == FP64 or tensor.dtype not in DTYPES.values():
+        return _precise_dtype(lane, tensor)
+    dtype = lane.weight_dtype if round_it else tensor.dtype
+    if case.cast:
+        with user_code(case, "cast()"):
+            dtype = case.cast(key, dtype)
+        if not isinstance(dtype, torch.dtype):
+            raise CaseError(f"{case.name}: cast() returned {dtype!r} for {key!r}. Return a torch.dtype.")
+    return dtype
 
 
 class _Builder:
     def __init__(self, case: Case, lane: Lane, jitter: Jitter | None, stack: ExitStack) -> None:
         self.case, self.lane, self.jitter, self.stack = case, lane, jitter, stack
-        self.wide = lane.precision == FP64
         self.uncovered: set[str] = set()
         self.opaque: dict[Key, str] = {}
+        self.shield: Callable[[], None]
+        """Gives the last model that was built other memory than the user's, where it has none yet."""
 
     def inputs(self) -> tuple[Inputs, dict[Key, Tensor | None]]:
         inputs, self.uncovered = build_inputs(self.case, self.lane)
-        found, opaque = flatten(inputs)
+        self.stack.callback(Snapshot((), inputs).restore)
+        found, opaque = flatten(inputs, self.case.rules.as_written)
         self.opaque = {Key(Kind.INPUT, name): kind for name, kind in opaque.items()}
         return inputs, {Key(Kind.INPUT, name): tensor for name, tensor in found.items()}
 
-    def model(self, hook: str, inputs: Inputs, to_be_seeded: bool) -> tuple[nn.Module, Callable[..., Any]]:
+    def model(self, hook: str, inputs: Inputs, to_be_seeded: bool) -> BuiltModel:
         built = build_model(self.case, self.lane, hook, inputs, to_be_seeded)
         self.uncovered |= built.uncovered
-        # Kept weights are held for the whole run anyway, and a cached model needs them again in its next lane.
-        disposable = built.overwritten if self.case.weights == "seeded" else set()
-        self.stack.enter_context(weights.borrowed(built.module, disposable))
-        return built.module, built.call
+        self.shield = self.stack.enter_context(guarded(built.module, closure_tensors(built.call), shield=False))
+        return built
 
-    def _precise(self, tensor: Tensor) -> torch.dtype:
-        """The dtype of a value before the lane's cast."""
-        if tensor.is_complex():
-            return torch.complex128 if self.wide else tensor.dtype
-        if tensor.dtype in DTYPES.values():
-            return torch.float64 if self.wide else torch.float32
-        return tensor.dtype
-
-    def set_weights(self, module: nn.Module) -> dict[Key, Tensor | None]:
-        seeded = weights.seeded_tensors(module) if self.case.weights == "seeded" else {}
+    def set_weights(self, built: BuiltModel) -> dict[Key, Tensor | None]:
+        case, module, seeded = self.case, built.module, built.seeded
         for name, tensor in seeded.items():
-            tensor.data = torch.empty_like(tensor, dtype=self._precise(tensor))
-            weights.seed_tensor(tensor, self.case.seed_name(name), self.case.seed)
-        if seeded and self.case.rules.derives_state:
-            restore_invariants(module, self.case.seed)
+            tensor.data = torch.empty_like(tensor, dtype=_precise_dtype(self.lane, tensor))
+            weights.seed_tensor(tensor, case.seed_name(name), case.seed)
+        if seeded and case.rules.derives_state:
+            restore_invariants(module, seeded.values(), case.seed, case.rules.fills_padding)
         setup: dict[Key, Tensor | None] = {}
-        parameters = weights.parameters_of(module)
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
-        kept = {} if seeded else weights.seeded_tensors(module)
-        # The run gets a copy of the weights, so that a model that the user holds stays as it was.
-        writes = self.case.train or any(getattr(child, "max_norm", None) is not None for child in module.modules())
-        protect = writes or sum(tensor.numel() for tensor in kept.values()) <= _CHEAP_TO_COPY
-        for name, tensor in (parameters | kept).items():
-            key, values = Key(Kind.WEIGHT, name), tensor.data
-            if name in seeded:
-                setup[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-            else:
-                setup[key], values = values, values.clone() if protect else values
-            tensor.data = self._jittered(values, name, owned=name in seeded or protect)
+        kept = {name: tensor for name, tensor in weights.seeded_tensors(module).items() if name not in seeded}
+        for name, tensor in (weights.parameters_of(module) | kept).items():
+            shape_only = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if name in seeded else None
+            setup[Key(Kind.WEIGHT, name)] = tensor.data if shape_only is None else shape_only
+            tensor.data = self._jittered(tensor.data, name, owned=name in seeded)
         return setup
 
     def _jittered(self, tensor: Tensor, name: str, owned: bool = False) -> Tensor:
         """`owned` says that nobody else holds the tensor, so it may be changed in place."""
-        precise = tensor.to(self._precise(tensor))
+        precise = tensor.to(_precise_dtype(self.lane, tensor))
         if self.jitter is None or precise.element_size() <= 2:
             return precise
         return self.jitter.applied(precise, name, in_place=owned or precise is not tensor)
-
-    def _lane_dtype(self, key: str, tensor: Tensor, round_it: bool = True) -> torch.dtype:
-        if self.wide or tensor.dtype not in DTYPES.values():
-            return self._precise(tensor)
-        dtype = self.lane.weight_dtype if round_it else tensor.dtype
-        if self.case.cast:
-            with user_code(self.case, "cast()"):
-                dtype = self.case.cast(key, dtype)
-            if not isinstance(dtype, torch.dtype):
-                raise CaseError(f"{self.case.name}: cast() returned {dtype!r} for {key!r}. Return a torch.dtype.")
-        return dtype
 
     def cast(self, module: nn.Module, cast_tables: bool) -> None:
         for kind, tensors, round_them in (
@@ -201,19 +264,26 @@ class _Builder:
             (Kind.BUFFER, weights.buffers_of(module, persistent=False), cast_tables),
         ):
             for name, tensor in tensors.items():
-                tensor.data = tensor.data.to(self._lane_dtype(Key(kind, name), tensor, round_them))
+                tensor.data = tensor.data.to(_lane_dtype(self.case, self.lane, Key(kind, name), tensor, round_them))
 
     def place(self, inputs: Inputs, constants: frozenset[str]) -> tuple[Any, dict[str, Tensor]]:
-        placed: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor, as in self-attention.
-        leaves: dict[str, Tensor] = {}
+        as_written = self.case.rules.as_written
+
+        def dtype_of(name: str, tensor: Tensor) -> torch.dtype:
+            return _lane_dtype(self.case, self.lane, Key(Kind.INPUT, name), tensor)
 
         def convert(name: str, tensor: Tensor) -> Tensor:
-            if id(tensor) not in placed:
-                key = Key(Kind.INPUT, name)
-                values = self._jittered(tensor.detach(), key).to(self.lane.device, self._lane_dtype(key, tensor))
-                placed[id(tensor)] = with_strides(values, tensor)
-                if self.case.gradients == "all" and is_inexact(tensor) and name not in constants:
-                    leaves[name] = placed[id(tensor)].requires_grad_()
-            return placed[id(tensor)]
+            return self._jittered(tensor, Key(Kind.INPUT, name)).to(self.lane.device, dtype_of(name, tensor))
 
-        return map_tensors(convert, inputs), leaves
+        placed = layouts.converted(tensors_of(inputs, as_written), convert, dtype_of, keep_memory=as_written)
+        # One tensor passed twice stays one tensor, as in self-attention, and goes by its first name.
+        first_names = {id(tensor): name for name, tensor in reversed(placed.items())}
+        leaves = {
+            name: tensor.requires_grad_()
+            for name, tensor in placed.items()
+            if first_names[id(tensor)] == name
+            and self.case.gradients == "all"
+            and is_inexact(tensor)
+            and name not in constants
+        }
+        return map_tensors(lambda name, _: placed[name], inputs, private=as_written), leaves

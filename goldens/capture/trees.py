@@ -6,6 +6,7 @@ import enum
 import numbers
 from collections import UserString
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from logging import Logger
 from types import ModuleType
 from typing import Any
 
@@ -38,7 +39,7 @@ def children_of(value: Any) -> Children | None:
 
 def attributes_of(value: Any, private: bool = False) -> dict[str, Any]:
     """Return a plain object's attributes, slots included. Modules and classes are never opened."""
-    if isinstance(value, nn.Module | type | ModuleType):
+    if type(value) in _SCALARS or isinstance(value, nn.Module | type | ModuleType | Logger | enum.Enum):
         return {}
     slots = [slot for owner in type(value).__mro__ for slot in getattr(owner, "__slots__", ())]
     found = {slot: getattr(value, slot) for slot in slots if hasattr(value, slot)} | getattr(value, "__dict__", {})
@@ -75,15 +76,23 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     return ((name, node) for name, node, children in walk(value, path) if children is None)
 
 
-def _tensors_inside(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors in an object such as a key-value cache. Its other attributes are ignored."""
-    if id(value) not in seen:
-        seen.add(id(value))
-        for name, leaf in leaves(attributes_of(value), path):
-            if isinstance(leaf, Tensor):
+def _values_inside(value: Any, path: str, seen: set[int], private: bool) -> Iterator[tuple[str, Any]]:
+    """Yield the tensors in an object such as a key-value cache. Its counts and settings are ignored.
+
+    With `private`, that includes its arrays, its private attributes and the floats in its own public ones.
+    """
+    if id(value) in seen:
+        return
+    is_outermost = not seen
+    seen.add(id(value))
+    for attribute, child in attributes_of(value, private).items():
+        if private and is_outermost and isinstance(child, float | np.number) and not attribute.startswith("_"):
+            yield _child_path(path, attribute), child
+        for name, leaf in leaves(child, _child_path(path, attribute)):
+            if isinstance(leaf, Tensor) or (private and isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"):
                 yield name, leaf
             else:
-                yield from _tensors_inside(leaf, name, seen)
+                yield from _values_inside(leaf, name, seen, private)
 
 
 def _as_tensor(value: Any) -> Tensor | None:
@@ -102,31 +111,53 @@ def _as_tensor(value: Any) -> Tensor | None:
     return None
 
 
-def flatten(tree: Any) -> tuple[dict[str, Tensor | None], dict[str, str]]:
-    """Return every value in a tree as a tensor or None, and the type of each object that could not be opened."""
+def flatten(tree: Any, private: bool = True) -> tuple[dict[str, Tensor | None], dict[str, str]]:
+    """Return every value in a tree as a tensor or None, and the type of each object that could not be opened.
+
+    Without `private`, as before version 3 of the rules, only an object's public tensors are found.
+    """
     found: dict[str, Tensor | None] = {}
     opaque: dict[str, str] = {}
     for path, leaf in leaves(tree):
         tensor = _as_tensor(leaf)
         if tensor is not None or leaf is None:
             found[path] = tensor
-        elif inside := dict(_tensors_inside(leaf, path, set())):
-            found.update(inside)
+        elif inside := dict(_values_inside(leaf, path, set(), private)):
+            found |= {name: _as_tensor(value) for name, value in inside.items()}
         else:
             opaque[path] = type(leaf).__name__
     return found, opaque
 
 
-def map_tensors(convert: Callable[[str, Tensor], Any], value: Any, path: str = "") -> Any:
+def tensors_of(tree: Any, private: bool = True) -> dict[str, Tensor]:
+    """The tensors in a tree by name, without the numbers, texts and arrays among them."""
+    found: dict[str, Tensor] = {}
+    map_tensors(found.setdefault, tree, private=private)
+    return found
+
+
+def map_tensors(
+    convert: Callable[[str, Tensor], Any],
+    value: Any,
+    path: str = "",
+    private: bool = True,
+    parents: tuple[int, ...] = (),
+) -> Any:
     """Return a tree with each tensor replaced by `convert(name, tensor)`. The names are those of `flatten`."""
     if isinstance(value, Tensor):
         return convert(path, value)
+    if id(value) in parents:
+        return value
     children = children_of(value)
     if children is None:
-        if next(_tensors_inside(value, path, set()), None) is None:
+        if next(_values_inside(value, path, set(), private), None) is None:
             return value
-        children = list(attributes_of(value).items())
-    return map_children(lambda key, child: map_tensors(convert, child, _child_path(path, key)), value, children)
+        children = list(attributes_of(value, private).items())
+
+    def mapped(key: Any, child: Any) -> Any:
+        return map_tensors(convert, child, _child_path(path, key), private, (*parents, id(value)))
+
+    return map_children(mapped, value, children)
 
 
 def map_children(convert: Callable[[Any, Any], Any], value: Any, children: Children) -> Any:

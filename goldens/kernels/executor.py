@@ -9,8 +9,8 @@ from torch import Tensor
 
 from goldens.base.torch_private import without_modes
 from goldens.capture.executors import Executor, Forward, upstream_gradient
+from goldens.capture.layouts import with_strides
 from goldens.capture.stepping import Disturbance
-from goldens.capture.strides import with_strides
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import is_plain
 from goldens.capture.trees import map_tensors

@@ -13,10 +13,10 @@ from goldens.capture import weights
 from goldens.capture.device_errors import device_errors
 from goldens.capture.environment import differentiable_rnns, reseed
 from goldens.capture.functions import as_module
+from goldens.capture.guard import Snapshot
 from goldens.capture.probes import Probe
 from goldens.capture.reference import ReferenceLink
 from goldens.capture.run import RunFacts, execute
-from goldens.capture.snapshot import Snapshot
 from goldens.capture.stepping import Disturbance
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import is_plain

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from goldens.capture.strides import with_strides
+from goldens.capture.layouts import with_strides
 from goldens.capture.trees import map_tensors
 from goldens.kernels.executor import tensors_by_name
 from goldens.kernels.pair import Trial

@@ -49,7 +49,7 @@ def describe(outcome: Outcome) -> str:
         )
         lines.append(f"fp64 still matches, so the fault is in this lane alone: {size}")
     if outcome.eager_passes:
-        lines.append(f"eager passes in this lane, so the fault is in the {outcome.via} run alone")
+        lines.append(f"eager passes in this lane, so the fault is in the {outcome.via or 'compiled'} run alone")
     lines += outcome.notes
     if outcome.recorded_with != outcome.checked_with:
         lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")

@@ -38,7 +38,8 @@ class Case:
         model: Builds the model on the CPU, in fp32. It returns a module or a function, and every run calls it again.
         inputs: Builds a tensor, a tuple of arguments or a dict of keyword arguments.
         train: Run in training mode, and record the buffers too.
-        weights: "seeded" fills each parameter from its name. "keep" keeps what `model` made.
+        weights: "auto" keeps the weights that `model` loaded, and its frozen tables, and fills each other one from its
+            name. "seeded" fills them all, and "keep" none.
         reference: Builds a plain model that gives the truth and the tolerances.
         weight_map: Makes the model's weights, by name, from those of the reference or of `same_as`.
         outputs: Given the output and the inputs, returns what to record in place of the output.
@@ -74,7 +75,7 @@ class Case:
     model: Callable[[], Callable[..., Any]]
     inputs: Callable[[], Any] = _no_inputs
     train: bool = False
-    weights: str = "seeded"
+    weights: str = "auto"
     reference: Callable[[], Callable[..., Any]] | None = None
     _: KW_ONLY
     weight_map: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None
@@ -134,10 +135,15 @@ class Case:
         return getattr(self.model, "no_fp64", None)
 
     @property
+    def seeds(self) -> str:
+        """`weights`, as it applies. Before version 3 of the rules, the default seeded every weight."""
+        return "seeded" if self.weights == "auto" and not self.rules.as_written else self.weights
+
+    @property
     def stored_options(self) -> RecordedOptions:
         return RecordedOptions(
             train=self.train,
-            weights=self.weights,
+            weights=self.seeds,
             gradients=self.gradients,
             seed=self.seed,
             widen={pattern: float(factor) for pattern, factor in self.widen.items()},
@@ -206,7 +212,7 @@ class Case:
         for flag in ("train", "autocast", "stepwise", "own_autocast"):
             if not isinstance(getattr(self, flag), bool):
                 self._reject(flag, "True or False")
-        for option, choices in (("weights", ("seeded", "keep")), ("gradients", ("all", "parameters", "none"))):
+        for option, choices in (("weights", ("auto", "seeded", "keep")), ("gradients", ("all", "parameters", "none"))):
             if getattr(self, option) not in choices:
                 self._reject(option, " or ".join(map(repr, choices)))
         if not _is_collection(self.allow) or any(word not in ALLOWANCES for word in self.allow):

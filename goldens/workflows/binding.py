@@ -101,7 +101,7 @@ def _held_to(case: Case, original: Case, golden: Golden) -> tuple[Case, Golden]:
 def _input_keys(case: Case, golden: Golden) -> dict[Key, Key]:
     """Pair the inputs in order, if the case passes them under other names than the golden's."""
     with isolated("cpu"):
-        present = list(flatten(build_inputs(case, _ANY_LANE)[0])[0])
+        present = list(flatten(build_inputs(case.under(golden.rules), _ANY_LANE)[0], golden.rules.as_written)[0])
     recorded = [key.name for key in golden.of_kind(Kind.INPUT)]
     if len(recorded) != len(present):
         return {}

@@ -139,7 +139,7 @@ def _check_as_declared(case: Case, golden: Golden, lane: Lane, executor: Executo
             f"{case.name}: the fp64 lane promotes each operation as it runs, so it is always eager. "
             f"Check the {executor.name} run in fp32."
         )
-    if not executor.eager:
+    if isinstance(executor, Deployed):
         refuse_draws(case, golden, executor.name)
     run = partial(observe, case, truth=golden.tensors, executor=executor, draws=golden.draws)
     result = attempt(case, partial(judge, case, golden, lane, executor, run))

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
+from goldens.base.torch_private import has_compiled
 from goldens.capture.compiled import Compiled
 from goldens.capture.executors import Executor
+from goldens.capture.probes import Probe
 from goldens.capture.trace import Tracer
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import Layer, blame, blame_by_reference, first_to_differ, judged_layers
@@ -14,6 +16,7 @@ from goldens.judge.compare import Comparison, Finding, compare_on_device
 from goldens.judge.elements import WrongElements, wrong_elements
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import AnyOutcome, Verdict
+from goldens.judge.verdicts import verdict_on_numbers
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.events import Event
@@ -53,9 +56,11 @@ def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
         if lane.precision != FP64 and wide.comparison.findings:
             result.notes.append("the errors are those of the fp64 run")
         return _changed_math(replace(result, verdict=Verdict.MATH), failure, wide)
-    verdict = Verdict.CHANGED if isinstance(wide, str) else Verdict.PRECISION
-    result = replace(result, verdict=verdict, elements=_elements(failure))
-    if not failure.executor.runs_fp64 and _passes_eagerly(failure):
+    # The model may compile code of its own.
+    eager_passes = (not failure.executor.runs_fp64 or has_compiled()) and _passes_eagerly(failure)
+    verdict = verdict_on_numbers(None if isinstance(wide, str) else False, result.findings, eager_passes)
+    result = replace(result, verdict=verdict, elements=_elements(failure), eager_passes=eager_passes)
+    if eager_passes:
         return _only_when_converted(result, failure)
     if isinstance(wide, str):
         result.notes.append(f"there is no fp64 run to say why: {wide}")
@@ -108,8 +113,11 @@ def _in_this_lane(result: AnyOutcome, failure: Failure) -> AnyOutcome:
 
 
 def _passes_eagerly(failure: Failure) -> bool:
+    """Whether the numbers are wrong, and are right with nothing compiled or exported."""
     case, golden, lane = failure.case, failure.golden, failure.lane
-    found = attempt(case, partial(observe, case, lane, golden.tensors, draws=golden.draws))
+    if failure.comparison.ok or (failure.executor.runs_fp64 and not failure.executor.eager):
+        return False
+    found = attempt(case, partial(observe, case, lane, golden.tensors, probes=[Probe()], draws=golden.draws))
     if isinstance(found, CannotRun):
         return False
     return compare_on_device(golden, lane, found.tensors, found.ties, failure.executor.kinds)[0].ok
@@ -117,11 +125,10 @@ def _passes_eagerly(failure: Failure) -> bool:
 
 def _only_when_converted(result: AnyOutcome, failure: Failure) -> AnyOutcome:
     """Explain the failure of a compiled or exported run whose eager run passes."""
-    is_bug = any(finding.far_beyond_rounding for finding in result.findings)
-    result = replace(result, verdict=Verdict.MATH if is_bug else result.verdict, eager_passes=True)
     if not isinstance(failure.executor, Compiled):
         return result
     # Rounding that is a little too large builds up over many modules, so no one of them is to blame.
+    is_bug = result.verdict == Verdict.MATH
     notes, culprit = compiled_fault(failure.case, failure.golden, failure.lane, find_module=is_bug)
     return replace(result, culprit=culprit, notes=[*result.notes, *notes])
 

@@ -89,7 +89,7 @@ def _measure_lane(case: Case, golden: Golden, truth: Truth, lane: Lane) -> dict[
 def with_provenance(case: Case, golden: Golden) -> Golden:
     """The golden with what other code needs from this model: its fingerprints, and the blueprint of its weights."""
     lane = Lane(case.truth_device, golden.truth)
-    blueprint = with_subject(case, lane, blueprint_of, reference=True) if case.weights == "seeded" else None
+    blueprint = with_subject(case, lane, blueprint_of, reference=True) if case.seeds != "keep" else None
     return replace(with_fingerprints(case, golden), blueprint=blueprint)
 
 

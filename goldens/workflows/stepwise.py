@@ -78,7 +78,7 @@ class SteppedRun:
 
         `fast` spares a CPU its slowest kernels. It is for recording, since a check must run the real ones.
         """
-        executor, boundaries = _KeepingResults(), LaneValues(compiles=not (golden.draws or probes))
+        executor, boundaries = _KeepingResults(), LaneValues(compiles=not probes)
         probes = [*probes, boundaries, *([FastHalfBackward()] if fast else [])]
         found = observe(case, lane, golden.tensors, executor, probes, draws=golden.draws, reference=reference)
         boundaries.values.update((key, t) for key, t in executor.kept.items() if t is not None and is_plain(t))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from goldens.capture.building import build_model
+from goldens.capture.deferred_draws import settle_all_but
 from goldens.numerics import stream
 from goldens.spec.lanes import FP32, FP64, Lane
 from suite.unit.support.cases import CoreTest
@@ -41,6 +42,7 @@ class DeferredDraws(CoreTest):
                 found = seen[deferred] = []
 
                 def model(seed=seed, found=found):
+                    found.clear()
                     choose, layers = random.Random(seed), [nn.Linear(3, 3) for _ in range(3)]
                     for _ in range(5):
                         weight = choose.choice(layers).weight
@@ -59,4 +61,5 @@ class DeferredDraws(CoreTest):
         for deferred, draws in ((False, 2), (True, 0)):
             with mock.patch.object(stream, "uniform", wraps=stream.uniform) as uniform:
                 build_model(case, Lane("cpu", FP32), "model", (), deferred)
+                settle_all_but()
             self.assertEqual(uniform.call_count, draws)

@@ -90,9 +90,10 @@ class CompiledTest(CoreTest):
         with self.assertRaisesRegex(GoldenError, "ran no compiled graph"), torch.compiler.set_stance("force_eager"):
             self.verdict("ok", self.case, compiled=True)
 
-    def test_active_dropout_is_refused(self):
+    def test_active_dropout_draws_the_recorded_masks(self):
         self.record(case := applied(nn.Dropout(0.5), train=True))
-        self.assertRaisesRegex(GoldenError, "draws random numbers", self.verdict, "ok", case, compiled=True)
+        self.verdict("ok", case, compiled=True)
+        self.verdict("math", applied(nn.Dropout(0.4), train=True), compiled=True)
 
     def test_fp64_says_why_it_cannot_be_compiled(self):
         self.assertRaisesRegex(

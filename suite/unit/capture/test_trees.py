@@ -21,6 +21,8 @@ class Trees(unittest.TestCase):
         cache = types.SimpleNamespace(layers=[one], length=3, _scratch=one)
         tree = {"a": {"b": one}, "a.b": one, "0": one, 0: Pair(one, [one]), "record": Record(one), "cache": cache}
         names = ["a.b", "'a.b'", "'0'", "0.left", "0.right.0", "record.value", "cache.layers.0"]
+        self.assertEqual(list(flatten(tree, private=False)[0]), names)
+        names.append("cache._scratch")
         self.assertEqual(list(flatten(tree)[0]), names)
         self.assertEqual(list(flatten(one)[0]), [""])
         converted = map_tensors(lambda name, _: torch.tensor(names.index(name)), tree)
