@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -97,6 +97,15 @@ class Executor:
 
 
 EAGER = Executor()
+
+
+class ForwardOnly(Executor):
+    """An eager run that builds its graph as ever, and has no backward pass."""
+
+    kinds = (Kind.OUTPUT,)
+
+    def forward(self, subject: Subject) -> Forward:
+        return replace(super().forward(subject), roots={})
 
 
 def _written(before: Mapping[str, Tensor | None], after: Mapping[str, Tensor | None]) -> dict[str, Tensor]:

@@ -38,8 +38,10 @@ class RunFacts:
     """For each of the reference's weights, the model's weights that are made from it."""
     constant_inputs: frozenset[str] = frozenset()
     """The floating inputs that took no gradient, because the model raises if they do."""
-    rounds_tables: bool = False
-    """Whether `model.half()` would round a non-persistent buffer that this run kept wide."""
+    rounded_tables: list[str] = field(default_factory=list)
+    """The non-persistent buffers that this run kept wide, and that `model.half()` would round."""
+    written: list[str] = field(default_factory=list)
+    """The inputs that the model wrote to. `observe` fills it in."""
 
 
 @dataclass
@@ -110,7 +112,7 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         opaque=subject.opaque | {Key(Kind.OUTPUT, name): kind for name, kind in forward.opaque.items()},
         users=subject.link.users() if subject.link else {},
         constant_inputs=subject.constants,
-        rounds_tables=subject.rounds_tables,
+        rounded_tables=subject.rounded_tables,
     )
     seen = {key: tensor for probe in probes for key, tensor in probe.extra_outputs().items()}
     return Capture(executor.results(subject, forward.outputs) | seen, subject.ties, facts, forward.written)

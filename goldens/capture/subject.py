@@ -59,8 +59,8 @@ class Subject:
     """Why each weight that was not seeded was kept, where the case leaves that open."""
     in_eval: list[str] = field(default_factory=list)
     """The parts that stay in eval mode in a model that trains."""
-    rounds_tables: bool = False
-    """Whether `model.half()` would round a non-persistent buffer that is still wide."""
+    rounded_tables: list[str] = field(default_factory=list)
+    """The non-persistent buffers that are still wide, and that `model.half()` would round."""
 
 
 def with_subject(
@@ -123,7 +123,7 @@ def _prepared(
             link = ReferenceLink(case, source.module, built.module, own)
         module = built.module
         builder.cast(module, cast_tables)
-        rounds_tables = lane.half and bool(rounded_tables(case, lane, module))
+        tables = list(rounded_tables(case, lane, module)) if case.rules.as_written else []
         with user_code(case, f"moving the model to {lane.device}"):
             module.to(lane.device)
             in_eval = _set_mode(module, case)
@@ -148,7 +148,7 @@ def _prepared(
             constants=constants,
             kept=source.kept,
             in_eval=in_eval,
-            rounds_tables=rounds_tables,
+            rounded_tables=tables,
         )
 
 
@@ -178,17 +178,13 @@ def _set_mode(model: nn.Module, case: Case) -> list[str]:
     )
 
 
-def rounded_tables(case: Case, lane: Lane, model: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    """Each non-persistent buffer whose values `model.half()` would change, with those values."""
-    tables = weights.buffers_of(model, persistent=False)
-    cast = [
-        (table, table.data.to(_lane_dtype(case, lane, Key(Kind.BUFFER, name), table))) for name, table in tables.items()
-    ]
-    return [
-        (table, values)
-        for table, values in cast
-        if values.dtype != table.dtype and not values.to(table.dtype).equal(table)
-    ]
+def rounded_tables(case: Case, lane: Lane, model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each non-persistent buffer that is wider than `model.half()` would leave it, with its values after that."""
+    found = {}
+    for name, table in weights.buffers_of(model, persistent=False).items() if lane.weight_dtype.itemsize == 2 else ():
+        if (dtype := _lane_dtype(case, lane, Key(Kind.BUFFER, name), table)) != table.dtype:
+            found[name] = table, table.data.to(dtype)
+    return found
 
 
 def _precise_dtype(lane: Lane, tensor: Tensor) -> torch.dtype:

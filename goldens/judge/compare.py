@@ -96,9 +96,17 @@ def _changed_forms(expected: Mapping[Key, Summary], found: Mapping[Key, Summary]
     return changes
 
 
+def _how_other(truth: Summary, found: Summary) -> str:
+    if truth.values is None and found.values is not None:
+        return "was seeded, and now keeps what model() loads or computes"
+    if truth.values is not None and found.values is None:
+        return "was loaded or computed by model(), and no longer is"
+    return "has other values"
+
+
 def _changed_values(expected: Mapping[Key, Summary], found: Mapping[Key, Summary], bounds: Bounds) -> list[str]:
     return [
-        f"{key} has other values"
+        f"{key} {_how_other(truth, found[key])}"
         for key, truth in expected.items()
         if key in found and gap(truth, found[key]).distance > bounds[key].distance
     ]

@@ -160,6 +160,7 @@ def _headline_facts(old: Golden, new: Golden) -> list[str]:
     facts += [f"{lane} is now calibrated" for lane in new.calibrated if lane not in old.bounds]
     facts += [f"{lane} is no longer calibrated" for lane in old.calibrated if lane not in new.bounds]
     facts += [f"no {lane} lane: {why}" for lane, why in new.impossible.items() if lane not in old.impossible]
+    facts += [f"no longer checked: {what}, since {why}" for what, why in new.excused.items() if what not in old.excused]
     facts += [f"new note: {note}" for note in new.notes if note not in old.notes]
     if old.of_kind(Kind.TRACE).keys() != new.of_kind(Kind.TRACE).keys():
         facts.append("the module calls changed")

@@ -61,7 +61,7 @@ class Golden:
     writes: list[str] = field(default_factory=list)
     """The inputs that the model writes to."""
     excused: dict[str, str] = field(default_factory=dict)
-    """Why a lane goes without one of its further runs, by lane and run, such as "fp16 no_grad"."""
+    """Why a lane goes without one of its further runs, such as "fp16 under no_grad"."""
     format: int = FORMAT
     """The version of the file that it was read from."""
 
@@ -127,7 +127,7 @@ class Golden:
 
     def is_result(self, key: Key) -> bool:
         """A training loop's outputs and gradients are those of its first calls, which only help to find a culprit."""
-        return is_judged(key) if self.options.loop else key.kind in keys.RESULTS
+        return is_judged(key) if self.options.loop else key.kind in (*keys.RESULTS, Kind.NO_GRAD)
 
     def blind_tensors(self, column: Column, stepwise: bool = True) -> tuple[list[Key], int]:
         """The results for which zeros would pass, and how many results there are. Pure rounding noise is left out."""
@@ -141,4 +141,5 @@ class Golden:
         return blind, len(signal)
 
     def _is_stepped(self, key: Key, steps: RecordedSteps) -> bool:
-        return self.tensors[key].dtype.startswith("float") and steps.errors.get(key) != ANY_ERROR
+        is_float = key.kind != Kind.NO_GRAD and self.tensors[key].dtype.startswith("float")
+        return is_float and steps.errors.get(key) != ANY_ERROR

@@ -9,6 +9,7 @@ from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Gap, Summary
 from goldens.report.steps import step_remarks
+from goldens.report.text import older_rules
 from goldens.report.training import loop_remarks, loop_table
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
@@ -32,7 +33,8 @@ def describe_golden(golden: Golden) -> str:
         *(f"{new} is seeded as {old or 'the top module'}" for new, old in golden.rules.seed_names.items()),
         *(["the model draws random numbers"] if golden.draws else []),
         *(f"tied: {', '.join(group)}" for group in golden.ties),
-        *(f"note: {note}" for note in golden.notes),
+        *(f"note: {note}" for note in (*golden.notes, *older_rules(golden.name, golden))),
+        *(f"not checked: {what}, since {why}" for what, why in golden.excused.items()),
         f"layer traces: {len(traces)}, digest {_digest(traces.items())}",
         f"value fingerprints: {len(golden.fingerprints)}",
         "",

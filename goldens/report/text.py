@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from goldens.base.wording import advising, counted, module_label, printable, record_command
 from goldens.judge.compare import Finding
 from goldens.judge.difference import Difference, Widened
+from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, RenameTrial, Verdict
 from goldens.report.places import culprit_words, describe_elements, source_lines
 from goldens.report.steps import steps_table
@@ -58,6 +59,17 @@ def describe(outcome: Outcome) -> str:
     what = loop_headline(outcome.step, outcome.stage) if outcome.stage else _HEADLINES[outcome.verdict]
     headline = f"{head}{what}{culprit_words(outcome)}{_scope(failed)}"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
+
+
+def older_rules(name: str, golden: Golden) -> list[str]:
+    """A remark on what recording again would add, if the golden has older rules than a new one."""
+    if golden.rules.as_written:
+        return []
+    more = "copies of the model" if golden.options.loop else "the no_grad path, writes to inputs, model.half()"
+    return [
+        "its golden has older rules, which leave out loaded weights, frozen tables, uninitialised memory, "
+        f"{more} and more. To add them: {record_command(name, '--force')}"
+    ]
 
 
 def _by_importance(findings: Sequence[Finding]) -> list[Finding]:

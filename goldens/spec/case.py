@@ -3,7 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -128,6 +128,15 @@ class Case:
     def truth_device(self) -> str:
         """Where the truth is computed. A reference always runs on the CPU."""
         return "cpu" if self.reference else self.home_device
+
+    @property
+    def source_of_truth(self) -> "Case":
+        """The case whose own model gives this one's truth: itself, or one of its reference."""
+        if self.reference is None:
+            return self
+        return replace(
+            self, model=self.reference, reference=None, weight_map=None, devices=["cpu"], timing={}, stepwise=False
+        )
 
     @property
     def no_fp64(self) -> str | None:

@@ -14,6 +14,8 @@ class Kind(TextEnum):
     INPUT_GRAD = "input_grad"
     BUFFER = "buffer"
     """A persistent buffer, after a run in training mode."""
+    NO_GRAD = "no_grad"
+    """An output under `torch.no_grad()`, of a model that takes another path there."""
     INPUT = "input"
     WEIGHT = "weight"
     TRACE = "trace"

@@ -93,6 +93,7 @@ def _held_to(case: Case, original: Case, golden: Golden) -> tuple[Case, Golden]:
         options=replace(golden.options, gradients=gradients, widen=case.stored_options.widen),
         tensors={new: golden.tensors[old] for old, new in kept.items()},
         bounds={column: {new: known[old] for old, new in kept.items()} for column, known in golden.bounds.items()},
+        writes=[inputs.get(Key(Kind.INPUT, name), Key(Kind.INPUT, name)).name for name in golden.writes],
         steps={column: replace(steps, own={}) for column, steps in golden.steps.items()},
     )
     return replace(case, reference=source).under(original.rules), held

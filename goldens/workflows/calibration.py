@@ -1,7 +1,7 @@
 """Measures how far rounding alone moves each tensor in a lane."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -55,8 +55,8 @@ class Calibrator:
     """Whether the model acts on ranks, so that a tie may flip in another kernel."""
     reference: bool = False
 
-    def own_run(self, lane: Lane) -> Observation:
-        return observe(self.case, lane, self.truth, draws=self.draws, reference=self.reference)
+    def own_run(self, lane: Lane, probes: Sequence[Probe] = ()) -> Observation:
+        return observe(self.case, lane, self.truth, probes=probes, draws=self.draws, reference=self.reference)
 
     def bounds(self, lane: Lane, own: Observation, noise: Mapping[Key, Gap] | None) -> dict[Key, Gap]:
         errors: dict[Key, list[Gap]] = defaultdict(list)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from goldens.base.errors import CaseError, ImpossibleLane, MissingGolden
+from goldens.base.errors import CaseError, ImpossibleLane, MissingGolden, ModelError
 from goldens.base.wording import FunctionAdvice, advising, current_advice, record_command
 from goldens.capture.compiled import Compiled
 from goldens.capture.deployed import Backend, Deployed
@@ -18,15 +18,20 @@ from goldens.judge.compare import compare_on_device
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, Verdict
 from goldens.judge.steps import RecordedSteps
-from goldens.report.text import describe
+from goldens.numerics.summary import identical
+from goldens.report.text import describe, older_rules
 from goldens.spec.case import Case
 from goldens.spec.decoding import is_scores
+from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP64, Lane
 from goldens.spec.options import BINDING
 from goldens.store.files import load
 from goldens.workflows.binding import bound
 from goldens.workflows.explaining import Failure, explained
+from goldens.workflows.half_tables import with_rounded_tables
 from goldens.workflows.hints import hints
+from goldens.workflows.input_writes import with_input_writes
+from goldens.workflows.no_grad import has_no_grad_run, no_grad_case, no_grad_excuse, no_grad_golden
 from goldens.workflows.observing import Observation, observe
 from goldens.workflows.refusals import unopened_outputs
 from goldens.workflows.rename_trial import tried_rename
@@ -120,6 +125,8 @@ def load_golden(case: Case, path: Path) -> Golden:
 def check_lane(case: Case, golden: Golden, lane: Lane, executor: Executor = EAGER) -> Result:
     """Check one lane. If weights have other names than the golden's, also try the likeliest rename."""
     result = _check_as_declared(case, golden, lane, executor)
+    if result.ok and executor.eager:
+        result.notes.extend(older_rules(case.recorded_as.name, golden))
     if result.verdict != Verdict.STRUCTURE or case.same_as:
         return result
     rename = tried_rename(case, golden, lane, partial(_check_as_declared, golden=golden, lane=lane, executor=executor))
@@ -152,7 +159,7 @@ def _check_as_declared(case: Case, golden: Golden, lane: Lane, executor: Executo
 
 def check_loop(case: Case, golden: Golden, lane: Lane, run: LoopRunner, via: str = "") -> Result:
     """Give the verdict on a training loop, which `run` runs."""
-    return judge_loop(_passed(case, golden, lane, via), case, golden, run, check_lane)
+    return judge_loop(passed(case, golden, lane, via), case, golden, run, check_lane)
 
 
 def precheck(case: Case, golden: Golden, lane: Lane, via: str = "") -> Result | None:
@@ -165,7 +172,7 @@ def precheck(case: Case, golden: Golden, lane: Lane, via: str = "") -> Result | 
     require_recorded(case.recorded_as, golden, lane)
     was, now = vars(golden.options), vars(case.stored_options)
     changes = [f"option {name} was {was[name]!r}, now {now[name]!r}" for name in BINDING if was[name] != now[name]]
-    return replace(_passed(case, golden, lane, via), verdict=Verdict.SETUP, changes=changes) if changes else None
+    return replace(passed(case, golden, lane, via), verdict=Verdict.SETUP, changes=changes) if changes else None
 
 
 def refuse_draws(case: Case, golden: Golden, via: str) -> None:
@@ -177,13 +184,54 @@ def refuse_draws(case: Case, golden: Golden, via: str) -> None:
 
 
 def judge(case: Case, golden: Golden, lane: Lane, executor: Executor, run: Callable[[Lane], Observation]) -> Result:
-    """Give the verdict on `run(lane)`, which runs the model through `executor`."""
+    """Give the verdict on `run(lane)`, which runs the model through `executor`, and on the lane's further runs."""
+    result, found = _judge_run(case, golden, lane, executor, run)
+    return judge_further_runs(result, case, golden, executor, found) if result.ok else result
+
+
+def judge_further_runs(result: Result, case: Case, golden: Golden, executor: Executor, found: Observation) -> Result:
+    """Go on from the result of a run that passed, to what the user's own runs would show besides."""
+    if executor.eager:
+        result = with_input_writes(result, case, golden, found)
+    if executor.eager and result.ok:
+        result = with_rounded_tables(result, case, golden, found)
+    runs_no_grad = has_no_grad_run(case) and (executor.eager or isinstance(executor, Compiled))
+    if not result.ok or not runs_no_grad or no_grad_excuse(result.lane.precision) in golden.excused:
+        return result
+    second = attempt(case, partial(judge_under_no_grad, case, golden, result.lane, executor, found))
+    if isinstance(second, CannotRun):
+        raise ModelError(f"{second.error}. It does so only under torch.no_grad()") from second.error.__cause__
+    remark = "this shows only under torch.no_grad(): with gradients on, the model still matches"
+    return result if second.ok else replace(second, notes=[remark, *second.notes])
+
+
+def judge_under_no_grad(case: Case, golden: Golden, lane: Lane, executor: Executor, with_grad: Observation) -> Result:
+    """Give the verdict on a lane's run under no_grad. `with_grad` is its run with gradients."""
+    case, held = no_grad_case(case), no_grad_golden(golden)
+    run = partial(observe, case, truth=held.tensors, executor=executor, draws=golden.draws)
+    # Hooks turn some fast paths off, so the steps are judged in a run of their own.
+    result, found = _judge_run(replace(case, stepwise=False), held, lane, executor, run)
+    if not result.ok and case.reference and golden.of_kind(Kind.NO_GRAD):  # The other path may be the reference's.
+        held = no_grad_golden(golden, own_truth=False)
+        return _judge_run(case, held, lane, executor, partial(run, truth=held.tensors))[0]
+    outputs = [key for key, summary in found.tensors.items() if key.kind == Kind.OUTPUT and summary.size]
+    same_bits = all(
+        key in with_grad.tensors and identical(found.tensors[key], with_grad.tensors[key]) for key in outputs
+    )
+    if result.ok and not same_bits and executor.eager and case.stepwise and held.steps_for(lane):
+        return _judge_run(case, held, lane, executor, run)[0]
+    return result
+
+
+def _judge_run(
+    case: Case, golden: Golden, lane: Lane, executor: Executor, run: Callable[[Lane], Observation]
+) -> tuple[Result, Observation]:
     if not executor.eager:  # Only hooks can see the scores behind a model's tokens.
         golden = replace(golden, tensors={key: s for key, s in golden.tensors.items() if not is_scores(key)})
     stepped = stepped_run(case, golden, lane, executor)
     found = stepped.found if isinstance(stepped, SteppedRun) else run(lane)
     comparison, remark = compare_on_device(golden, lane, found.tensors, found.ties, executor.kinds)
-    result = replace(_passed(case, golden, lane, executor.name), findings=comparison.findings)
+    result = replace(passed(case, golden, lane, executor.name), findings=comparison.findings)
     failure = Failure(case, golden, lane, executor, run, found, comparison)
     if not comparison.setup and not comparison.structure:
         result.notes.extend(filter(None, [remark, *unopened_outputs(case, found)]))
@@ -197,13 +245,13 @@ def judge(case: Case, golden: Golden, lane: Lane, executor: Executor, run: Calla
     blind, judged = golden.blind_tensors(golden.column_for(lane), stepwise=bool(result.stepped))
     result = replace(result, blind=len(blind), judged=judged)
     if comparison.ok and not result.failed_steps:
-        return result
+        return result, found
     result = explained(result, failure)
     result.notes.extend(hints(failure, result.verdict))
-    return result
+    return result, found
 
 
-def _passed(case: Case, golden: Golden, lane: Lane, via: str) -> Result:
+def passed(case: Case, golden: Golden, lane: Lane, via: str) -> Result:
     return Result(
         case=case.name,
         lane=lane,

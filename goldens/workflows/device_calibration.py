@@ -12,8 +12,10 @@ from goldens.judge.golden import Golden
 from goldens.judge.tolerances import wider
 from goldens.report.steps import describe_step
 from goldens.spec.case import Case
+from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP64, Lane
 from goldens.workflows.calibration import Calibrator, acts_on_ranks
+from goldens.workflows.no_grad import has_no_grad_run, no_grad_case, no_grad_excuse, no_grad_golden, with_no_grad_bounds
 from goldens.workflows.observing import Observation, observe
 from goldens.workflows.refusals import refuse_blind, refuse_overflow
 from goldens.workflows.step_recording import calibrated_steps
@@ -21,6 +23,16 @@ from goldens.workflows.step_recording import calibrated_steps
 
 def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool = False) -> Golden:
     """The golden with the model's own errors on a device added to that device's tolerances."""
+    new = _with_own_errors(case, golden, device, accept_precision)
+    if has_no_grad_run(case) and no_grad_excuse(golden.truth) not in golden.excused:
+        held = _with_own_errors(
+            replace(no_grad_case(case), stepwise=False), no_grad_golden(new), device, accept_precision
+        )
+        new = with_no_grad_bounds(new, held)
+    return golden if new == golden else new
+
+
+def _with_own_errors(case: Case, golden: Golden, device: str, accept_precision: bool) -> Golden:
     runs, impossible = _own_runs(case, golden, device)
     widest, first = next(iter(runs.items()))
     # Rounding is all that may be absorbed, so an fp64 run must still compute the recorded function.
@@ -47,7 +59,9 @@ def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool =
         suspects = _beyond_rounding(golden, lane, own)
         measured = calibrator.bounds(lane, own, golden.truth_bounds)
         known = golden.bounds.get(golden.column_for(lane), measured)
-        new.bounds[lane.column] = {key: wider(known[key], measured[key]) for key in measured}
+        new.bounds[lane.column] = {
+            key: known[key] if key.kind == Kind.NO_GRAD else wider(known[key], measured[key]) for key in measured
+        }
         new.impossible.pop(lane.column, None)
         if lane.half and case.stepwise:
             new.steps[lane.column], failures = calibrated_steps(case, new, lane)
@@ -63,7 +77,7 @@ def calibrated(case: Case, golden: Golden, device: str, accept_precision: bool =
                 f"That looks like a bug, not like rounding. Run its tests to see more. If it is intended: {command}"
             )
         refuse_blind(case, new, lane)
-    return golden if new == golden else new
+    return new
 
 
 def _own_runs(case: Case, golden: Golden, device: str) -> tuple[dict[Lane, Observation], dict[Lane, str]]:

@@ -7,19 +7,24 @@ from functools import partial
 import torch
 
 from goldens.base.errors import Refused
+from goldens.base.torch_private import has_compiled
+from goldens.capture.probes import Probe
 from goldens.capture.stand_in import blueprint_of
 from goldens.capture.subject import with_subject
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
 from goldens.judge.steps import RecordedSteps
-from goldens.numerics.summary import UNBOUNDED
+from goldens.numerics.summary import UNBOUNDED, identical
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.decoding import decodes
 from goldens.spec.keys import Kind
-from goldens.spec.lanes import FP32, FP64, Column, Lane, has_device
+from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision, has_device
+from goldens.workflows.half_tables import table_excuses
 from goldens.workflows.locating import with_fingerprints
+from goldens.workflows.no_grad import has_no_grad_run
+from goldens.workflows.no_grad_recording import with_no_grad_run
 from goldens.workflows.observing import Observation
 from goldens.workflows.refusals import refuse_blind, refuse_lane, refuse_overflow, refuse_useless_truth
 from goldens.workflows.step_recording import measured_run, steps_to_store, with_steps
@@ -51,23 +56,36 @@ def measure(case: Case) -> Golden:
         renames=[dict(case.renamed)] if case.renamed else [],
     )
     steps: dict[Column, RecordedSteps] = {}
+    runs: dict[Precision, Observation] = {}
     for precision in dict.fromkeys([golden.truth, *case.precisions]):
         lane = Lane(truth.lane.device, precision)
         if precision not in golden.impossible:
-            steps |= _measure_lane(case, golden, truth, lane)
+            steps |= _measure_lane(case, golden, truth, lane, runs)
+    own_runs = runs
     if case.reference:
-        golden = _with_models_own(case, golden)
+        golden, own_runs = _with_models_own(case, golden)
     if not golden.precisions:
         raise Refused(f"{case.name}: none of its lanes can run. {' '.join(golden.impossible.values())}")
     golden = with_provenance(case, golden)
     if decodes(golden.tensors):
         halves = [Column(precision) for precision in golden.precisions if precision.half and case.stepwise]
-        return replace(golden, steps=dict.fromkeys(halves, RecordedSteps(unavailable="the model decodes")))
-    return with_steps(case, golden, steps)
+        golden = replace(golden, steps=dict.fromkeys(halves, RecordedSteps(unavailable="the model decodes")))
+    else:
+        golden = with_steps(case, golden, steps)
+    for precision, run in own_runs.items():
+        golden.excused.update(table_excuses(case, golden, Lane(case.home_device, precision), run))
+    written = {name for run in (*runs.values(), *own_runs.values()) for name in run.facts.written}
+    golden = replace(golden, writes=sorted(written))
+    return with_no_grad_run(case.source_of_truth, golden, runs, measure) if has_no_grad_run(case) else golden
 
 
-def _measure_lane(case: Case, golden: Golden, truth: Truth, lane: Lane) -> dict[Column, RecordedSteps]:
-    """Add a lane to the golden, or why it cannot run. Gives its steps, if one run could serve for both."""
+def _measure_lane(
+    case: Case, golden: Golden, truth: Truth, lane: Lane, runs: dict[Precision, Observation]
+) -> dict[Column, RecordedSteps]:
+    """Add a lane to the golden and its run to `runs`, or else why it cannot run.
+
+    Gives its steps, if one run could serve for both.
+    """
     shares_run = (
         lane.half and lane.device == "cpu" and case.stepwise and not (case.reference or decodes(golden.tensors))
     )
@@ -83,6 +101,7 @@ def _measure_lane(case: Case, golden: Golden, truth: Truth, lane: Lane) -> dict[
         golden.impossible[Column(lane.precision)] = own.reason
         return {}
     _add_lane(case, golden, truth, lane, own)
+    runs[lane.precision] = own
     return {} if stepped is None else steps_to_store(case, golden, lane, stepped)
 
 
@@ -123,6 +142,8 @@ def _notes(case: Case, truth: Truth) -> list[str]:
 
 
 def _add_lane(case: Case, golden: Golden, truth: Truth, lane: Lane, own: Observation) -> None:
+    if lane.precision != FP64 and has_compiled():
+        _refuse_miscompiled(case, golden, truth, lane, own)
     refuse_overflow(case, golden, lane, own)
     golden.bounds[lane.column.general] = truth.calibrator.bounds(lane, own, golden.bounds.get(Column(golden.truth)))
     outputs = golden.of_kind(Kind.OUTPUT)
@@ -144,20 +165,41 @@ def _add_lane(case: Case, golden: Golden, truth: Truth, lane: Lane, own: Observa
         )
 
 
-def _with_models_own(case: Case, golden: Golden) -> Golden:
-    """Add what only the model can give where the reference gave the truth: its traces, and the lanes that it lacks."""
+def _refuse_miscompiled(case: Case, golden: Golden, truth: Truth, lane: Lane, own: Observation) -> None:
+    """A fault in code that the model compiles leaves the eager truth intact, and would be measured as noise."""
+    eager = attempt(case, partial(truth.calibrator.own_run, lane, [Probe()]))
+    if isinstance(eager, CannotRun):
+        return
+    results = [key for key, summary in own.tensors.items() if key.kind in keys.RESULTS and summary.size]
+    if all(key in eager.tensors and identical(own.tensors[key], eager.tensors[key]) for key in results):
+        return
+    bounds = truth.calibrator.bounds(lane, eager, golden.bounds.get(Column(golden.truth)))
+    held = replace(golden, bounds={lane.column.general: bounds})
+    for wrong in compare(held, lane, own.tensors, own.ties).findings:
+        if wrong.far_beyond_rounding:
+            raise Refused(
+                f"{case.name}: in {lane}, the code that the model compiles puts {wrong.key} off by {wrong.error:.1e}, "
+                f"where eager code needs at most {wrong.allowed:.1e}. Fix that, or do not compile it."
+            )
+
+
+def _with_models_own(case: Case, golden: Golden) -> tuple[Golden, dict[Precision, Observation]]:
+    """Add what only the model can give where the reference gave the truth: its traces, and the lanes that it lacks.
+
+    Also gives the model's run in each lane.
+    """
     device = case.home_device
     if not has_device(device):
         note = f"recorded without {device}, so a failure will name no module"
-        return replace(golden, model_ran=False, notes=[*golden.notes, note])
+        return replace(golden, model_ran=False, notes=[*golden.notes, note]), {}
     model = find_truth(case, device, False, list(dict.fromkeys([FP64, FP32, *golden.precisions])))
-    impossible, bounds = golden.impossible | model.impossible, {}
+    impossible, bounds, runs = golden.impossible | model.impossible, {}, {}
     for column, known in golden.bounds.items():
         lane, measured = Lane(device, column.precision), {}
         if column not in impossible or (column != FP64 and case.lists(column.precision)):
             own = attempt(case, partial(model.calibrator.own_run, lane))
             if not isinstance(own, CannotRun):
-                measured = model.calibrator.bounds(lane, own, None)
+                measured, runs[lane.precision] = model.calibrator.bounds(lane, own, None), own
             elif case.lists(column.precision):
                 raise own.error
             else:
@@ -170,4 +212,4 @@ def _with_models_own(case: Case, golden: Golden) -> Golden:
         impossible=impossible,
         precisions=[precision for precision in golden.precisions if precision not in impossible],
         draws=golden.draws or model.run.facts.drew,
-    )
+    ), runs

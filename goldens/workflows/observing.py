@@ -74,7 +74,11 @@ def observe(
         def action(subject: Subject) -> Observation:
             given = {} if jitter else reduce(subject.setup)  # With jitter, it is the same as without.
             capture = execute(subject, executor, [*probes, *extra], draws=draws)
-            return Observation(given | reduce(capture.tensors), capture.ties, capture.facts)
+            # The flags are read from the device along with the results. No result has an input's key.
+            flags = {Key(Kind.INPUT, name): flag for name, flag in capture.written.items()}
+            results = reduce(capture.tensors | flags)
+            capture.facts.written = [key.name for key in flags if _is_set(results.pop(key))]
+            return Observation(given | results, capture.ties, capture.facts)
 
         return with_subject(case, lane, action, reference=reference, jitter=jitter)
 
@@ -86,6 +90,11 @@ def observe(
         return found
     watched = attempt(case, lambda: run(ScoreWatch()))  # Its integers may be tokens.
     return watched if isinstance(watched, Observation) and decodes(watched.tensors) else found
+
+
+def _is_set(flag: Summary) -> bool:
+    """Whether a summary is that of True. The sketch of False is all zeros too."""
+    return flag.values is not None and bool(flag.values.any())
 
 
 def _may_be_mask(key: Key) -> bool:

@@ -13,7 +13,7 @@ from goldens.capture.user_code import without_place
 from goldens.judge.difference import difference
 from goldens.judge.golden import Golden
 from goldens.report.steps import step_remarks
-from goldens.report.text import describe_difference
+from goldens.report.text import describe_difference, older_rules
 from goldens.report.training import loop_remarks
 from goldens.spec import keys
 from goldens.spec.case import Case
@@ -24,6 +24,7 @@ from goldens.timing.cases import with_timings
 from goldens.workflows.binding import bound
 from goldens.workflows.device_calibration import calibrated
 from goldens.workflows.measuring import measure
+from goldens.workflows.preparation import new_golden
 from goldens.workflows.refreshing import reference_failures, refreshed
 from goldens.workflows.training.measuring import measure_loop
 from goldens.workflows.training.recording import calibrated_loop, refreshed_loop
@@ -104,13 +105,14 @@ def _recorded(
     if old and old.options.loop == (case.loop is not None):
         golden = refresh(case, old, force, accept_precision, details)
     else:
-        golden = new(case)
+        golden = new_golden(case, new)
     case, _ = bound(case, golden)
     if calibrate:
         golden = on_device(case, golden, device_name(calibrate), accept_precision)
     if timings:
         golden = with_timings(case, golden, details)
     failures = reference_failures(case, golden)
+    details += older_rules(case.name, golden)
     if golden is old:
         return Recording(case.name, "unchanged", details + failures, bool(failures))
     if old:
@@ -126,6 +128,7 @@ def _placeless(golden: Golden) -> Golden:
         golden,
         notes=list(map(without_place, golden.notes)),
         impossible={column: without_place(why) for column, why in golden.impossible.items()},
+        excused={what: without_place(why) for what, why in golden.excused.items()},
         steps={column: replace(s, unavailable=without_place(s.unavailable)) for column, s in golden.steps.items()},
     )
 
@@ -147,6 +150,7 @@ def _remarks(golden: Golden) -> list[str]:
         *golden.notes,
         *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items() if lane != FP64 or golden.truth == FP64),
     ]
+    remarks += [f"not checked: {what}, since {why}" for what, why in golden.excused.items()]
     gradients = golden.of_kind(*keys.GRADIENTS).values()
     expects_gradients = not golden.options.loop and not decodes(golden.tensors)
     if gradients and expects_gradients and all(summary.shape is None for summary in gradients):

@@ -5,11 +5,13 @@ from functools import partial
 
 from goldens.base.errors import Refused
 from goldens.base.wording import record_command
+from goldens.capture.executors import EAGER
 from goldens.capture.trace import Tracer
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import judged_layers
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
+from goldens.judge.outcome import Verdict
 from goldens.judge.steps import RecordedSteps
 from goldens.judge.tolerances import wider
 from goldens.numerics.summary import UNBOUNDED, Gap
@@ -19,9 +21,10 @@ from goldens.spec.lanes import FP64, Column, Lane, Precision, has_device
 from goldens.spec.rules import Rules
 from goldens.workflows import upgrading
 from goldens.workflows.binding import bound
-from goldens.workflows.checking import check_lane
+from goldens.workflows.checking import check_lane, judge_further_runs, passed
 from goldens.workflows.measuring import measure
-from goldens.workflows.observing import observe
+from goldens.workflows.observing import Observation, observe
+from goldens.workflows.preparation import new_golden
 from goldens.workflows.runnable import why_not
 from goldens.workflows.step_recording import with_steps
 from goldens.workflows.stepwise import SteppedRun, stepped_run
@@ -30,8 +33,6 @@ from goldens.workflows.stepwise import SteppedRun, stepped_run
 def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, details: list[str]) -> Golden:
     """The stored golden itself if it is up to date, and otherwise a new one. `details` gains the reasons."""
     case, old = bound(case, stored)
-    if force:
-        case = case.under(Rules(seed_names=case.rules.seed_names))
     failing, calls_differ = _failing_lanes(case, replace(old, options=case.stored_options))
     truth_stands = old.truth not in failing
     flag = record_command(case.name, "--accept-precision")
@@ -50,13 +51,15 @@ def refreshed(case: Case, stored: Golden, force: bool, accept_precision: bool, d
     )
     if reason is None:
         return _upgraded(case, old, details)
-    new = replace(measure(case), renames=old.renames)
+    if force:
+        case = case.under(Rules(seed_names=case.rules.seed_names))
+    new = replace(new_golden(case, measure), renames=old.renames)
     lost = [precision for precision in old.precisions if precision in new.impossible and precision in case.precisions]
     if lost and old.model_ran and not accept_precision:
         why = new.impossible[Column(lost[0])]
         raise Refused(f"{case.name}: its {lost[0]} lane would be lost: {why}. If that is intended: {flag}")
     details.append(f"recorded again because {reason}")
-    if truth_stands:
+    if truth_stands and _seeded_alike(old, new):
         return _with_devices_of(old, new)
     for device in dict.fromkeys(column.device_type for column in old.calibrated if column.device_type):
         command = record_command(case.name, "--calibrate", device)
@@ -83,29 +86,36 @@ def _failing_lanes(case: Case, golden: Golden) -> tuple[dict[Precision, bool], b
     """
     failing, calls_differ = {}, None
     for precision in dict.fromkeys([golden.truth, *(p for p in golden.precisions if p in case.precisions)]):
-        lane, reference = Lane(case.truth_device, precision), case.reference is not None
+        lane, run = Lane(case.truth_device, precision), None
         # An fp64 run is eager and under modes with or without hooks, so one run serves for both questions.
-        if precision == FP64 and not reference and golden.of_kind(Kind.TRACE):
+        if precision == FP64 and not case.reference and golden.of_kind(Kind.TRACE):
             traced = attempt(case, partial(_traced_run, case, golden, lane))
             if not isinstance(traced, CannotRun) and traced[0]:
-                calls_differ = traced[1]
-                continue
-        stepped = "" if reference else stepped_run(case, golden, lane)
-        plain = partial(observe, case, lane, golden.tensors, draws=golden.draws, reference=reference)
-        run = stepped.found if isinstance(stepped, SteppedRun) else attempt(case, plain)
-        if isinstance(run, CannotRun):
-            failing[precision] = False
-        elif not (comparison := compare(golden, lane, run.tensors, run.ties)).ok:
-            failing[precision] = not comparison.setup and not comparison.structure
-        elif (
-            isinstance(stepped, SteppedRun)
-            and not stepped.measure()
-            and stepped.failures(golden.steps_for(lane) or RecordedSteps())
-        ):
-            failing[precision] = True
+                run, calls_differ = traced
+        numbers_only = attempt(case, partial(_failure, case.source_of_truth, golden, lane, run))
+        if numbers_only is not None:
+            failing[precision] = numbers_only is True
         if golden.truth in failing:
             break
     return failing, calls_differ
+
+
+def _failure(case: Case, golden: Golden, lane: Lane, run: Observation | None) -> bool | None:
+    """None if a lane passes, and otherwise whether it is the numbers alone that fail. `run` is known to have passed."""
+    if run is None:
+        stepped = stepped_run(case, golden, lane)
+        run = (
+            stepped.found
+            if isinstance(stepped, SteppedRun)
+            else observe(case, lane, golden.tensors, draws=golden.draws)
+        )
+        if not (comparison := compare(golden, lane, run.tensors, run.ties)).ok:
+            return not comparison.setup and not comparison.structure
+        recorded = golden.steps_for(lane) or RecordedSteps()
+        if isinstance(stepped, SteppedRun) and not stepped.measure() and stepped.failures(recorded):
+            return True
+    further = judge_further_runs(passed(case, golden, lane, ""), case, golden, EAGER, run)
+    return None if further.ok else further.verdict != Verdict.STRUCTURE
 
 
 def _why_stale(case: Case, golden: Golden, calls_differ: bool | None) -> str | None:
@@ -145,15 +155,15 @@ def _calls_differ(case: Case, golden: Golden) -> bool:
     return _traced_run(case, golden, lane)[1]
 
 
-def _traced_run(case: Case, golden: Golden, lane: Lane) -> tuple[bool, bool]:
-    """Whether a run with hooks passes, and whether its traces differ from the golden's."""
+def _traced_run(case: Case, golden: Golden, lane: Lane) -> tuple[Observation | None, bool]:
+    """A run with hooks if it passes, and whether its traces differ from the golden's."""
     tracer = Tracer()
     run = observe(case, lane, golden.tensors, probes=[tracer], draws=golden.draws)
     comparison = compare(golden, lane, run.tensors, run.ties)
     bounds = golden.bounds_for(Lane(lane.device, comparison.precision))
     layers = judged_layers(golden, bounds, tracer.events, shapes=False)
     same_calls = len(layers) == len(tracer.events) == len(golden.of_kind(Kind.TRACE))
-    return comparison.ok, not (same_calls and all(layer.finding.ok for layer in layers))
+    return run if comparison.ok else None, not (same_calls and all(layer.finding.ok for layer in layers))
 
 
 def _upgraded(case: Case, golden: Golden, details: list[str]) -> Golden:
@@ -169,6 +179,12 @@ def _upgraded(case: Case, golden: Golden, details: list[str]) -> Golden:
             details.append("measured the steps again, because one that was noisy no longer is")
             return replace(golden, steps=golden.steps | new)
     return golden
+
+
+def _seeded_alike(old: Golden, new: Golden) -> bool:
+    """Whether the runs of two goldens start from the same weights and upstream gradients, whatever their versions."""
+    was, now = ((set(each.rules.kept or ()), each.rules.fills_padding, each.rules.upstream) for each in (old, new))
+    return was == now
 
 
 def _with_devices_of(old: Golden, new: Golden) -> Golden:

@@ -79,7 +79,10 @@ def refuse_useless_truth(case: Case, run: Observation) -> None:
         raise Refused(f"{case.name}: the model returned no values. Return tensors, or choose them with outputs().")
     with_nan = [key for key, summary in results.items() if summary.non_finite.nan]
     if with_nan and "nan" not in case.allow:
-        raise Refused(f"{case.name}: {with_nan[0]} holds NaN. Fix the model or its inputs, or declare allow=['nan'].")
+        raise Refused(
+            f"{case.name}: {with_nan[0]} holds NaN. Fix the model or its inputs, or declare allow=['nan']. "
+            "Reading memory from torch.empty gives NaN too."
+        )
     # A loss can be far from zero when all that the model gave it is zero.
     own = [s for s in outputs if not (case.loss and s is results[Key(Kind.OUTPUT, LOSS)])] or outputs
     if "zeros" not in case.allow and not any(summary.norm or any(summary.non_finite) for summary in own):

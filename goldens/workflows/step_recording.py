@@ -8,8 +8,7 @@ from functools import partial
 import torch
 
 from goldens.base.torch_private import cpu_half_matmul_dtypes
-from goldens.capture.executors import Executor, Forward
-from goldens.capture.subject import Subject
+from goldens.capture.executors import ForwardOnly
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.golden import Golden
 from goldens.judge.steps import (
@@ -37,15 +36,6 @@ _FAR_MORE = 1.5
 _ONE_ROUNDING = StepError(0.25, 0.0, 0.25)
 _ALL_NOISE = 0.25
 """A step that errs by this share of its norm cannot be judged. It may hold uninitialised memory or other draws."""
-
-
-class _ForwardOnly(Executor):
-    """An eager run that builds its graph as ever, and has no backward pass."""
-
-    kinds = (Kind.OUTPUT,)
-
-    def forward(self, subject: Subject) -> Forward:
-        return replace(super().forward(subject), roots={})
 
 
 def with_steps(case: Case, golden: Golden, known: Mapping[Column, RecordedSteps] | None = None) -> Golden:
@@ -103,7 +93,7 @@ def measured_run(case: Case, golden: Golden, lane: Lane, reference: bool) -> Ste
     if fast and isinstance(run, CannotRun):
         run = attempt(case, stepped)
     plain = attempt(
-        case, partial(observe, case, lane, golden.tensors, _ForwardOnly(), draws=golden.draws, reference=reference)
+        case, partial(observe, case, lane, golden.tensors, ForwardOnly(), draws=golden.draws, reference=reference)
     )
     if isinstance(run, CannotRun) or isinstance(plain, CannotRun):
         return HOOKS_FAIL

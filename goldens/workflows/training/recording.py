@@ -14,6 +14,7 @@ from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP64, Column, Lane
 from goldens.spec.rules import Rules
 from goldens.workflows.binding import bound
+from goldens.workflows.preparation import new_golden
 from goldens.workflows.training.checking import Judgement, judgement, lost_autocast
 from goldens.workflows.training.measuring import lane_bounds, measure_loop, own_run, refuse_overflow
 
@@ -39,7 +40,7 @@ def refreshed_loop(case: Case, stored: Golden, force: bool, accept_precision: bo
         reason = _why_stale(case, old, truth)
     if reason is None:
         return old
-    new = measure_loop(case)
+    new = new_golden(case, measure_loop)
     lost = [precision for precision in old.precisions if precision in new.impossible and precision in case.precisions]
     if lost and not accept_precision:
         why = new.impossible[Column(lost[0])]
