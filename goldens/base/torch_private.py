@@ -140,6 +140,29 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def transform_layers(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """A tensor and, if `torch.func` has wrapped it, each of those inside it. The last one holds the values."""
+    layers, functorch = [tensor], torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def without_transforms() -> AbstractContextManager[Any]:
+    """Leaves the `torch.func` transforms that are running."""
+    return cast(Any, torch._C)._DisableFuncTorch() if in_transform() else nullcontext()
+
+
+def in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The derivative that forward-mode differentiation carries along with a tensor, if it does."""
+    forward_ad = torch.autograd.forward_ad
+    return forward_ad.unpack_dual(tensor).tangent if forward_ad._current_level >= 0 else None
+
+
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
     """Whether it is autograd's stand-in for zeros, which has no memory."""
     return tensor._is_zerotensor()
@@ -191,33 +214,14 @@ def compiling_everything(draws: bool) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def after_allocations(notify: Callable[[torch.Tensor], None]) -> Iterator[None]:
-    """Call `notify` with each tensor that `torch.empty` and its kin give, but not with those made inside a kernel.
-
-    It adds kernels at dispatch keys that torch's own kernels run below.
-    """
-    aten, library = torch.ops.aten, torch.library.Library("aten", "IMPL")
-
-    def kernel(operator: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return (_uncompiled(_allocate) if COMPILER in sys.modules else _allocate)(operator, notify, args, kwargs)
-
-    try:
-        for operator in (aten.empty.memory_format, aten.empty_strided.default):
-            library.impl(operator, partial(kernel, operator), "ADInplaceOrView")
-        for operator in (aten.empty_like.default, aten.new_empty.default, aten.new_empty_strided.default):
-            for key in ("AutogradCPU", "AutogradCUDA"):
-                library.impl(operator, partial(kernel, operator), key)
-        yield
-    finally:
-        library._destroy()
+def let_higher_order_operators_pass(mode: type[TorchDispatchMode]) -> None:
+    """Make operators such as `torch.cond` and flex attention run past a mode, where they would refuse to."""
+    for operator in torch._ops._higher_order_ops.values():
+        operator.python_key_table.setdefault(mode, partial(_past_mode, operator))
 
 
-def _allocate(operator: Any, notify: Callable[[torch.Tensor], None], args: Any, kwargs: Any) -> torch.Tensor:
-    with cast(Any, torch._C)._AutoDispatchBelowADInplaceOrView():
-        tensor = operator(*args, **kwargs)
-        notify(tensor)
-    return tensor
+def _past_mode(operator: Any, mode: TorchDispatchMode, *args: Any, **kwargs: Any) -> Any:
+    return operator(*args, **kwargs)
 
 
 def unfrozen_flags() -> AbstractContextManager[Any]:

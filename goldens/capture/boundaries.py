@@ -3,14 +3,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from goldens.base.torch_private import base_of, version_of, without_modes, without_python_dispatch
+from goldens.base.torch_private import (
+    base_of,
+    is_zero_tensor,
+    tangent_of,
+    transform_layers,
+    version_of,
+    without_modes,
+    without_python_dispatch,
+    without_transforms,
+)
 from goldens.capture.probes import Probe
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import is_plain
@@ -51,6 +60,7 @@ class BoundaryProbe(Probe):
         self._stack: list[Call | None] = []
         self._in_backward = False
         self._without_graph: dict[str, list[Call]] = defaultdict(list)
+        self._deliveries: Counter[Event] = Counter()
         self._listeners: dict[tuple[Any, int], list[_Listener]] = {}
         with ExitStack() as stack:
             stack.callback(self._listeners.clear)
@@ -104,16 +114,31 @@ class BoundaryProbe(Probe):
             if isinstance(tensor, Tensor):
                 if not self._in_backward:
                     self._hand_over(Event(call, phase, path), tensor)
+                    if (tangent := tangent_of(tensor)) is not None and not is_zero_tensor(
+                        transform_layers(tangent)[-1]
+                    ):
+                        self._hand_over(Event(call, phase, f"{path} (tangent)".lstrip()), tangent)
                 # An input that could not be isolated gathers gradient from other modules too.
-                if _in_graph(tensor) and (views is None or any(tensor is view for view in views.values())):
-                    self._await_gradient(Event(call, grad_phase, path), tensor)
+                if views is None or any(tensor is view for view in views.values()):
+                    self._await_gradients(Event(call, grad_phase, path), tensor)
 
     def _hand_over(self, event: Event, tensor: Tensor) -> Tensor | None:
+        tensor = transform_layers(tensor)[-1]
         kind = "cpu" if tensor.is_cpu else tensor.device.type
         no_autocast = torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else _NOTHING
         no_modes = without_python_dispatch() if is_plain(tensor) else without_modes()
-        with no_modes, torch.set_grad_enabled(False) if torch.is_grad_enabled() else _NOTHING, no_autocast:
+        no_grad = torch.no_grad() if torch.is_grad_enabled() else _NOTHING
+        with no_modes, no_grad, no_autocast, without_transforms():
             return self.crossed(event, tensor)
+
+    def _await_gradients(self, event: Event, tensor: Tensor) -> None:
+        """Under `torch.func`, a tensor is in the graph of each transform that differentiates, and in autograd's."""
+        *wrappers, inner = transform_layers(tensor)
+        for wrapper in filter(_in_graph, wrappers):
+            self._listen(wrapper, _Listener(event, lambda: True))
+        if _in_graph(inner):
+            with without_transforms():
+                self._await_gradient(event, inner)
 
     def _await_gradient(self, event: Event, tensor: Tensor) -> None:
         self._listen(tensor, _Listener(event, lambda: True))
@@ -137,8 +162,26 @@ class BoundaryProbe(Probe):
     def _deliver(self, listeners: list[_Listener], gradient: Tensor | None) -> Tensor | None:
         for listener in listeners:
             if gradient is not None and listener.applies():
-                replacement = self._hand_over(listener.event, gradient)
-                gradient = gradient if replacement is None else replacement
+                gradient = self._delivered(listener.event, gradient)
+        return gradient
+
+    def _delivered(self, event: Event, gradient: Tensor) -> Tensor:
+        """Hand over one gradient. A model that differentiates its own result sends several across one boundary."""
+        self._deliveries[event] += 1
+        if (count := self._deliveries[event]) > 1:
+            if self.last_call is not None and event.call.index >= self.last_call:
+                return gradient
+            event = replace(event, path=f"{event.path} (pass {count})".lstrip())
+        replacement, layers = self._hand_over(event, gradient), transform_layers(gradient)
+        if len(layers) == 1 and not _in_graph(gradient):
+            return gradient if replacement is None else replacement
+        # It will be differentiated in turn, so it must stay in its graph, and its own gradient crosses the other way.
+        gradient = gradient.clone()
+        if replacement is not None:
+            with without_modes(), without_transforms():
+                transform_layers(gradient)[-1].data.copy_(replacement)
+        back = Phase.GRAD_ENTERED if event.produced else Phase.GRAD_RETURNED
+        self._await_gradients(Event(event.call, back, f"{event.path} (second order, {event.phase})".lstrip()), gradient)
         return gradient
 
 
@@ -150,7 +193,12 @@ def _isolated(value: Any, views: dict[int, Tensor]) -> Any:
     """Views of the tensors, whose gradients hold only what flows through this boundary and not through a residual."""
     if type(value) is tuple:
         return tuple(_isolated(item, views) for item in value)
-    if type(value) is Tensor and _in_graph(value) and not value.is_nested and not vars(value):
+    if (
+        type(value) is Tensor
+        and any(map(_in_graph, transform_layers(value)))
+        and not value.is_nested
+        and not vars(value)
+    ):
         if id(value) not in views:
             with without_python_dispatch() if is_plain(value) else _NOTHING:
                 views[id(value)] = value[...]

@@ -19,7 +19,6 @@ from goldens.capture.functions import as_module
 from goldens.capture.guard import Snapshot
 from goldens.capture.loose_tensors import loose_tensors
 from goldens.capture.origins import Kept, LoadWatch
-from goldens.capture.poison import poisoned_memory
 from goldens.capture.precision import true_fp64
 from goldens.capture.randomness import PortableRandomness, portable_randomness
 from goldens.capture.stances import eager_stance
@@ -31,8 +30,6 @@ from goldens.spec.lanes import FP32, FP64, Lane
 Inputs = tuple[Any, ...] | Mapping[str, Any]
 
 
-_MOST_POISONED = 2**16
-"""In elements. Filling a larger tensor in model() would cost each seeded weight memory that is never used."""
 _built_plainly: "WeakValueDictionary[tuple[int, str], Case]" = WeakValueDictionary()
 
 
@@ -53,8 +50,8 @@ def build_inputs(case: Case, lane: Lane) -> tuple[Inputs, set[str]]:
     reseed(case.seed, "inputs", lane.device)
     # Under the first seeding, a spawned worker drew from torch's own generator, and its goldens hold those values.
     workers = inherited_by_children(portable_randomness) if case.rules.derives_state else nullcontext()
-    poison = poisoned_memory() if case.rules.as_written else nullcontext()
-    with user_code(case, "inputs()"), eager_stance(), poison, portable_randomness() as randomness, workers:
+    with user_code(case, "inputs()"), eager_stance(), portable_randomness() as randomness, workers:
+        randomness.poisons = case.rules.as_written
         inputs = case.inputs()
     if _is_one_argument(inputs):
         inputs = (inputs,)
@@ -109,15 +106,9 @@ def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacem
 @contextmanager
 def _modes(case: Case, lane: Lane, ledger: DrawLedger, defers: bool) -> Iterator[PortableRandomness]:
     precision = true_fp64() if lane.precision == FP64 else nullcontext()
-    poison = poisoned_memory(_MOST_POISONED) if case.rules.as_written else nullcontext()
-    with (
-        eager_stance(),
-        deferred_draws.watching_lists(),
-        poison,
-        portable_randomness(ledger, defers) as mode,
-        precision,
-    ):
-        yield mode
+    with eager_stance(), deferred_draws.watching_lists(), portable_randomness(ledger, defers) as randomness, precision:
+        randomness.poisons = case.rules.as_written
+        yield randomness
 
 
 def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawLedger, defers: bool) -> BuiltModel:

@@ -10,9 +10,11 @@ from goldens.base.torch_private import (
     call_composite,
     call_kernel,
     is_composite,
+    let_higher_order_operators_pass,
     schema_of,
     tree_leaves,
 )
+from goldens.capture.poison import ALLOCATORS, is_for_a_layer, poison
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -21,8 +23,15 @@ _CONTAINERS = frozenset({tuple, list, dict})
 _SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout})
 
 
+ROUNDINGS = frozenset({"round", "round_", "floor", "floor_", "ceil", "ceil_", "trunc", "trunc_"})
+_RANKINGS = frozenset({"topk", "sort", "argmax", "argmin", "kthvalue", "max", "min", "median"})
+
+
 class KernelMode(UncompiledMode):
     """A mode that sees basic operations only, wherever they are called from."""
+
+    poisons = False
+    """Whether `call` poisons new memory. Each mode costs a trip through Python, so one that is on anyway does it."""
 
     def dispatch(self, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
         # Under inference_mode, composite operations such as dropout and .float() arrive whole.
@@ -38,13 +47,29 @@ class KernelMode(UncompiledMode):
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """Run an operation. A custom operator may be Python that casts or draws, so the mode stays on inside it."""
         if func.namespace in ("aten", "prims", "profiler") or "c10d" in func.namespace:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if self.poisons and name_of(func) in ALLOCATORS and not is_for_a_layer():
+                poison(result)
+            return result
         tensors = tensors_in((args, kwargs))
         plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout is torch.strided for t in tensors)
         if not tensors or not plain or any(t.is_quantized for t in tensors):
             return func(*args, **kwargs)
         with self:
             return call_kernel(func, next((t.device for t in tensors if not t.is_cpu), tensors[0].device), args, kwargs)
+
+
+class PlainMode(KernelMode):
+    """Runs each operation as it is, for a run that has no other mode to poison its memory."""
+
+    lets_compile = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        let_higher_order_operators_pass(PlainMode)
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        return self.call(func, args, kwargs)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -60,6 +85,13 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 def name_of(func: Any) -> str:
     """`mm` for `aten::mm`; other namespaces are kept."""
     return schema_of(func).name.removeprefix("aten::")
+
+
+def is_choice(func: Any, args: Args) -> bool:
+    """Whether an operation ranks floating values and gives their indices, or rounds them to whole numbers."""
+    name = name_of(func)
+    ranks = name in _RANKINGS and (name.startswith("arg") or len(schema_of(func).returns) == 2)
+    return (ranks or name in ROUNDINGS) and args[0].is_floating_point() and args[0].numel() > 0
 
 
 def bind(func: Any, args: Args, kwargs: Kwargs) -> Kwargs:

@@ -1,15 +1,24 @@
 """Fills the memory that `torch.empty` gives with NaN, so that code which reads it fails every time."""
 
+import inspect
 import math
-from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
-from goldens.base.torch_private import after_allocations, without_python_dispatch
+from goldens.base.torch_private import without_python_dispatch
 from goldens.capture.layouts import storage_of
 
 ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
+_DISPATCH = ("goldens.capture.", "goldens.base.", "torch._", "torch.utils.")
+
+
+def is_for_a_layer() -> bool:
+    """Whether one of torch's own layers is allocating. Filling a weight that seeding replaces would waste memory."""
+    frame = inspect.currentframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith(_DISPATCH):
+        frame = frame.f_back
+    return frame is not None and str(frame.f_globals.get("__name__")).startswith("torch.nn.modules.")
 
 
 def poison(tensor: Tensor) -> None:
@@ -24,13 +33,3 @@ def poison(tensor: Tensor) -> None:
         return
     with without_python_dispatch():
         tensor.data.fill_(value)
-
-
-def poisoned_memory(most_elements: float = math.inf) -> AbstractContextManager[None]:
-    """Poison what the user's code allocates in the block. With no dispatch mode, torch picks its usual kernels."""
-
-    def poison_if_small(tensor: Tensor) -> None:
-        if storage_of(tensor) is not None and tensor.numel() <= most_elements:
-            poison(tensor)
-
-    return after_allocations(poison_if_small)

@@ -12,12 +12,10 @@ from torch import Tensor
 
 from goldens.base.torch_private import schema_of, tree_map_only
 from goldens.capture.cuda_fp64 import FORMULAS, by_formula
-from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
-from goldens.capture.poison import ALLOCATORS, poison
+from goldens.capture.modes import ROUNDINGS, Args, KernelMode, Kwargs, bind, is_choice, name_of, tensors_in
 from goldens.capture.randomness import PortableRandomness, may_draw
 
 _WIDE = (torch.float64, torch.complex128)
-_CHOICES = frozenset({"topk", "sort", "argmax", "argmin", "kthvalue", "max", "min"})
 _PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"})
 _CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 
@@ -72,14 +70,12 @@ def grouped_product(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
 class Promotion(KernelMode):
     """Runs every operation in fp64, and notes those that cannot be."""
 
-    def __init__(self, randomness: PortableRandomness | None = None, poisons: bool = False) -> None:
-        """`randomness` runs the operations that may draw, once they are promoted.
-
-        With `poisons` it poisons new memory, also under inference mode, where `poisoned_memory` does not reach.
-        """
+    def __init__(self, randomness: PortableRandomness | None = None) -> None:
+        """`randomness` runs the operations that may draw, once they are promoted."""
         super().__init__()
-        self.randomness, self.poisons = randomness, poisons
+        self.randomness = randomness
         self.narrow: list[str] = []
+        self.chose = False
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = name_of(func)
@@ -96,6 +92,7 @@ class Promotion(KernelMode):
         # A view is exact, and promoting it would cut it off from its base.
         if (func.is_view and name != "lift_fresh") or name == "set_" or _awaits_storage(name, args):
             return func(*args, **kwargs)
+        self.chose = self.chose or is_choice(func, args)
         names, written = _arguments_of(func)
         args = tuple([value if key in written else _promoted(value) for key, value in zip(names, args, strict=False)])
         if kwargs:
@@ -110,8 +107,6 @@ class Promotion(KernelMode):
             result = self.randomness.handle(func, args, kwargs)
         else:
             result = self.call(func, args, kwargs)
-        if self.poisons and name in ALLOCATORS:
-            poison(result)
         targets = [value for key, value in bind(func, args, kwargs).items() if key in written] if written else []
         for tensor in tensors_in([result, targets] if targets else result):
             if _is_narrow(tensor.dtype) and tensor.numel():
@@ -120,8 +115,8 @@ class Promotion(KernelMode):
 
 
 @contextmanager
-def true_fp64(randomness: PortableRandomness | None = None, poisons: bool = False) -> Iterator[Promotion]:
-    default, mode = torch.get_default_dtype(), Promotion(randomness, poisons)
+def true_fp64(randomness: PortableRandomness | None = None) -> Iterator[Promotion]:
+    default, mode = torch.get_default_dtype(), Promotion(randomness)
     torch.set_default_dtype(torch.float64)
     try:
         with mode:
@@ -131,7 +126,7 @@ def true_fp64(randomness: PortableRandomness | None = None, poisons: bool = Fals
 
 
 class ChoiceWatch(KernelMode):
-    """Notices a model that acts on the rank of floating values, as expert routing does: rounding can flip that."""
+    """Notices a model that quantises values, or acts on their rank as expert routing does. Rounding can flip both."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -143,7 +138,8 @@ class ChoiceWatch(KernelMode):
         if not self.chose and self._indices and name != "detach":
             self.chose = any(index() is tensor for tensor in tensors_in(args) for index in self._indices)
         result = func(*args, **kwargs)
-        if name in _CHOICES and args[0].is_floating_point():
+        if is_choice(func, args):
+            self.chose |= name in ROUNDINGS
             self._indices += [weakref.ref(t) for t in tensors_in(result) if not t.is_floating_point()]
         return result
 

@@ -11,7 +11,7 @@ from goldens.base.errors import ModelError
 from goldens.capture.environment import plain_dropout_kernels
 from goldens.capture.executors import EAGER, Executor, Forward
 from goldens.capture.layouts import with_strides
-from goldens.capture.poison import poisoned_memory
+from goldens.capture.modes import PlainMode
 from goldens.capture.precision import true_fp64
 from goldens.capture.probes import Probe
 from goldens.capture.randomness import portable_randomness, randomness_on_call
@@ -30,6 +30,8 @@ class RunFacts:
     """Whether it drew random numbers."""
     narrow: str | None = None
     """The first operation of an fp64 run that could not be promoted to fp64."""
+    chose: bool = False
+    """Whether an fp64 run ranked or rounded floating values."""
     uncovered: set[str] = field(default_factory=set)
     """The random operations that the portable stream does not cover."""
     opaque: dict[Key, str] = field(default_factory=dict)
@@ -89,14 +91,14 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         if draws:
             stack.enter_context(plain_dropout_kernels(subject.module))
         subject = executor.prepared(subject)
-        if poisons:
-            stack.enter_context(poisoned_memory())
         for probe in (probe for probe in probes if probe.before_modes):
             subject = stack.enter_context(probe.attached(subject))
         if draws or (executor.eager and (in_fp64 or any(probe.watches_draws for probe in probes))):
             randomness = stack.enter_context(randomness_on_call() if in_fp64 else portable_randomness())
         if in_fp64:
-            promotion = stack.enter_context(true_fp64(randomness, poisons))
+            promotion = stack.enter_context(true_fp64(randomness))
+        if poisons:
+            (promotion or randomness or stack.enter_context(PlainMode())).poisons = True
         for probe in (probe for probe in probes if not probe.before_modes):
             subject = stack.enter_context(probe.attached(subject))
         try:
@@ -108,6 +110,7 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
     facts = RunFacts(
         drew=bool(randomness and randomness.drew),
         narrow=promotion.narrow[0] if promotion and promotion.narrow else None,
+        chose=bool(promotion and promotion.chose),
         uncovered=subject.uncovered | (randomness.uncovered if randomness else set()),
         opaque=subject.opaque | {Key(Kind.OUTPUT, name): kind for name, kind in forward.opaque.items()},
         users=subject.link.users() if subject.link else {},

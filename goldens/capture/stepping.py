@@ -143,6 +143,7 @@ class Shadow(BoundaryProbe):
     def attached(self, subject: Subject) -> Iterator[Subject]:
         self.meter = RowMeter[Step]()
         self.kept.clear()
+        self._integers: dict[Step, tuple[Tensor, Tensor]] = {}
         self._taken = TensorMemo[Tensor]()
         with super().attached(subject):
             yield subject
@@ -152,7 +153,15 @@ class Shadow(BoundaryProbe):
         if step in self.keep:
             self.kept[step] = own.detach().to_dense().to(torch.float64, copy=True)
         theirs = self.values[step] if theirs is None else theirs
+        if not own.is_floating_point():
+            self._integers[step] = own.clone(), theirs.to(own.device)
+            return True
         return not self.keep and self.meter.add(step, own, theirs.to(own.device))
+
+    def other_integers(self) -> list[Step]:
+        """The steps that ended in other integers than the lane's."""
+        equal = equal_pairs(list(self._integers.values()))
+        return [step for step, same in zip(self._integers, equal, strict=True) if not same]
 
     def follows(self, step: Step, own: Tensor) -> bool:
         """Whether the lane has a tensor that corresponds to this one."""
@@ -172,6 +181,8 @@ class Shadow(BoundaryProbe):
         new = theirs
         if own.is_floating_point():
             new = self._floating(event, own, theirs)
+        elif not self.other_model:
+            self.measure(event, own)
         if event.backward:
             own = new
         elif not self._overwrite(tensor, new):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from goldens.base.wording import counted, module_label, printable
 from goldens.judge.golden import Golden
+from goldens.judge.indices import WrongIndices
 from goldens.judge.steps import StepFinding
 from goldens.spec.events import Event, Phase, Step
 
@@ -30,11 +31,15 @@ def steps_table(failures: Sequence[StepFinding], limit: int) -> list[str]:
     names = [printable(describe_step(finding.step)) for finding in failures[:limit]]
     title = f"{counted(len(failures), 'step')} failed, ending in"
     width = max(map(len, [title, *names]))
-    rows = [
-        f"{name:{width}} {f.error[f.measure]:8.3g} {f.allowed[f.measure]:8.3g} {MEASURES[f.measure]}".rstrip()
-        for name, f in zip(names, failures, strict=False)
-    ]
+    rows = [f"{name:{width}} {_figures(finding)}".rstrip() for name, finding in zip(names, failures, strict=False)]
     return [f"{title:{width}} {'error':>8} {'allowed':>8} (in machine epsilons)", *rows]
+
+
+def _figures(finding: StepFinding) -> str:
+    if isinstance(finding, WrongIndices):
+        return f"{finding.error.distance:8.0f} {0:8} elements that no near-tie explains"
+    index = finding.measure
+    return f"{finding.error[index]:8.3g} {finding.allowed[index]:8.3g} {MEASURES[index]}"
 
 
 def step_remarks(golden: Golden, limit: int | None = None) -> list[str]:

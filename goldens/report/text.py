@@ -44,7 +44,8 @@ def describe(outcome: Outcome) -> str:
     if outcome.failed_steps:
         lines += steps_table(outcome.failed_steps, _ROWS // 2)
     if outcome.verdict == Verdict.PRECISION:
-        worst = max([finding.excess for finding in failed] + [step.excess for step in outcome.failed_steps])
+        excesses = [finding.excess for finding in failed] + [step.excess for step in outcome.failed_steps]
+        worst = max(excesses, default=math.inf)
         size = (
             f"the error is up to {worst:,.1f} times the tolerance" if worst < math.inf else "values are lost outright"
         )

@@ -48,6 +48,11 @@ def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
     lane, comparison = failure.lane, failure.comparison
     if comparison.setup:
         return replace(result, verdict=Verdict.SETUP, changes=comparison.setup)
+    if comparison.structure and _only_this_lane_has_other_shapes(failure):
+        note = "a shape depends on the values, and rounding has moved one of them across a threshold or lost it"
+        result = replace(result, verdict=Verdict.PRECISION, changes=comparison.structure, notes=[*result.notes, note])
+        first = first_to_differ(_layers(failure, shapes=True)) if failure.executor.eager else None
+        return replace(result, culprit=first[0]) if first else result
     if comparison.structure:
         result = replace(result, verdict=Verdict.STRUCTURE, changes=comparison.structure)
         return _changed_structure(result, failure) if failure.executor.eager else result
@@ -65,6 +70,17 @@ def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
     if isinstance(wide, str):
         result.notes.append(f"there is no fp64 run to say why: {wide}")
     return _in_this_lane(result, failure)
+
+
+def _only_this_lane_has_other_shapes(failure: Failure) -> bool:
+    """Whether the same results came in other sizes, though the fp64 run still matches."""
+    golden, found = failure.golden, failure.found.tensors
+    pairs = [(was.shape, found[key].shape) for key, was in golden.of_kind(*keys.RESULTS).items() if key in found]
+    resized = sum(was != now and was is not None and now is not None and len(was) == len(now) for was, now in pairs)
+    if failure.lane.precision == FP64 or not failure.executor.runs_fp64 or resized < len(failure.comparison.structure):
+        return False
+    wide = _in_fp64(failure)
+    return not isinstance(wide, str) and wide.comparison.ok
 
 
 def _in_fp64(failure: Failure) -> Failure | str:

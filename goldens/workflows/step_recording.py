@@ -52,7 +52,7 @@ def steps_to_store(case: Case, golden: Golden, lane: Lane, run: SteppedRun | str
     """What a golden holds of one lane's steps. `run` is that of the reference, if the case has one."""
     if isinstance(run, str):
         return {lane.column.general: RecordedSteps(unavailable=run)}
-    general = RecordedSteps(_notable(_by_name(run), lane))
+    general = RecordedSteps(_notable(_by_name(run), lane) | _unjudgeable(run))
     if not case.reference:
         return {lane.column.general: replace(general, noisy=_described(run.failures(RecordedSteps())))}
     if not golden.model_ran or not has_device(case.home_device):
@@ -77,7 +77,7 @@ def calibrated_steps(case: Case, golden: Golden, lane: Lane) -> tuple[RecordedSt
         return RecordedSteps(unavailable=run), []
     failures, own = run.failures(known), _by_name(run)
     return RecordedSteps(
-        errors=_merged(known.errors, _notable(own, lane)),
+        errors=_merged(known.errors, _notable(own, lane) | _unjudgeable(run)),
         own=_merged(known.own, own) if case.reference else {},
         noisy=known.noisy | _described(failures),
     ), failures
@@ -134,6 +134,11 @@ def _notable(errors: Mapping[str, StepError], lane: Lane) -> dict[str, StepError
     return {
         name: error if error.distance < limit else ANY_ERROR for name, error in errors.items() if widens_bound(error)
     }
+
+
+def _unjudgeable(run: SteppedRun) -> dict[str, StepError]:
+    """The steps whose integers depend on the dtype already, as those of positions that were rounded do."""
+    return {name_of(finding.step): ANY_ERROR for finding in run.wrong_integers(RecordedSteps())}
 
 
 def _merged(first: Mapping[str, StepError], second: Mapping[str, StepError]) -> dict[str, StepError]:

@@ -1,13 +1,15 @@
 """Judges a half-precision lane step by step. docs/half-precision.md describes the method."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import product
 from operator import attrgetter, le
 
 import torch
 from torch import Tensor
 
+from goldens.capture.choices import ChoiceGuide, ChoiceLog
 from goldens.capture.early_gradients import EarlyGradients
 from goldens.capture.executors import EAGER, Executor
 from goldens.capture.half_sums import HalfSums
@@ -19,6 +21,7 @@ from goldens.capture.tensor_memo import is_plain
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
+from goldens.judge.indices import WrongIndices
 from goldens.judge.steps import ANY_ERROR, FLOOR, MERGED_MARGIN, RecordedSteps, Response, StepFinding, bound_of, name_of
 from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error, step_errors
 from goldens.spec import keys
@@ -31,6 +34,10 @@ from goldens.workflows.observing import Observation, observe
 _DISTURBANCE = 4
 """In machine epsilons. It is twenty times a rounding, so that it flips whatever a rounding might."""
 _DRAWS = 2
+_DRAWS_FOR_INTEGERS = 24
+"""Two tied values move apart in only every other draw, and a tensor may hold thousands of ties."""
+_SAME_ARGUMENT = FLOOR.times(2)
+"""A lane that chose among values this close to the fp64 run's has only broken near-ties in its own way."""
 HOOKS_FAIL = "the model compiles code of its own, or hooks break it"
 
 
@@ -62,6 +69,13 @@ class SteppedRun:
     """What has been learnt of torch's own half-precision sums, if anything."""
     _early: Collection[Step] = ()
     """The gradients that were measured and freed before the backward pass had ended, which makes a check cheaper."""
+    _probes: Sequence[Probe] = ()
+    """What the lane's run was given."""
+    _fast: bool = False
+    _guides: Sequence[Probe] = ()
+    """What makes each fp64 run rank and round as the lane did, if anything must."""
+    _chose: bool = False
+    _other_integers: Collection[Step] = ()
 
     @classmethod
     def of(
@@ -79,10 +93,10 @@ class SteppedRun:
         `fast` spares a CPU its slowest kernels. It is for recording, since a check must run the real ones.
         """
         executor, boundaries = _KeepingResults(), LaneValues(compiles=not probes)
-        probes = [*probes, boundaries, *([FastHalfBackward()] if fast else [])]
-        found = observe(case, lane, golden.tensors, executor, probes, draws=golden.draws, reference=reference)
+        attached = [*probes, boundaries, *([FastHalfBackward()] if fast else [])]
+        found = observe(case, lane, golden.tensors, executor, attached, draws=golden.draws, reference=reference)
         boundaries.values.update((key, t) for key, t in executor.kept.items() if t is not None and is_plain(t))
-        return cls(case, golden, lane, found, boundaries.values, reference)
+        return cls(case, golden, lane, found, boundaries.values, reference, _probes=list(probes), _fast=fast)
 
     def measure(self, with_sums: bool = False) -> str:
         """Measure each step against an fp64 run of the model, or else of its reference. Gives "", or why it cannot.
@@ -107,16 +121,52 @@ class SteppedRun:
         errors = step_errors(shadow.meter.norms(), self.lane.dtype)
         self.errors = {step: error for step, error in errors.items() if isinstance(step, Event)}
         self.errors |= {step: errors[step] for step in self.values if isinstance(step, Key) and step in errors}
-        return ""
+        self._other_integers = shadow.other_integers() if self.case.rules.as_written else ()
+        may_have_flipped = self._other_integers or not all(map(_is_below_floor, self.errors.values()))
+        return self.measure(with_sums) if self._chose and may_have_flipped and self._log_choices() else ""
+
+    def _log_choices(self) -> bool:
+        """Run the lane again, to learn how it ranks and rounds. False if that is known already, or cannot be."""
+        if self._guides:
+            return False
+        log, dtype = ChoiceLog(), self.lane.dtype
+        run = partial(self.of, self.case, self.golden, self.lane, reference=self.of_reference, fast=self._fast)
+        again = attempt(self.case, partial(run, [*self._probes, log]))
+        if isinstance(again, CannotRun):  # Some operators refuse to run under a mode.
+            return False
+        self.values = again.values
+        self._guides = [
+            ChoiceGuide(log, lambda own, theirs: all(map(le, step_error(own, theirs, dtype), _SAME_ARGUMENT)))
+        ]
+        return True
+
+    def wrong_integers(self, recorded: RecordedSteps) -> list[StepFinding]:
+        """The steps whose integers differ from the fp64 run's in elements that no disturbance moves."""
+        suspects = [step for step in self._other_integers if recorded.errors.get(name_of(step)) != ANY_ERROR]
+        truths = self._kept(suspects) if suspects else {}
+        wrong = {step: truth != self.values[step].to(truth.device) for step, truth in truths.items()}
+        size = _DISTURBANCE * torch.finfo(self.lane.dtype).eps
+        for draw, sign in product(range(_DRAWS_FOR_INTEGERS), (1, -1)):
+            if not (wrong := {step: places for step, places in wrong.items() if places.any()}):
+                break
+            moved = self._kept(wrong, Disturbance(sign * size, draw))
+            wrong = {step: places & (moved[step] == truths[step]) for step, places in wrong.items() if step in moved}
+        return [WrongIndices.of(step, int(places.sum())) for step, places in wrong.items() if places.any()]
 
     def failures(self, recorded: RecordedSteps) -> list[StepFinding]:
-        """The steps that err more than they may, in the order of the run.
+        """The steps that err more than they may, in the order of the run."""
+        found = [*self.wrong_integers(recorded), *self._wrong_values(recorded)]
+        order = {step: index for index, step in enumerate(self.values)} if found else {}
+        return sorted(found, key=lambda finding: order[finding.step])
+
+    def _wrong_values(self, recorded: RecordedSteps) -> list[StepFinding]:
+        """The steps of floating values that err more than they may.
 
         A step that is over the golden's bound gets a second bound, from the present code: how far its result moves
         when all that it reads is disturbed. That costs three to five more fp64 runs.
         """
         # Only a kernel's own record can bring a bound below the floor.
-        suspects = [step for step, error in self.errors.items() if recorded.own or not all(map(le, error, FLOOR))]
+        suspects = [step for step, error in self.errors.items() if recorded.own or not _is_below_floor(error)]
         suspects = [step for step in suspects if not self._finding(step, recorded, Response()).ok]
         if not suspects:
             return []
@@ -216,12 +266,12 @@ class SteppedRun:
         shadow = Shadow(self.values, other_model=other_model, keep=keep, disturbance=disturbance)
 
         def measure(key: Key, own: Tensor | None) -> None:
-            if own is not None and own.is_floating_point() and shadow.follows(key, own) and self._has_signal(key):
+            if own is not None and shadow.follows(key, own) and (not own.is_floating_point() or self._has_signal(key)):
                 shadow.measure(key, own)
 
         def follow(subject: Subject) -> str | None:
             gradients = EarlyGradients(measure)
-            attached = [*probes, shadow, *([gradients] if early else [])]
+            attached = [*probes, *self._guides, shadow, *([gradients] if early else [])]
             try:
                 capture = execute(in_fp64(subject, disturbance), probes=attached, draws=self.golden.draws)
                 if early and not gradients.took_all(capture.tensors):
@@ -229,6 +279,7 @@ class SteppedRun:
                 subject.module.zero_grad()  # So that each gradient is freed once it has been measured.
                 for key in list(capture.tensors):
                     measure(key, capture.tensors.pop(key))
+                self._chose = capture.facts.chose
                 return capture.facts.narrow
             finally:
                 self._early = gradients.watched or self._early
@@ -245,6 +296,10 @@ class SteppedRun:
         """False for a gradient that is mathematically zero, such as a key bias's. It is all rounding."""
         truth = self.golden.tensors.get(key)
         return truth is not None and truth.norm > self.golden.truth_bounds[key].distance
+
+
+def _is_below_floor(error: StepError) -> bool:
+    return all(map(le, error, FLOOR))
 
 
 def stepped_run(

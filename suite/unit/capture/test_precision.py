@@ -130,7 +130,7 @@ class TruthTest(CoreTest):
         self.assertEqual(self.record(case).truth, "fp64")
         graphs.clear()
         self.passes(case)
-        self.assertEqual(graphs, [torch.float32])
+        self.assertEqual(graphs, [torch.float32] * 2)  # With gradients, and under no_grad.
 
     def test_flex_attention_is_recorded(self):
         from torch.nn.attention.flex_attention import flex_attention

@@ -58,3 +58,16 @@ def portable(seed=0):
     with torch.random.fork_rng(devices=[]), portable_randomness() as mode:
         torch.manual_seed(seed)
         yield mode
+
+
+class Wired(nn.Module):
+    """A module whose forward pass is `wiring(self, *inputs)`, over the named layers, weights and buffers."""
+
+    def __init__(self, wiring, **members):
+        super().__init__()
+        self.wiring = wiring
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *inputs):
+        return self.wiring(self, *inputs)
