@@ -14,6 +14,7 @@ from goldens.base.torch_private import has_triton, inductor_backend
 from goldens.capture.environment import reseed
 from goldens.capture.executors import Executor
 from goldens.capture.guard import Snapshot
+from goldens.capture.loose_tensors import bound_values
 from goldens.capture.run import forward_and_backward
 from goldens.capture.subject import Subject
 from goldens.capture.user_code import user_code
@@ -31,7 +32,8 @@ class Compiled(Executor):
 
     def prepared(self, subject: Subject) -> Subject:
         """Compile the model and rehearse it, so that the run that is judged is like every call after the first few."""
-        subject, snapshot = compiled(subject), Snapshot(subject.module.modules(), subject.inputs)
+        snapshot = Snapshot(subject.module.modules(), (subject.inputs, dict(bound_values(subject.call))))
+        subject = compiled(subject)
         for _ in range(REHEARSALS):
             forward_and_backward(subject, self)
             snapshot.restore()

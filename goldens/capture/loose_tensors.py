@@ -42,15 +42,16 @@ def loose_tensors(model: nn.Module, call: Callable[..., Any]) -> dict[str, tuple
 
 def closure_tensors(call: Callable[..., Any]) -> dict[str, Tensor]:
     """The tensors that a function closes over, or that a partial was given."""
-    bound = _bound_values(getattr(call, "function", call))
-    return {path: tensor for name, value in bound for path, tensor in _tensors_in(name, value)}
+    return {path: tensor for name, value in bound_values(call) for path, tensor in _tensors_in(name, value)}
 
 
-def _bound_values(function: Any) -> Iterator[tuple[str, Any]]:
+def bound_values(call: Any) -> Iterator[tuple[str, Any]]:
+    """What a function closes over, or what a partial was given, by name."""
+    function = getattr(call, "function", call)
     if isinstance(function, partial):
         yield from ((f"argument {index}", value) for index, value in enumerate(function.args))
         yield from function.keywords.items()
-        yield from _bound_values(function.func)
+        yield from bound_values(function.func)
     elif inspect.isfunction(function):
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # A variable that was never assigned.

@@ -40,7 +40,7 @@ class RunFacts:
     """For each of the reference's weights, the model's weights that are made from it."""
     constant_inputs: frozenset[str] = frozenset()
     """The floating inputs that took no gradient, because the model raises if they do."""
-    rounded_tables: list[str] = field(default_factory=list)
+    wide_tables: list[str] = field(default_factory=list)
     """The non-persistent buffers that this run kept wide, and that `model.half()` would round."""
     written: list[str] = field(default_factory=list)
     """The inputs that the model wrote to. `observe` fills it in."""
@@ -115,7 +115,7 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         opaque=subject.opaque | {Key(Kind.OUTPUT, name): kind for name, kind in forward.opaque.items()},
         users=subject.link.users() if subject.link else {},
         constant_inputs=subject.constants,
-        rounded_tables=subject.rounded_tables,
+        wide_tables=subject.wide_tables,
     )
     seen = {key: tensor for probe in probes for key, tensor in probe.extra_outputs().items()}
     return Capture(executor.results(subject, forward.outputs) | seen, subject.ties, facts, forward.written)

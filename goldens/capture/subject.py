@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from goldens.base.errors import CaseError
 from goldens.base.memory import one_collection
 from goldens.capture import deferred_draws, layouts, weights
 from goldens.capture.building import BuiltModel, Inputs, build_inputs, build_model
+from goldens.capture.casting import cast_model, lane_dtype, precise_dtype, wide_tables
 from goldens.capture.constant_inputs import refuses_gradient, with_fewest_constants
 from goldens.capture.device_errors import device_errors
 from goldens.capture.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
@@ -27,7 +27,7 @@ from goldens.capture.user_code import CannotRun, attempt, user_code
 from goldens.capture.weights import Jitter, is_inexact
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import DTYPES, FP64, Lane, require_device
+from goldens.spec.lanes import Lane, require_device
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Subject:
     """Why each weight that was not seeded was kept, where the case leaves that open."""
     in_eval: list[str] = field(default_factory=list)
     """The parts that stay in eval mode in a model that trains."""
-    rounded_tables: list[str] = field(default_factory=list)
+    wide_tables: list[str] = field(default_factory=list)
     """The non-persistent buffers that are still wide, and that `model.half()` would round."""
 
 
@@ -122,8 +122,8 @@ def _prepared(
             built = builder.model("model", inputs, to_be_seeded=False)
             link = ReferenceLink(case, source.module, built.module, own)
         module = built.module
-        builder.cast(module, cast_tables)
-        tables = list(rounded_tables(case, lane, module)) if case.rules.as_written else []
+        cast_model(case, lane, module, cast_tables)
+        tables = wide_tables(case, lane, module) if case.rules.as_written else []
         with user_code(case, f"moving the model to {lane.device}"):
             module.to(lane.device)
             in_eval = _set_mode(module, case)
@@ -148,7 +148,7 @@ def _prepared(
             constants=constants,
             kept=source.kept,
             in_eval=in_eval,
-            rounded_tables=tables,
+            wide_tables=tables,
         )
 
 
@@ -178,37 +178,6 @@ def _set_mode(model: nn.Module, case: Case) -> list[str]:
     )
 
 
-def rounded_tables(case: Case, lane: Lane, model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each non-persistent buffer that is wider than `model.half()` would leave it, with its values after that."""
-    found = {}
-    for name, table in weights.buffers_of(model, persistent=False).items() if lane.weight_dtype.itemsize == 2 else ():
-        if (dtype := _lane_dtype(case, lane, Key(Kind.BUFFER, name), table)) != table.dtype:
-            found[name] = table, table.data.to(dtype)
-    return found
-
-
-def _precise_dtype(lane: Lane, tensor: Tensor) -> torch.dtype:
-    """The dtype of a value before the lane's cast."""
-    wide = lane.precision == FP64
-    if tensor.is_complex():
-        return torch.complex128 if wide else tensor.dtype
-    if tensor.dtype in DTYPES.values():
-        return torch.float64 if wide else torch.float32
-    return tensor.dtype
-
-
-def _lane_dtype(case: Case, lane: Lane, key: str, tensor: Tensor, round_it: bool = True) -> torch.dtype:
-    if lane.precision == FP64 or tensor.dtype not in DTYPES.values():
-        return _precise_dtype(lane, tensor)
-    dtype = lane.weight_dtype if round_it else tensor.dtype
-    if case.cast:
-        with user_code(case, "cast()"):
-            dtype = case.cast(key, dtype)
-        if not isinstance(dtype, torch.dtype):
-            raise CaseError(f"{case.name}: cast() returned {dtype!r} for {key!r}. Return a torch.dtype.")
-    return dtype
-
-
 class _Builder:
     def __init__(self, case: Case, lane: Lane, jitter: Jitter | None, stack: ExitStack) -> None:
         self.case, self.lane, self.jitter, self.stack = case, lane, jitter, stack
@@ -233,7 +202,7 @@ class _Builder:
     def set_weights(self, built: BuiltModel) -> dict[Key, Tensor | None]:
         case, module, seeded = self.case, built.module, built.seeded
         for name, tensor in seeded.items():
-            tensor.data = torch.empty_like(tensor, dtype=_precise_dtype(self.lane, tensor))
+            tensor.data = torch.empty_like(tensor, dtype=precise_dtype(self.lane, tensor))
             weights.seed_tensor(tensor, case.seed_name(name), case.seed)
         if seeded and case.rules.derives_state:
             restore_invariants(module, seeded.values(), case.seed, case.rules.fills_padding)
@@ -248,25 +217,16 @@ class _Builder:
 
     def _jittered(self, tensor: Tensor, name: str, owned: bool = False) -> Tensor:
         """`owned` says that nobody else holds the tensor, so it may be changed in place."""
-        precise = tensor.to(_precise_dtype(self.lane, tensor))
+        precise = tensor.to(precise_dtype(self.lane, tensor))
         if self.jitter is None or precise.element_size() <= 2:
             return precise
         return self.jitter.applied(precise, name, in_place=owned or precise is not tensor)
-
-    def cast(self, module: nn.Module, cast_tables: bool) -> None:
-        for kind, tensors, round_them in (
-            (Kind.WEIGHT, weights.parameters_of(module), True),
-            (Kind.BUFFER, weights.buffers_of(module), True),
-            (Kind.BUFFER, weights.buffers_of(module, persistent=False), cast_tables),
-        ):
-            for name, tensor in tensors.items():
-                tensor.data = tensor.data.to(_lane_dtype(self.case, self.lane, Key(kind, name), tensor, round_them))
 
     def place(self, inputs: Inputs, constants: frozenset[str]) -> tuple[Any, dict[str, Tensor]]:
         as_written = self.case.rules.as_written
 
         def dtype_of(name: str, tensor: Tensor) -> torch.dtype:
-            return _lane_dtype(self.case, self.lane, Key(Kind.INPUT, name), tensor)
+            return lane_dtype(self.case, self.lane, Key(Kind.INPUT, name), tensor)
 
         def convert(name: str, tensor: Tensor) -> Tensor:
             return self._jittered(tensor, Key(Kind.INPUT, name)).to(self.lane.device, dtype_of(name, tensor))

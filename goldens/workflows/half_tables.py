@@ -11,9 +11,10 @@ from dataclasses import replace
 from functools import partial
 
 from goldens.base.errors import ModelError
+from goldens.capture.casting import cast_model
 from goldens.capture.executors import ForwardOnly
 from goldens.capture.probes import Probe
-from goldens.capture.subject import Subject, rounded_tables
+from goldens.capture.subject import Subject
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.blame import owner
 from goldens.judge.compare import Finding, compare
@@ -36,8 +37,7 @@ class _RoundedTables(Probe):
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
-        for table, values in rounded_tables(subject.case, subject.lane, subject.module).values():
-            table.data = values
+        cast_model(subject.case, subject.lane, subject.module, cast_tables=True)
         yield subject
 
 
@@ -55,14 +55,14 @@ def _findings(case: Case, golden: Golden, lane: Lane) -> list[Finding] | CannotR
 
 
 def _tables(run: Observation) -> str:
-    first, *others = run.facts.rounded_tables
+    first, *others = run.facts.wide_tables
     return f"the non-persistent buffer {first}" + (f" and {len(others)} more" if others else "")
 
 
 def with_rounded_tables(passed: AnyOutcome, case: Case, golden: Golden, run: Observation) -> AnyOutcome:
     """The result of a lane that passed in `run`, once it has also run with its tables rounded."""
     lane = passed.lane
-    if not run.facts.rounded_tables or _excuse(lane, "run") in golden.excused:
+    if not run.facts.wide_tables or _excuse(lane, "run") in golden.excused:
         return passed
     findings = _findings(case, golden, lane)
     if isinstance(findings, CannotRun):
@@ -73,14 +73,14 @@ def with_rounded_tables(passed: AnyOutcome, case: Case, golden: Golden, run: Obs
     if not any(each.excess == math.inf if only_overflow else each.far_beyond_rounding for each in findings):
         return passed
     note = f"this shows only once model.half() has rounded {_tables(run)}. Compute it in forward(), or {_REMEDY}"
-    modules = {name.rpartition(".")[0] for name in run.facts.rounded_tables}
-    culprit = owner(run.facts.rounded_tables, modules)
+    modules = {name.rpartition(".")[0] for name in run.facts.wide_tables}
+    culprit = owner(run.facts.wide_tables, modules)
     return replace(passed, verdict=Verdict.PRECISION, findings=findings, culprit=culprit, notes=[*passed.notes, note])
 
 
 def table_excuses(case: Case, golden: Golden, lane: Lane, run: Observation) -> dict[str, str]:
     """What a new golden must excuse of the run with rounded tables. Raises Refused if that run overflows."""
-    findings = _findings(case, golden, lane) if run.facts.rounded_tables else []
+    findings = _findings(case, golden, lane) if run.facts.wide_tables else []
     if isinstance(findings, CannotRun):
         return {_excuse(lane, "run"): findings.reason}
     worst = max(findings, key=lambda finding: finding.excess, default=None)

@@ -22,6 +22,7 @@ from goldens.spec.decoding import decodes
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision, has_device
 from goldens.workflows.half_tables import table_excuses
+from goldens.workflows.hidden_rounding import with_hidden_rounding
 from goldens.workflows.locating import with_fingerprints
 from goldens.workflows.no_grad import has_no_grad_run
 from goldens.workflows.no_grad_recording import with_no_grad_run
@@ -61,7 +62,7 @@ def measure(case: Case) -> Golden:
         lane = Lane(truth.lane.device, precision)
         if precision not in golden.impossible:
             steps |= _measure_lane(case, golden, truth, lane, runs)
-    own_runs = runs
+    golden, own_runs = with_hidden_rounding(case, golden), runs
     if case.reference:
         golden, own_runs = _with_models_own(case, golden)
     if not golden.precisions:

@@ -20,6 +20,10 @@ _STAGES = {
     "or in a custom operator's schema or fake kernel",
     INDUCTOR: "backend='eager' and 'aot_eager' pass, so the fault is in Inductor's code",
 }
+_LATER_CALLS = (
+    "the first compiled call passes and the third fails, so the model keeps state in a global, "
+    "or a CUDA graph replays stale memory"
+)
 _MOST_TRIALS = 16
 """Each trial compiles afresh."""
 
@@ -41,9 +45,11 @@ def compiled_fault(case: Case, golden: Golden, lane: Lane, find_module: bool) ->
         return not compare(golden, lane, found.tensors, found.ties).ok
 
     try:
-        backend = next(backend for backend in BACKENDS if backend == INDUCTOR or fails(backend, [""]))
+        backend = next((backend for backend in BACKENDS if fails(backend, [""])), None)
     except _Unknown:
         return [], None
+    if backend is None:
+        return [_LATER_CALLS], None
     module = _innermost(partial(fails, backend), with_subject(case, lane, module_tree)) if find_module else None
     return [_STAGES[backend]], module and plain_name(module)
 

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -9,7 +10,7 @@ import goldens
 from goldens.store.files import load
 from suite.unit.store.test_format_1 import HERE
 from suite.unit.store.test_format_2_frozen import model_case
-from suite.unit.support.cases import CoreTest, Wired, scaled_gradient
+from suite.unit.support.cases import CoreTest, Wired, applied, scaled_gradient
 from suite.unit.support.folders import small_case
 
 
@@ -66,6 +67,30 @@ class PaddingRows(CoreTest):
             golden = self.record(self.case(depth), None, force=True)
             self.assertEqual((golden.rules.fills_padding, len(golden.precisions)), (filled, 4))
             self.passes(self.case(depth), (torch.float64, torch.float16))
+
+
+class HiddenRounding(CoreTest):
+    def test_fp32_arithmetic_in_numpy_may_differ_in_its_last_bits(self):
+        def case(sine):
+            def through_numpy(x):
+                return torch.from_numpy(sine(x.detach().float().numpy().astype(np.float32))).to(x.dtype)
+
+            return applied(lambda x: x + through_numpy(x))
+
+        self.record(case(np.sin))
+        self.assertIn("outside torch rounds output to fp32", str(self.recording))
+        self.passes(case(lambda x: 2 * np.sin(x / 2) * np.cos(x / 2)))
+        self.verdict("math", case(lambda x: np.sin(x) * 1.001))
+
+    def test_kinks_and_ties_are_not_taken_for_it(self):
+        for function in (
+            torch.relu,
+            lambda x: x.round() + x,
+            lambda x: x.topk(2).values,
+            lambda x: (50 * x).softmax(1),
+        ):
+            self.record(applied(function), force=True)
+            self.assertNotIn("outside torch", str(self.recording))
 
 
 class OlderRules(CoreTest):

@@ -1,0 +1,50 @@
+"""The dtype that each tensor has in a lane."""
+
+import torch
+from torch import Tensor, nn
+
+from goldens.base.errors import CaseError
+from goldens.capture import weights
+from goldens.capture.user_code import user_code
+from goldens.spec.case import Case
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import DTYPES, FP64, Lane
+
+
+def precise_dtype(lane: Lane, tensor: Tensor) -> torch.dtype:
+    """The dtype of a value before the lane's cast."""
+    wide = lane.precision == FP64
+    if tensor.is_complex():
+        return torch.complex128 if wide else tensor.dtype
+    if tensor.dtype in DTYPES.values():
+        return torch.float64 if wide else torch.float32
+    return tensor.dtype
+
+
+def lane_dtype(case: Case, lane: Lane, key: Key, tensor: Tensor, round_it: bool = True) -> torch.dtype:
+    if lane.precision == FP64 or tensor.dtype not in DTYPES.values():
+        return precise_dtype(lane, tensor)
+    dtype = lane.weight_dtype if round_it else tensor.dtype
+    if case.cast:
+        with user_code(case, "cast()"):
+            dtype = case.cast(key, dtype)
+        if not isinstance(dtype, torch.dtype):
+            raise CaseError(f"{case.name}: cast() returned {dtype!r} for {key!r}. Return a torch.dtype.")
+    return dtype
+
+
+def cast_model(case: Case, lane: Lane, model: nn.Module, cast_tables: bool) -> None:
+    """Give the weights and persistent buffers the lane's dtype, and with `cast_tables` the other buffers too."""
+    for kind, tensors, round_them in (
+        (Kind.WEIGHT, weights.parameters_of(model), True),
+        (Kind.BUFFER, weights.buffers_of(model), True),
+        (Kind.BUFFER, weights.buffers_of(model, persistent=False), cast_tables),
+    ):
+        for name, tensor in tensors.items():
+            tensor.data = tensor.data.to(lane_dtype(case, lane, Key(kind, name), tensor, round_them))
+
+
+def wide_tables(case: Case, lane: Lane, model: nn.Module) -> list[str]:
+    """The non-persistent buffers that are wider than `model.half()` would leave them."""
+    tables = weights.buffers_of(model, persistent=False) if lane.weight_dtype.itemsize == 2 else {}
+    return [name for name, t in tables.items() if lane_dtype(case, lane, Key(Kind.BUFFER, name), t) != t.dtype]

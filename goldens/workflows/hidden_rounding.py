@@ -1,0 +1,51 @@
+"""Finds arithmetic that rounds to fp32 where promotion cannot reach it: in NumPy, or in an extension.
+
+A true fp64 run answers a tiny change of its inputs linearly, so opposite changes cancel. One that rounds answers in
+steps. Its fp64 results would differ between machines by fp32's rounding.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from goldens.capture.executors import ForwardOnly
+from goldens.capture.user_code import CannotRun, attempt
+from goldens.capture.weights import Jitter
+from goldens.judge.golden import Golden
+from goldens.judge.tolerances import wider
+from goldens.numerics.summary import Summary, added, gap
+from goldens.spec.case import Case
+from goldens.spec.keys import Kind
+from goldens.spec.lanes import FP64, Column, Lane
+from goldens.workflows.observing import observe
+
+_CHANGE = 3e-8
+"""Half of fp32's spacing, so it moves many roundings. Its square, which is what curvature adds, is below fp64's."""
+_UNCANCELLED = 1e-2
+"""The share of the movement that is left over in a run that rounds. A smooth one leaves about the change itself."""
+
+
+def with_hidden_rounding(case: Case, golden: Golden) -> Golden:
+    """The golden with fp32's tolerances in its fp64 lane, if its fp64 run turns out to round."""
+    if golden.truth != FP64:
+        return golden
+    lane = Lane(case.truth_device, FP64)
+    run = partial(observe, case, lane, golden.tensors, ForwardOnly(), draws=golden.draws, reference=True)
+    up, down = (attempt(case, partial(run, jitter=Jitter(sign * _CHANGE, 0))) for sign in (1, -1))
+    if isinstance(up, CannotRun) or isinstance(down, CannotRun):
+        return golden
+    narrow = replace(golden, options=replace(golden.options, widen={})).fp32_bounds(lane.device)
+    for key, truth in golden.of_kind(Kind.OUTPUT).items():
+        alike = all(key in found.tensors and found.tensors[key].shape == truth.shape for found in (up, down))
+        if truth.inexact and truth.size and alike:
+            left = _uncancelled(truth, up.tensors[key], down.tensors[key])
+            moved = gap(up.tensors[key], down.tensors[key]).distance
+            # More than fp32 allows is a tie that flipped, and no rounding.
+            if max(golden.truth_bounds[key].distance, _UNCANCELLED * moved) < left < narrow[key].distance:
+                bounds = {key: wider(bound, narrow[key]) for key, bound in golden.truth_bounds.items()}
+                note = f"something outside torch rounds {key} to fp32, so the fp64 lane has fp32's tolerances"
+                return replace(golden, bounds=golden.bounds | {Column(FP64): bounds}, notes=[*golden.notes, note])
+    return golden
+
+
+def _uncancelled(truth: Summary, up: Summary, down: Summary) -> float:
+    return gap(added(truth, truth), added(up, down)).distance
