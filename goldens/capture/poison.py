@@ -10,15 +10,19 @@ from goldens.base.torch_private import without_python_dispatch
 from goldens.capture.layouts import storage_of
 
 ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
+_LAYERS = ("torch.nn.modules.", "goldens.capture.stand_in")
 _DISPATCH = ("goldens.capture.", "goldens.base.", "torch._", "torch.utils.")
 
 
 def is_for_a_layer() -> bool:
     """Whether one of torch's own layers is allocating. Filling a weight that seeding replaces would waste memory."""
     frame = inspect.currentframe()
-    while frame and str(frame.f_globals.get("__name__")).startswith(_DISPATCH):
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_LAYERS) or not module.startswith(_DISPATCH):
+            return module.startswith(_LAYERS)
         frame = frame.f_back
-    return frame is not None and str(frame.f_globals.get("__name__")).startswith("torch.nn.modules.")
+    return False
 
 
 def poison(tensor: Tensor) -> None:

@@ -57,6 +57,8 @@ class Subject:
     """The floating inputs that take no gradient, because the model raises if they do."""
     kept: dict[str, Kept] = field(default_factory=dict)
     """Why each weight that was not seeded was kept, where the case leaves that open."""
+    held: list[str] = field(default_factory=list)
+    """The seeded weights that existed before model() was called, where the case leaves seeding open."""
     in_eval: list[str] = field(default_factory=list)
     """The parts that stay in eval mode in a model that trains."""
     wide_tables: list[str] = field(default_factory=list)
@@ -116,6 +118,7 @@ def _prepared(
         is_linked = case.reference is not None and not reference
         # Seeding and casting give the tensors new memory, which has no origin.
         own = _own_tensors(source) if is_linked and case.rules.as_written else None
+        held = [name for name, t in source.seeded.items() if case.seeds == "auto" and Origin.UNKNOWN in origin_of(t)]
         setup |= builder.set_weights(source)
         link, ties = None, weights.ties_of(source.module)
         if is_linked:
@@ -147,6 +150,7 @@ def _prepared(
             opaque=builder.opaque,
             constants=constants,
             kept=source.kept,
+            held=held,
             in_eval=in_eval,
             wide_tables=tables,
         )

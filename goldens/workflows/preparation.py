@@ -36,6 +36,7 @@ class _Build:
 
     kept: dict[str, Kept]
     seeded: list[str]
+    held: list[str]
     in_eval: list[str]
     has_padding: bool
 
@@ -44,7 +45,7 @@ class _Build:
         seeded = [
             key.name for key, t in subject.setup.items() if key.kind == Kind.WEIGHT and t is not None and t.is_meta
         ]
-        return cls(subject.kept, seeded, subject.in_eval, any(True for _ in padding_rows(subject.module)))
+        return cls(subject.kept, seeded, subject.held, subject.in_eval, any(True for _ in padding_rows(subject.module)))
 
 
 def new_golden(case: Case, measure: Callable[[Case], Golden]) -> Golden:
@@ -76,6 +77,11 @@ def _notes(build: _Build, golden: Golden) -> list[str]:
         notes.append("if those weights are random, the next process will have others: declare weights='seeded'")
     if build.kept and build.seeded:
         notes.append(f"seeded the other {counted(len(build.seeded), 'weight')}: {_some(build.seeded)}")
+    if build.held:
+        notes.append(
+            f"seeded {counted(len(build.held), 'weight')} that existed before model() was called and seemed new: "
+            f"{_some(build.held)}. If they are trained, declare weights='keep'"
+        )
     if build.in_eval:
         notes.append(f"model() left in eval mode, where it stays: {_some(list(map(module_label, build.in_eval)))}")
     if golden.rules.fills_padding:

@@ -95,6 +95,7 @@ class Loaded(CoreTest):
             for hand_over in (lambda model: model, copy.deepcopy):
                 first, second = (functools.partial(hand_over, build()) for _ in range(2))
                 self.record(small_case(first), force=True)
+                self.assertIn("If they are trained, declare weights='keep'", str(self.recording))
                 self.passes(small_case(second))
 
     def test_a_loaded_padding_row_is_left_alone(self):
