@@ -68,19 +68,53 @@ def widens_bound(error: StepError) -> bool:
     return any(RECORDED_MARGIN * value > floor for value, floor in zip(error, FLOOR, strict=True))
 
 
+@dataclass(frozen=True)
+class Margins:
+    """What a bound makes of each thing that was measured. The defaults are those of a golden's steps."""
+
+    floor: StepError = FLOOR
+    recorded: float = RECORDED_MARGIN
+    smooth: float = 1
+    smooth_if_small: float = 1
+    flips: float = 1
+    epsilon: float | None = None
+    """The unit of the errors, if flips are known to be spread out, so that little of them lies along the truth."""
+    graded: bool = False
+    """Whether the margin for a small tensor fades as the tensor grows, instead of ending at SMALL elements."""
+
+    def for_size(self, size: float) -> float:
+        """The margin for a tensor whose errors are too few to average out."""
+        if self.graded:
+            return min(max(2 * math.sqrt(SMALL / size), 1), SMALL_MARGIN)
+        return SMALL_MARGIN if size < SMALL else 1
+
+
+STEP_MARGINS = Margins()
+
+
 def bound_of(
-    recorded: StepError, own: StepError | None, response: Response, size: int, in_fp32: bool = False
+    recorded: StepError,
+    own: StepError | None,
+    response: Response,
+    size: float,
+    in_fp32: bool = False,
+    margins: Margins = STEP_MARGINS,
 ) -> StepError:
     """How far a step may be from the fp64 one.
 
     `recorded` is its error at recording, and `own` the error of a kernel that is held to its own accuracy. The
     step ends in a tensor of `size` elements, which may be `in_fp32`.
     """
-    bound = largest(FLOOR, recorded.times(RECORDED_MARGIN), response.smooth)
+    luck = margins.for_size(size)
+    smooth = response.smooth.times(margins.smooth_if_small if luck > 1 else margins.smooth)
+    bound = largest(margins.floor, recorded.times(margins.recorded), smooth)
     if own is not None:
         floor = largest(FP32_FLOOR, response.smooth.times(0.5)) if in_fp32 else KERNEL_FLOOR
         bound = StepError(*map(min, bound, largest(floor, own.times(RECORDED_MARGIN))))
-    return largest(bound, response.flips, response.known).times(SMALL_MARGIN if size < SMALL else 1)
+    flips = response.flips
+    if margins.epsilon:  # A share f of flipped ReLUs gives a distance of sqrt(f), but at most f along the truth.
+        flips = flips._replace(along=min(flips.distance, flips.distance**2 * margins.epsilon))
+    return largest(bound, flips.times(margins.flips), response.known).times(luck)
 
 
 @dataclass(frozen=True)
