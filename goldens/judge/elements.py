@@ -31,7 +31,7 @@ def wrong_elements(key: Key, truth: Summary, found: Summary, allowed: float) -> 
         errors = np.nan_to_num(np.abs(actual - expected), nan=np.inf, posinf=np.inf) if truth.inexact else 1.0
         errors = np.where(differs, errors, 0.0)
         index = tuple(map(int, np.unravel_index(errors.argmax(), errors.shape)))
-        confined = _confined(np.square(errors), allowed**2 if truth.inexact else allowed)
+        confined = confined_slices(np.square(errors), allowed**2 if truth.inexact else allowed)
     return WrongElements(key, index, expected[index].item(), actual[index].item(), confined)
 
 
@@ -42,7 +42,7 @@ def _elements(summary: Summary) -> np.ndarray:
     return values.reshape(summary.shape or ())
 
 
-def _confined(squares: np.ndarray, allowed: float) -> dict[int, list[int]]:
+def confined_slices(squares: np.ndarray, allowed: float) -> dict[int, list[int]]:
     """Along each dimension, the slices that fail on their own, if the tensor would pass without them."""
     confined = {}
     for dim in range(squares.ndim):

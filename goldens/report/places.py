@@ -1,6 +1,6 @@
 """The place of a fault in words: its source line, and its elements in a tensor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from goldens.base.wording import module_label
@@ -36,8 +36,12 @@ def describe_elements(wrong: WrongElements) -> str:
     words = f"worst element of {wrong.key}: {list(wrong.index)} is {found}, recorded as {expected}"
     if not wrong.confined:
         return words
-    slices = [_ranges(wrong.confined[dim]) if dim in wrong.confined else ":" for dim in range(len(wrong.index))]
-    return f"{words}; errors lie only in [{', '.join(slices)}]"
+    return f"{words}; errors lie only in {slices_of(wrong.confined, len(wrong.index))}"
+
+
+def slices_of(confined: Mapping[int, Sequence[int]], dims: int) -> str:
+    """Some indices of some dimensions, such as "[:, 3:6]"."""
+    return f"[{', '.join(_ranges(confined[dim]) if dim in confined else ':' for dim in range(dims))}]"
 
 
 def _told_apart(*numbers: float | complex) -> list[str]:
