@@ -1,7 +1,7 @@
 """`assert_matches`: a kernel against its plain form, with no file and no tolerance to choose."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,17 +11,20 @@ from torch import Tensor
 from goldens.base.errors import CaseError, ModelError, Refused
 from goldens.base.wording import printable
 from goldens.capture.environment import isolated
+from goldens.capture.trees import tensors_of
 from goldens.capture.user_code import CannotRun, attempt
-from goldens.kernels.comparison import Matching
-from goldens.kernels.executor import tensors_by_name
+from goldens.kernels.comparison import Comparison, Mismatch
+from goldens.kernels.history import mismatch_after_another_call
 from goldens.kernels.pair import Pair, Trial
 from goldens.kernels.report import report
+from goldens.kernels.scratch import declared_scratch
 from goldens.kernels.stress import stress_trials
-from goldens.spec.keys import Kind
+from goldens.spec.keys import GRADIENTS, Key, Kind
 
 __unittest = True  # unittest leaves this module's frames out of a failure's traceback.
-_BLIND = 0.5
-"""A tensor that passes with this relative error was not really judged."""
+_LARGE_BOUND = 0.5
+"""A gradient or a buffer that passed under a smaller bound than this was really judged."""
+_RESULTS = (Kind.OUTPUT, Kind.INPUT)
 
 
 def assert_matches(
@@ -32,6 +35,7 @@ def assert_matches(
     weight_map: Callable[[dict[str, Tensor]], Mapping[str, Tensor]] | None = None,
     outputs: Callable[[Any, Any], Any] | None = None,
     stress: bool = False,
+    scratch: Iterable[int | str] = (),
 ) -> None:
     """Assert that a function or module computes what its reference does, as accurately as rounding allows.
 
@@ -40,21 +44,22 @@ def assert_matches(
     the call is made under `torch.no_grad()`. Inputs, modules, random generators and torch's flags stay as they were.
 
     Args:
-        candidate: The function or module to test. It has to run only on the inputs' device, in their dtype. A module
-            gets the reference's weights for the time of the call.
+        candidate: The function or module to test. It has to run only on the inputs' device, in their dtype.
         reference: A plain function or module that computes the same. It runs as it is, and also in fp64: on the
             inputs' device, or else on the CPU.
         inputs: A tensor, a tuple of arguments or a dict of keyword arguments, on the device and in the dtype to test.
-        weight_map: Given the reference's weights by name, returns the candidate's. Without it, weights are paired by
-            name, and then by order among those of one shape.
+        weight_map: Given the reference's weights by name, returns the candidate's. `dict` copies them by name.
+            Without it, each side runs with its own weights and buffers.
         outputs: Given either side's output and the inputs, returns what to compare in place of the output.
-        stress: Also try inputs that are very small, very large and not contiguous, wherever the reference copes.
+        stress: Also try other layouts, odd widths, and very small and large inputs, wherever the reference copes.
+        scratch: What the candidate overwrites on purpose: an input's position or keyword, "upstream" for its upstream
+            gradient, or "output" for its last result. Its results are still judged.
 
     Raises:
-        AssertionError: Values, shapes, dtypes or the set of gradients differ. Or the candidate writes to an input or
-            to its upstream gradient, and the reference does not.
-        GoldenError: Nothing could be compared. An argument is not valid, either side raised on the given inputs, or
-            the reference has no wider run or returns no values.
+        AssertionError: Values, shapes, dtypes or the set of gradients differ. Or the candidate overwrites something
+            that the reference does not, and `scratch` does not list it.
+        GoldenError: Nothing could be compared. An argument is not valid, either side raised on the given inputs, the
+            reference has no wider run or returns no values, or zeros would pass for an output.
 
     Warns:
         UserWarning: A tensor could not be judged.
@@ -78,14 +83,16 @@ def assert_matches(
     trial = Trial(_arguments(name, inputs))
     gradients = "all" if torch.is_grad_enabled() else "none"
     chosen = partial(_chosen_outputs, outputs)
-    pair = Pair(name, candidate, reference, trial, weight_map=weight_map, outputs=chosen, gradients=gradients)
+    declared = declared_scratch(name, scratch, trial.inputs)
+    pair = Pair(name, candidate, reference, trial, weight_map, declared, outputs=chosen, gradients=gradients)
     with isolated(pair.lane.device):
-        matching = _matching(pair, trial)
-        mismatch = matching.mismatch()
-        failure = report(matching, mismatch) if mismatch else _stress_failure(pair, trial) if stress else None
+        comparison, mismatch = mismatch_after_another_call(_comparison(pair, trial))
+        if not mismatch:
+            _refuse_blind_outputs(comparison)
+        failure = report(mismatch) if mismatch else _stress_failure(pair, trial) if stress else None
     if failure:
         raise AssertionError(failure)
-    for remark in _unjudged(matching):
+    for remark in _unjudged(comparison):
         warnings.warn(printable(f"{name} [{pair.lane}]: {remark}"), stacklevel=2)
 
 
@@ -96,7 +103,7 @@ def _arguments(name: str, inputs: Any) -> tuple[Any, ...] | Mapping[str, Any]:
             f"{name}: inputs is a {type(inputs).__name__}. "
             "Pass a tensor, a tuple of arguments or a dict of keyword arguments. One argument is `(value,)`."
         )
-    if any(tensor.is_meta for tensor in tensors_by_name(inputs).values()):
+    if any(tensor.is_meta for tensor in tensors_of(inputs).values()):
         raise CaseError(f"{name}: an input is on 'meta', so it has no values. Make it on a real device.")
     return inputs
 
@@ -107,63 +114,95 @@ def _chosen_outputs(choose: Callable[[Any, Any], Any] | None, output: Any, input
     return tuple(chosen) if isinstance(chosen, tuple) else chosen
 
 
-def _matching(pair: Pair, trial: Trial) -> Matching:
+def _comparison(pair: Pair, trial: Trial) -> Comparison:
     """Run the reference on the user's inputs, and refuse one that would let any candidate pass."""
     name, lane = pair.case.name, pair.lane
     try:
-        matching = Matching(pair, trial)
+        comparison = Comparison(pair, trial)
     except ModelError as error:
         weights = [weight for weight in pair.reference.parameters() if weight.is_floating_point()]
         if all(weight.dtype is lane.weight_dtype and weight.device.type == lane.device_type for weight in weights):
             raise
         advice = f"Modules run as they are, so move both: .to({lane.device!r}, {lane.weight_dtype})"
         raise ModelError(f"{error}. {advice}") from error.__cause__
-    results = [
-        key for key, t in matching.usual.tensors.items() if key.kind in (Kind.OUTPUT, Kind.INPUT) and t is not None
-    ]
+    results = [key for key, tensor in comparison.usual.tensors.items() if key.kind in _RESULTS and tensor is not None]
     if not results:
         raise Refused(f"{name}: the reference returned no values. Return tensors, or choose them with outputs=.")
-    judged = [matching.expectations[key] for key in results if key in matching.expectations]
-    if judged and all(each.all_nan for each in judged):
+    judged = [key for key in results if key in comparison.expectations]
+    if judged and all(key in comparison.floating and comparison.floating[key].all_nan for key in judged):
         raise Refused(f"{name}: every output of the reference is NaN in {lane}. Fix the reference or the inputs.")
-    return matching
+    return comparison
+
+
+def _is_blind(comparison: Comparison, key: Key) -> bool:
+    """Whether zeros would pass for a result that is not zero."""
+    expectation = comparison.floating.get(key)
+    return expectation is not None and expectation.zeros_would_pass and not comparison.zeros.is_zero(key)
+
+
+def _refuse_blind_outputs(comparison: Comparison) -> None:
+    pair = comparison.pair
+    for key in comparison.passed:
+        if key.kind in _RESULTS and _is_blind(comparison, key):
+            raise Refused(
+                printable(
+                    f"{pair.case.name} [{pair.lane}]: rounding is as large as {key}, so zeros would pass for it. "
+                )
+                + "Upcast in the reference, choose inputs on which less cancels or underflows, or leave it out with "
+                "outputs=."
+            )
 
 
 def _stress_failure(pair: Pair, given: Trial) -> str | None:
-    """The report on the first extreme inputs that the reference copes with and the candidate does not."""
+    """The report on the first other inputs that the reference copes with and the candidate does not."""
     for trial in stress_trials(given):
         try:
-            matching = Matching(pair, trial)
+            comparison = Comparison(pair, trial)
         except (ModelError, Refused):
             continue
-        if trial.scales and not matching.reference_copes:
+        if (trial.scales or trial.may_be_refused) and not comparison.reference_copes:
             continue
-        mismatch = attempt(pair.case, matching.mismatch)
-        if isinstance(mismatch, CannotRun):
-            return printable(f"{pair.case.name} [{pair.lane}]: {mismatch.reason}") + (
-                f"\n  the given inputs match, but not with {printable(trial.description)}"
-                "\n  Accept such inputs, as the reference does. If they cannot occur, leave out stress=True."
+        mismatch = attempt(pair.case, partial(_mismatch, comparison))
+        if isinstance(mismatch, Mismatch):
+            return report(mismatch)
+        if isinstance(mismatch, CannotRun) and not trial.may_be_refused:
+            lines = (
+                f"{pair.case.name} [{pair.lane}]: {mismatch.reason}",
+                f"the given inputs match, but not with {trial.description}",
+                "Accept such inputs, as the reference does. If they cannot occur, leave out stress=True.",
             )
-        if mismatch:
-            return report(matching, mismatch)
+            return "\n  ".join(map(printable, lines))
     return None
 
 
-def _unjudged(matching: Matching) -> list[str]:
-    remarks = [
-        f"{key} ({kind}) cannot be opened, so it is not checked. Return its tensors from outputs=."
-        for key, kind in matching.usual.facts.opaque.items()
-    ]
-    remarks += [
-        f"only the reference writes to {key}. If that is a result, return it from outputs=. If not, write to a clone."
-        for key in matching.unwritten
-    ]
-    if matching.unshared_weights:
-        remarks.append(
+def _mismatch(comparison: Comparison) -> Mismatch | None:
+    found = comparison.pair.run(comparison.trial, candidate=True)
+    return comparison.mismatch(found) or comparison.strided_mismatch(found, found.tensors)
+
+
+def _unjudged(comparison: Comparison) -> Iterator[str]:
+    """What a passing call did not really check."""
+    for key, kind in comparison.usual.facts.opaque.items():
+        yield f"{key} ({kind}) cannot be opened, so it is not checked. Return its tensors from outputs=."
+    for key in comparison.unwritten:
+        advice = "If that is a result, return it from outputs=. If not, write to a clone."
+        yield f"only the reference writes to {key}. {advice}"
+    if comparison.unshared_weights:
+        yield (
             "the candidate uses weights that it does not hold, so their gradients are not checked. "
             "Pass the modules themselves, or pass the weights as inputs."
         )
-    blind = [f.key for f in matching.passed if not f.remark and f.error >= _BLIND and not matching.is_zero(f.key)]
-    if blind:
-        remarks.append(f"rounding is as large as {', '.join(blind)}, so zeros would pass. Use other inputs for that.")
-    return remarks
+    if uncompared := sorted(comparison.pair.uncompared):
+        more = f" and {len(uncompared) - 1} more are" if len(uncompared) > 1 else " is"
+        yield (
+            f"{uncompared[0]}{more} not checked, since the candidate has no weight of that name and value. "
+            "Pass weight_map= to pair them, or call assert_matches under torch.no_grad()."
+        )
+    results = comparison.usual.tensors.items()
+    if empty := [
+        key for key, tensor in results if key.kind == Kind.OUTPUT and tensor is not None and not tensor.numel()
+    ]:
+        yield f"{', '.join(empty)} is empty, so only its shape and dtype are checked."
+    wide = [key for key, finding in comparison.passed.items() if finding.allowed >= _LARGE_BOUND or finding.remark]
+    if blind := [key for key in wide if key.kind in (*GRADIENTS, Kind.BUFFER) and _is_blind(comparison, key)]:
+        yield f"rounding is as large as {', '.join(blind)}, so zeros would pass. Use other inputs for that."

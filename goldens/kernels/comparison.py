@@ -1,9 +1,8 @@
-"""Holds a candidate to its reference on one set of inputs."""
+"""Holds a candidate's runs to its reference on one set of inputs."""
 
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,23 +11,28 @@ from goldens.base.errors import Refused
 from goldens.capture.other_kernels import OtherKernels
 from goldens.capture.probes import Probe
 from goldens.capture.stepping import Disturbance
+from goldens.capture.trees import tensors_of
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import Finding
 from goldens.judge.tolerances import FP64_MARGIN
-from goldens.kernels.executor import tensors_by_name
-from goldens.kernels.expectation import Expectation, root_mean_square
-from goldens.kernels.pair import Pair, Run, Trial
+from goldens.kernels.bound import Bound
+from goldens.kernels.expectation import Expectation
+from goldens.kernels.integers import Choices, IntegerExpectation, Nudge
+from goldens.kernels.pair import Pair, Run, Trial, Variation
+from goldens.kernels.scratch import Write
+from goldens.kernels.tensors import differ
+from goldens.kernels.zeros import Zeros
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.workflows.calibration import JITTER_ULPS
 
+Results = Mapping[Key, Tensor | None]
+
 _DRAWS = 3
-_ZERO = 1e-10
-"""A truth that is this small beside the run's other values is zero, but for fp64's own rounding."""
-_ZERO_NOISE = 4
-"""In machine epsilons of the run's other values: what a kernel may give where the truth is zero."""
-_LEAST_ZERO_NOISE = 2**-10
-"""For a gradient, as a share of the others. A norm over one element multiplies its rounding by 1 / sqrt(epsilon)."""
+_TIE_DRAWS = 12
+"""One draw misses a given near tie about one time in five, and a result may hold thousands."""
+_OTHER_ROUNDINGS = 1024
+"""In epsilons of fp32 or fp64. Inputs that have moved this far round differently throughout, even in long sums."""
 _HOPELESS = 0.1
 """A reference with this relative error does not cope with extreme inputs."""
 
@@ -37,13 +41,23 @@ _HOPELESS = 0.1
 class Mismatch:
     """One run of the candidate that differs from the reference."""
 
+    comparison: "Comparison"
     found: Run
-    changes: list[str]
-    """Differences other than in values."""
+    writes: list[Write] = field(default_factory=list)
+    """What it overwrote, though the reference does not and `scratch=` does not declare it."""
+    changes: list[str] = field(default_factory=list)
+    """Differences in shapes, dtypes, devices and the set of results. With any, no values are compared."""
     findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    advice: str | None = None
+    """What to do, if the way in which it was found tells."""
+
+    @property
+    def failed(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.ok]
 
 
-class Matching:
+class Comparison:
     """The truth and the reference's own results for one trial, against which runs of the candidate are judged."""
 
     def __init__(self, pair: Pair, trial: Trial) -> None:
@@ -55,48 +69,96 @@ class Matching:
             pair.draws = True
             self.truth_lane, self.truth = self._find_truth()
             self.usual = pair.run(trial)
-        self.expectations = {
-            key: Expectation(key, truth, usual, pair.lane)
-            for key, usual in self.usual.tensors.items()
-            if usual is not None and usual.numel() and (truth := self._truth_of(key, usual)) is not None
-        }
+        inputs = tensors_of(trial.inputs)
+        leftovers = [inputs[key.name].detach() for key in self.usual.tensors if key.kind == Kind.INPUT]
+        self.floating: dict[Key, Expectation] = {}
+        self.integers: dict[Key, IntegerExpectation] = {}
+        for key, usual in self.usual.tensors.items():
+            if usual is None or not usual.numel():
+                continue
+            truth = self._truth_of(key, usual)
+            if usual.is_floating_point() or usual.is_complex() or usual.is_quantized:
+                # In scaled inputs, nothing is of ordinary size.
+                self.floating[key] = Expectation(key, truth, usual, pair.lane, leftovers, split=not trial.scales)
+            else:
+                self.integers[key] = IntegerExpectation(key, truth, usual)
+        self.expectations: dict[Key, Expectation | IntegerExpectation] = {**self.floating, **self.integers}
+        self.zeros = Zeros(self.floating, self.usual.call.given_upstream, trial, pair.lane)
         self._second_opinions = self._each_second_opinion()
-        self.passed: list[Finding] = []
+        self.passed: dict[Key, Finding] = {}
         """The findings of the last run that matched."""
         self.unwritten: list[Key] = []
         """The inputs that only the reference writes to. It may use them as scratch space, or update a cache."""
         self.unshared_weights = False
         """Whether the candidate uses weights that it does not hold and the reference does not use."""
+        self._follows_strides = False
+        """Whether a run with a strided upstream gradient has passed already."""
 
     @property
     def reference_copes(self) -> bool:
         """Whether the reference gives no NaN, and is finite wherever the truth is."""
-        return not any(expectation.reference_breaks for expectation in self.expectations.values())
+        return not any(expectation.reference_breaks for expectation in self.floating.values())
 
-    def is_zero(self, key: Key) -> bool:
-        """Whether a result is mathematically zero, as a key bias's gradient is. It is all rounding."""
-        return root_mean_square(self.expectations[key].truth) <= _ZERO * self._typical_size(key)
+    def matches_at_once(self, found: Run) -> bool:
+        """Whether a run passes with no further run of either side."""
+        if self._undeclared_writes(found) or any(self._changed_forms(found)):
+            return False
+        findings = {key: self._finding(key, tensor) for key, tensor in self._judged_tensors(found).items()}
+        if all(finding.ok for finding in findings.values()):
+            self.passed = findings
+        return self.passed is findings
 
-    def mismatch(self) -> Mismatch | None:
-        """Run the candidate with a contiguous upstream gradient, and then with one that is not.
+    def mismatch(self, found: Run, known: Results | None = None) -> Mismatch | None:
+        """Judge a run of the candidate. `known` holds results that have matched already."""
+        writes = self._undeclared_writes(found)
+        if changes := list(self._changed_forms(found)):
+            return Mismatch(self, found, writes, changes)
+        findings = dict(self.passed) if known else {}
+        waiting = {
+            key: tensor
+            for key, tensor in self._judged_tensors(found).items()
+            if not known or not _same(tensor, known.get(key))
+        }
+        floating = {key: tensor for key, tensor in waiting.items() if key in self.floating}
+        findings |= self._judged(floating, self._second_opinions)
+        failing = [key for key in floating if not findings[key].ok]
+        if failing and all(self._may_be_own_rounding(key, floating[key]) for key in failing):
+            findings |= self._judged(floating, self._each_own_rounding(floating))
+        integers = {key: tensor for key, tensor in waiting.items() if key in self.integers}
+        findings |= self._judged(integers, self._each_near_tie(integers))
+        if writes or not all(finding.ok for finding in findings.values()):
+            return Mismatch(self, found, writes, [], list(findings.values()))
+        self.passed = findings
+        return None
+
+    def strided_mismatch(self, passed: Run, known: Results | None) -> Mismatch | None:
+        """After a run with a contiguous upstream gradient has passed, judge one with a gradient that is not.
 
         Only the second shows a backward pass that ignores strides. Only the first shows one that writes to
         `gradient.contiguous()`.
         """
-        found = self.pair.run(self.trial, candidate=True)
-        self.unshared_weights = bool(found.watched.captured.keys() - self.usual.watched.captured.keys())
-        self.unwritten = [key for key in self.usual.tensors if key.kind == Kind.INPUT and key not in found.tensors]
-        mismatch = self._judged(found)
-        if mismatch or all(gradient.numel() < 2 for gradient in found.watched.given_upstream.values()):
-            return mismatch
-        strided = self.pair.run(self.trial, candidate=True, strided_upstream=True)
-        return self._judged(strided, known=found.tensors)
+        if self._follows_strides or all(gradient.numel() < 2 for gradient in passed.call.given_upstream.values()):
+            return None
+        return self.mismatch(self.pair.run(self.trial, candidate=True, strided_upstream=True), known)
+
+    def rerun(
+        self, variation: Variation, probes: Sequence[Probe] = (), candidate: bool = False, strided: bool = False
+    ) -> Run | CannotRun:
+        """Another run on this trial. A disturbance may make the inputs invalid, such as a probability above 1."""
+        run = partial(
+            self.pair.run, self.trial, variation, candidate=candidate, strided_upstream=strided, probes=probes
+        )
+        return attempt(self.pair.case, run)
+
+    def results_of(self, variation: Variation, probes: Sequence[Probe] = (), candidate: bool = False) -> Results:
+        run = self.rerun(variation, probes, candidate)
+        return run.tensors if isinstance(run, Run) else {}
 
     def _find_truth(self) -> tuple[Lane, Run]:
         pair, reasons = self.pair, []
-        lanes = [Lane(pair.lane.device, FP64), Lane("cpu", FP64), *[Lane(pair.lane.device, FP32)] * pair.lane.half]
-        for lane in dict.fromkeys(lanes):
-            run = attempt(pair.case, partial(pair.run, self.trial, promoted=lane))
+        lanes = [Lane(pair.lane.device, FP64), Lane("cpu", FP64)]
+        for lane in dict.fromkeys([*lanes, Lane(pair.lane.device, FP32)] if pair.lane.half else lanes):
+            run = self.rerun(Variation(lane))
             if isinstance(run, Run) and not run.facts.narrow:
                 return lane, run
             reasons.append(run.reason if isinstance(run, CannotRun) else f"the reference runs {run.facts.narrow}")
@@ -105,48 +167,39 @@ class Matching:
             "Write the reference in plain torch operations that take fp64. The candidate comes first, and it second."
         )
 
-    def _truth_of(self, key: Key, usual: Tensor) -> Tensor | None:
+    def _truth_of(self, key: Key, usual: Tensor) -> Tensor:
         truth = self.truth.tensors.get(key)
         if truth is not None and truth.shape == usual.shape:
             return truth
         # The fp64 run took another course, as when a threshold selects other elements.
         return usual.to(torch.promote_types(usual.dtype, torch.float64)) if usual.is_floating_point() else usual
 
-    def _judged(self, found: Run, known: Mapping[Key, Tensor | None] | None = None) -> Mismatch | None:
-        """`known` holds results that have matched already."""
-        if changes := [*self._writes(found), *self._changed_forms(found)]:
-            return Mismatch(found, changes)
-        findings = {finding.key: finding for finding in self.passed} if known else {}
-        waiting = {
-            key: tensor
-            for key in self.expectations
-            if (tensor := found.tensors.get(key)) is not None and not (known and _same(tensor, known.get(key)))
-        }
+    def _judged_tensors(self, found: Run) -> dict[Key, Tensor]:
+        return {key: tensor for key in self.expectations if (tensor := found.tensors.get(key)) is not None}
+
+    def _judged(self, tensors: Mapping[Key, Tensor], opinions: Iterator[bool]) -> dict[Key, Finding]:
+        """Judge some tensors, and those that fail again after each of the opinions, which may raise their bounds."""
+        findings: dict[Key, Finding] = {}
         while True:
-            findings |= {key: self._finding(key, tensor) for key, tensor in waiting.items()}
-            waiting = {key: tensor for key, tensor in waiting.items() if not findings[key].ok}
-            if not waiting:
-                self.passed = list(findings.values())
-                return None
-            if not next(self._second_opinions, False):
-                return Mismatch(found, [], list(findings.values()))
+            findings |= {key: self._finding(key, tensor) for key, tensor in tensors.items()}
+            tensors = {key: tensor for key, tensor in tensors.items() if not findings[key].ok}
+            if not tensors or not next(opinions, False):
+                return findings
 
     def _finding(self, key: Key, tensor: Tensor) -> Finding:
         expectation = self.expectations[key]
-        if self.trial.scales and expectation.noise > _HOPELESS and not expectation.non_finite(tensor):
+        hopeless = self.trial.scales and expectation.noise > _HOPELESS
+        if hopeless and not (isinstance(expectation, Expectation) and expectation.non_finite(tensor)):
             return Finding(key, 0.0, 0.0)
         return expectation.judge(tensor)
 
-    def _writes(self, found: Run) -> Iterator[str]:
-        for key in found.tensors:
-            if key.kind == Kind.INPUT and key not in self.usual.tensors:
-                yield f"the candidate writes to {key}, and the reference does not"
-        for name in found.watched.written_upstream:
-            if name not in self.usual.watched.written_upstream:
-                output = Key(Kind.OUTPUT, name)
-                yield f"the candidate writes to the upstream gradient of {output}, and the reference does not"
+    def _undeclared_writes(self, found: Run) -> list[Write]:
+        writes = (write for write in found.call.writes if write not in self.usual.call.writes)
+        return [write for write in writes if not write.declared_as & self.pair.scratch]
 
     def _changed_forms(self, found: Run) -> Iterator[str]:
+        self.unshared_weights = bool(found.call.captured.keys() - self.usual.call.captured.keys())
+        self.unwritten = [key for key in self.usual.tensors if key.kind == Kind.INPUT and key not in found.tensors]
         for key in {**self.usual.tensors, **found.tensors}:
             usual, tensor = self.usual.tensors.get(key), found.tensors.get(key)
             if key.kind == Kind.INPUT:  # A candidate may leave alone what the reference uses as scratch space.
@@ -164,70 +217,69 @@ class Matching:
                     if was != now:
                         yield f"{key} has {aspect} {now}, and the reference's has {was}"
 
+    @property
+    def _rounding(self) -> float:
+        """How far a kernel's roundings may move a value, relative to it."""
+        lane = self.pair.lane
+        return (1 if lane.half else JITTER_ULPS if lane.precision == FP32 else FP64_MARGIN) * torch.finfo(
+            lane.dtype
+        ).eps
+
     def _each_second_opinion(self) -> Iterator[bool]:
         """Raise the bounds a little at a time. Only a candidate that is over the first bound pays for these runs."""
-        self._allow_absolute_errors()
+        self.zeros.allow_absolute_errors()
         yield True
         lane, wide = self.pair.lane, self.truth_lane
-        ulps = 1 if lane.half else JITTER_ULPS if lane.precision == FP32 else FP64_MARGIN
         for draw in range(_DRAWS):
-            one_way, other_way = (Disturbance(sign * ulps * torch.finfo(lane.dtype).eps, draw) for sign in (1, -1))
-            up, down = self._rerun(wide, one_way), self._rerun(wide, other_way)
+            one_way, other_way = (Disturbance(sign * self._rounding, draw) for sign in (1, -1))
+            up, down = (self.results_of(Variation(wide, way)) for way in (one_way, other_way))
             # The reference's error on nearby inputs. It may have been lucky on the given ones.
             probes = [OtherKernels(1, draw)] if lane.precision == FP32 else []
-            usual, truth = self._rerun(None, one_way, True, probes), self._rerun(wide, one_way, True)
-            for key, expectation in self.expectations.items():
-                expectation.allow_response(up.get(key), down.get(key))
-                expectation.allow_error_of(usual.get(key), truth.get(key))
+            usual = self.results_of(Variation(None, one_way, rounded=True), probes)
+            truth = self.results_of(Variation(wide, one_way, rounded=True))
+            for key, expectation in self.floating.items():
+                expectation.each_part(Bound.allow_response, up.get(key), down.get(key))
+                expectation.each_part(Bound.allow_error_of, usual.get(key), truth.get(key))
             yield True
         if lane.half:
-            in_fp32 = self._rerun(Lane(wide.device, FP32), None)
-            for key in (key for key in self.expectations if key.kind in GRADIENTS):
-                self.expectations[key].allow_cancellation(in_fp32.get(key))
+            in_fp32 = self.results_of(Variation(Lane(wide.device, FP32)))
+            for key in (key for key in self.floating if key.kind in GRADIENTS):
+                self.floating[key].each_part(Bound.expect_cancellation, in_fp32.get(key))
+
+    def _may_be_own_rounding(self, key: Key, found: Tensor) -> bool:
+        expectation = self.floating[key]
+        return not expectation.non_finite(found) and all(expectation.each_part(Bound.may_be_own_rounding, found))
+
+    def _each_own_rounding(self, found: Mapping[Key, Tensor]) -> Iterator[bool]:
+        """Allow for the rounding of another order of operations, which no run of the reference can show."""
+        lane = self.pair.lane
+        for draw in range(_DRAWS):
+            disturbance = Disturbance((1 if lane.half else _OTHER_ROUNDINGS) * torch.finfo(lane.dtype).eps, draw)
+            variation = partial(Variation, disturbance=disturbance, rounded=True, inputs_only=True)
+            strided = draw == 0  # This saves a call of the candidate.
+            nearby = self.rerun(variation(), candidate=True, strided=strided)
+            if isinstance(nearby, CannotRun):
+                continue
+            truth = self.results_of(variation(self.truth_lane))
+            unexplained = []
+            for key, tensor in found.items():
+                expectation, there = self.floating[key], (nearby.tensors.get(key), truth.get(key))
+                if not any(expectation.each_part(Bound.allow_own_rounding, tensor, *there)):
+                    unexplained.append(key)
+            if strided and not self._undeclared_writes(nearby):
+                self._follows_strides = not any(key.kind in GRADIENTS for key in unexplained)
             yield True
 
-    def _rerun(
-        self,
-        promoted: Lane | None,
-        disturbance: Disturbance | None,
-        rounded: bool = False,
-        probes: Sequence[Probe] = (),
-    ) -> Mapping[Key, Tensor | None]:
-        run = partial(self.pair.run, promoted=promoted, disturbance=disturbance, rounded=rounded, probes=probes)
-        # The disturbance may make the inputs invalid, such as a probability above 1.
-        found = attempt(self.pair.case, partial(run, self.trial))
-        return found.tensors if isinstance(found, Run) else {}
-
-    def _allow_absolute_errors(self) -> None:
-        """Some results are small because large terms cancel, and are only as accurate as those terms."""
-        eps = torch.finfo(self.pair.lane.dtype).eps
-        inexact = {key: each for key, each in self.expectations.items() if not each.exact}
-        upstream = self.usual.watched.given_upstream
-        for key, expectation in inexact.items():
-            if self.is_zero(key):
-                least = _LEAST_ZERO_NOISE if key.kind in GRADIENTS else 0.0
-                expectation.allow_absolute(max(_ZERO_NOISE * eps, least) * self._typical_size(key))
-            for name, gradient in upstream.items() if key.kind == Kind.INPUT_GRAD else ():
-                # The backward passes of tanh, sigmoid and softmax subtract from 1 an output that has been rounded.
-                output = inexact.get(Key(Kind.OUTPUT, name))
-                if output and output.truth.shape == gradient.shape == expectation.truth.shape:
-                    saturates = bool(output.truth.abs().max() <= 1)
-                    expectation.allow_absolute(saturates * eps / 2 * root_mean_square(gradient * output.truth))
-
-    def _typical_size(self, key: Key) -> float:
-        """The scale for a result that has none of its own."""
-        return self._typical_gradient if key.kind in GRADIENTS else self._largest_input
-
-    @cached_property
-    def _typical_gradient(self) -> float:
-        upstream = max(map(root_mean_square, self.usual.watched.given_upstream.values()), default=0.0)
-        sizes = [root_mean_square(each.truth) for key, each in self.expectations.items() if key.kind in GRADIENTS]
-        return statistics.median([size for size in sizes if size > _ZERO * upstream] or [upstream])
-
-    @cached_property
-    def _largest_input(self) -> float:
-        inputs = [tensor for tensor in tensors_by_name(self.trial.inputs).values() if tensor.is_floating_point()]
-        return max((root_mean_square(tensor.detach()) for tensor in inputs), default=0.0)
+    def _each_near_tie(self, found: Mapping[Key, Tensor]) -> Iterator[bool]:
+        """Excuse the integers that come out as the candidate's do when inputs and scores are nudged."""
+        rounding = self._rounding if self.pair.lane.half else JITTER_ULPS * self._rounding
+        nudges = (Nudge(2 * sign * rounding, draw) for draw in range(_TIE_DRAWS) for sign in (1, -1))
+        for nudge in (None, *nudges):
+            choices = Choices(nudge)
+            nearby = self.results_of(Variation(self.truth_lane, nudge), [choices])
+            for key, tensor in found.items():
+                self.integers[key].excuse(tensor, nearby.get(key), choices.rankings, rounding)
+            yield True
 
 
 def _form(tensor: Tensor, aspect: str) -> object:
@@ -235,4 +287,4 @@ def _form(tensor: Tensor, aspect: str) -> object:
 
 
 def _same(first: Tensor, second: Tensor | None) -> bool:
-    return second is not None and first.layout is second.layout is torch.strided and torch.equal(first, second)
+    return second is not None and first.layout is second.layout is torch.strided and not differ(first, second)

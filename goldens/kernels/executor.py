@@ -1,6 +1,6 @@
-"""An eager run that notices what a function touches besides its results."""
+"""One call of a kernel, forward and backward, that notices what it touches besides its results."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,63 +9,56 @@ from torch import Tensor
 
 from goldens.base.torch_private import without_modes
 from goldens.capture.executors import Executor, Forward, upstream_gradient
-from goldens.capture.layouts import with_strides
+from goldens.capture.layouts import storage_of, with_strides
 from goldens.capture.stepping import Disturbance
 from goldens.capture.subject import Subject
-from goldens.capture.tensor_memo import is_plain
-from goldens.capture.trees import map_tensors
+from goldens.capture.trees import tensors_of
 from goldens.capture.weights import origins_of
+from goldens.kernels.scratch import OUTPUT, UPSTREAM, Write, arguments_by_tensor
+from goldens.kernels.tensors import differ
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 
 
-def tensors_by_name(tree: Any) -> dict[str, Tensor]:
-    """The tensors in some inputs, without the numbers and texts among them."""
-    found: dict[str, Tensor] = {}
-    map_tensors(found.setdefault, tree)
-    return found
+class KernelCall(Executor):
+    """Notices writes to inputs, outputs and upstream gradients, and weights that are used without being held.
 
-
-def unexpanded(tensor: Tensor, like: Tensor) -> Tensor:
-    """The first slice of a tensor along each dimension that `like` is broadcast over."""
-    for dim, stride in enumerate(like.stride() if is_plain(like) else ()):
-        tensor = tensor if stride else tensor.narrow(dim, 0, 1)
-    return tensor
-
-
-class Watching(Executor):
-    """Notices writes to inputs and to upstream gradients, and weights that are used without being held.
-
-    It is an executor and not a probe, since a probe would turn a compiled function into an eager one.
+    Its results are copies, so nothing that runs later can change them.
     """
 
     def __init__(
-        self, lane: Lane, drawn: dict[object, Tensor], strided_upstream: bool, disturbance: Disturbance | None
+        self,
+        lane: Lane,
+        drawn: dict[object, Tensor],
+        strided_upstream: bool = False,
+        disturbance: Disturbance | None = None,
+        before_call: Callable[[Mapping[str, Tensor]], None] | None = None,
     ) -> None:
-        """`drawn` keeps the upstream gradients from one run to the next."""
-        self.lane, self.strided_upstream, self.disturbance, self._drawn = lane, strided_upstream, disturbance, drawn
+        """`drawn` keeps the upstream gradients from one call to the next. `before_call` may change the inputs."""
+        self.lane, self.strided_upstream, self._disturbance = lane, strided_upstream, disturbance
+        self._drawn, self._before_call = drawn, before_call
         self.given_upstream: dict[str, Tensor] = {}
         """The gradient that each differentiable output started the backward pass with."""
-        self.written_upstream: list[str] = []
+        self.writes: list[Write] = []
         self.captured: dict[int, Tensor] = {}
         """The leaves that take a gradient and are neither inputs nor the module's parameters, by their id."""
-        self._inputs: dict[str, tuple[Tensor, Tensor]] = {}
+        self.inputs: dict[str, Tensor] = {}
+        self.returned: dict[str, Tensor] = {}
+        """The outputs themselves, but for those that lie in an input's memory. `release` drops them and the inputs."""
+        self._given_inputs: Mapping[str, Tensor] = {}
+        self._outputs: dict[str, Tensor] = {}
         self._handed: dict[str, Tensor] = {}
         self._earlier_gradients: list[tuple[Tensor, Tensor | None]] = []
 
     def prepared(self, subject: Subject) -> Subject:
-        originals = tensors_by_name(subject.inputs)
-
-        def watched(name: str, copy: Tensor) -> Tensor:
-            original = originals[name]
-            # A copy has no broadcast dimensions, and a kernel's test may pass some on purpose.
-            if (once := unexpanded(copy, original)) is not copy:
-                copy = once.expand_as(original)
-            self._inputs[name] = (original, copy)
-            return copy
+        self._given_inputs = tensors_of(subject.inputs)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return subject.call(**map_tensors(watched, kwargs)) if kwargs else subject.call(*map_tensors(watched, args))
+            self.inputs = tensors_of(kwargs or args)
+            if self._before_call:
+                with without_modes():
+                    self._before_call(self.inputs)
+            return subject.call(*args, **kwargs)
 
         return replace(subject, lane=self.lane, call=call)
 
@@ -76,6 +69,11 @@ class Watching(Executor):
         for leaf in self.captured.values():
             self._earlier_gradients.append((leaf, leaf.grad))
             leaf.grad = None
+        of_inputs = set(map(storage_of, self.inputs.values()))
+        with without_modes():
+            outputs = {name: tensor.detach() for name, tensor in forward.outputs.items() if tensor is not None}
+            self._outputs = {name: tensor.clone() for name, tensor in outputs.items()}
+        self.returned = {name: tensor for name, tensor in outputs.items() if storage_of(tensor) not in of_inputs}
         return forward
 
     def upstream(self, subject: Subject, roots: Mapping[str, Tensor]) -> list[Tensor]:
@@ -86,30 +84,40 @@ class Watching(Executor):
                     self._drawn[form] = upstream_gradient(name, root, subject.case.seed)
                 drawn = self._drawn[form]
                 values = drawn.to(root.device, root.dtype, memory_format=torch.contiguous_format).contiguous()
-                if self.disturbance and not root.is_complex():
-                    values = self.disturbance.applied(values.double(), f"upstream {name}").to(root.dtype)
+                if self._disturbance and not root.is_complex():
+                    values = self._disturbance.applied(values.double(), f"upstream {name}").to(root.dtype)
                 self.given_upstream[name] = values
                 self._handed[name] = with_strides(values, drawn if self.strided_upstream else values)
         return list(self._handed.values())
 
-    def finish(self) -> dict[Key, Tensor | None]:
-        """Note the upstream gradients that were written to, and give the inputs that were, with their new values."""
-        self.written_upstream = [name for name, now in self._handed.items() if _differ(self.given_upstream[name], now)]
-        written = {name: now.detach() for name, (before, now) in self._inputs.items() if _differ(before, now)}
-        self._inputs, self._handed = {}, {}
-        return {Key(Kind.INPUT, name): tensor for name, tensor in written.items()}
+    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
+        """The usual results, and the new values of the inputs that were written to."""
+        results = {
+            key: tensor if tensor is None or key.kind == Kind.OUTPUT else tensor.clone()
+            for key, tensor in super().results(subject, {**outputs, **self._outputs}).items()
+        }
+        for name, now in self.inputs.items():
+            if differ(self._given_inputs[name], now):
+                key = Key(Kind.INPUT, name)
+                results[key] = now.detach().clone()
+                self.writes.append(Write(f"writes to {key}", arguments_by_tensor(subject.inputs)[name]))
+        for name, now in self._handed.items():
+            if differ(self.given_upstream[name], now):
+                what = f"writes to the upstream gradient of {Key(Kind.OUTPUT, name)}"
+                self.writes.append(Write(what, frozenset([UPSTREAM])))
+        for name, now in self.returned.items() if self._handed else ():
+            if differ(self._outputs[name], now):
+                what = f"overwrites {Key(Kind.OUTPUT, name)} in its backward pass"
+                self.writes.append(Write(what, frozenset([OUTPUT])))
+        return results
 
-    def restore_captured(self) -> None:
+    def release(self) -> None:
+        """Let go of the call's memory, and give the captured tensors their own gradients back."""
+        self.inputs, self.returned, self._handed, self._given_inputs = {}, {}, {}, {}
         for leaf, gradient in self._earlier_gradients:
             leaf.grad = None
             if gradient is not None:
                 # The leaf may still hold promoted values, and a gradient must have its dtype when it is assigned.
                 values, leaf.data = leaf.data, gradient
                 leaf.grad, leaf.data = gradient, values
-
-
-def _differ(before: Tensor, now: Tensor) -> bool:
-    """Compare values and not version counters, since a kernel that writes through a pointer leaves those alone."""
-    if before.layout is not torch.strided or before.is_nested or torch.equal(before, now):
-        return False
-    return before.shape != now.shape or bool(((before != now) & ~(before.isnan() & now.isnan())).any())
+        self._earlier_gradients = []

@@ -1,72 +1,44 @@
-"""Judges a candidate's tensor when the truth and the reference's own result are at hand. docs/kernels.md explains."""
+"""Judges one floating result of a candidate, with the truth and the reference's own result at hand."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from goldens.judge.compare import Finding
-from goldens.judge.steps import KERNEL_FLOOR, RECORDED_MARGIN, SMALL, SMALL_MARGIN, Response, StepFinding
-from goldens.judge.tolerances import FP64_MARGIN, MARGIN
+from goldens.kernels.bound import Bound
+from goldens.kernels.tensors import as_real, root_mean_square
 from goldens.numerics.row_norms import MASKED, comparable
-from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error
 from goldens.spec.keys import GRADIENTS, Key
 from goldens.spec.lanes import Lane
 
-_FLOOR_FACTORS = {4: 8, 8: FP64_MARGIN}
-"""By a dtype's size. Wide dtypes have no wider accumulator, and their exp() and log() are off by several ulps."""
-_HALF_MARGIN = math.sqrt(3)
-"""Errors add in squares, so a half-precision kernel may round three times as often as its reference."""
-_TWO_ROUNDINGS = 0.3
-"""In machine epsilons: what a half-precision kernel may add, on average, to each value that it reads."""
-_WORST_ROUNDING = 0.5
-"""The same for a small tensor, in which the worst case may happen throughout."""
-_CANCELLATION = 64
-"""In machine epsilons. An fp32 run loses this much only where large terms cancel."""
-_REMARKS = ("", "wrong scale", "worst row")
-_PIECE = 16
-"""A long row is also judged in pieces of this length, so that one wrong element does not vanish in it."""
+_HUGE = (2.0**6, 2.0**10, 2.0**16)
+"""The sizes above which some elements may drown the others, as masks of -100, -1e4 and -1e9 do."""
+_FAR_BELOW = 8
+_FEWEST_ORDINARY = 8
+_RESIDUE = 1e-8
+"""Beside huge elements, one of this size may be all that fp64 leaves of a zero."""
 
 
-def as_real(tensor: Tensor) -> Tensor:
-    """A dense tensor of real numbers with the same values, in a dtype that every operation takes."""
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    if tensor.is_complex():
-        return torch.view_as_real(tensor.resolve_conj())
-    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
-
-
-def root_mean_square(tensor: Tensor) -> float:
-    """Of the elements that are finite and are not a mask's."""
-    values = as_real(tensor).double()
-    return float(values.where(values.abs() < MASKED, 0).norm()) / math.sqrt(max(values.numel(), 1))
-
-
-@dataclass
 class Expectation:
-    """What one result should be. Its bound starts as what the reference needs, and other runs may raise it."""
+    """What one floating result should be. Elements that others would drown are also judged on their own."""
 
-    key: Key
-    truth: Tensor
-    usual: Tensor
-    """What the reference gives in the lane."""
-    lane: Lane
+    def __init__(
+        self, key: Key, truth: Tensor, usual: Tensor, lane: Lane, leftovers: Sequence[Tensor] = (), split: bool = True
+    ) -> None:
+        """`usual` is what the reference gives in the lane.
 
-    def __post_init__(self) -> None:
-        self.dtype = self.usual.dtype.to_real()
-        self.truth, self.usual = as_real(self.truth).to(self.usual.device), as_real(self.usual)
-        self.exact = not self.usual.is_floating_point()
-        self._margin = _HALF_MARGIN if self.lane.half else MARGIN
-        self._earned = NO_ERROR
-        self._earned_mismatches = 0
-        self._absolute = 0.0
-
-    @cached_property
-    def usual_error(self) -> StepError:
-        return self._error(self.usual)
+        `leftovers` are the earlier values of the inputs that it writes to. With `split`, huge elements are set apart.
+        """
+        self.key, self.dtype = key, usual.dtype.to_real()
+        self.truth, self.usual = as_real(truth).to(usual.device), as_real(usual)
+        written = _written_elements(self.truth, leftovers)
+        ordinary = _ordinary_elements(self.truth, written) if split else None
+        parts = [None, *(part for part in (written, ordinary) if part is not None)]
+        self.bounds = [Bound(key, self.truth, self.usual, self.dtype, lane, part) for part in parts]
 
     @property
     def reference_breaks(self) -> bool:
@@ -83,111 +55,54 @@ class Expectation:
     @property
     def noise(self) -> float:
         """The reference's own error, relative to the truth."""
-        if self.exact:
-            return self._mismatches(self.usual) / self.truth.numel()
-        return self.usual_error.distance * torch.finfo(self.dtype).eps
+        return self.bounds[0].usual_error.distance * torch.finfo(self.dtype).eps
+
+    @property
+    def zeros_would_pass(self) -> bool:
+        """Whether zeros would pass under the bounds as they now stand, for the whole result or its written part."""
+        zeros = torch.zeros_like(self.usual)
+        return not self.non_finite(zeros) and self.bounds[-1].judge(zeros).ok
 
     def judge(self, found: Tensor) -> Finding:
-        """Give the error and the bound, relative to the truth. For integers they count elements."""
-        found = as_real(found).to(self.usual.device)
-        if self.exact:
-            allowed = RECORDED_MARGIN * max(self._mismatches(self.usual), self._earned_mismatches)
-            return Finding(self.key, self._mismatches(found), allowed, "elements")
-        eps = torch.finfo(self.dtype).eps
-        floor = KERNEL_FLOOR.times(_FLOOR_FACTORS.get(self.dtype.itemsize, 1))
+        """Give the error and the bound, relative to the truth."""
+        found = self.comparable_form(found)
         if remark := self.non_finite(found):
-            return Finding(self.key, math.inf, floor.distance * eps, remark)
-        judged = StepFinding(self.key, self._error(found), floor)
-        if not judged.ok:  # Most results need nothing measured of the reference.
-            usual = self.usual_error.times(self._margin)
-            judged = StepFinding(self.key, judged.error, largest(floor, usual, self._earned).times(self._luck))
-        if not judged.ok and self._absolute:
-            distance = root_mean_square(found.double() - self.truth)
-            if distance <= self._absolute * self._luck or not self.truth.any():
-                return Finding(self.key, distance, self._absolute * self._luck, "absolute")
-        index = judged.measure
-        return Finding(self.key, judged.error[index] * eps, judged.allowed[index] * eps, _REMARKS[index])
+            return Finding(self.key, math.inf, self.bounds[0].allowed.distance * torch.finfo(self.dtype).eps, remark)
+        return max((bound.judge(found) for bound in self.bounds), key=attrgetter("excess"))
 
-    def non_finite(self, found: Tensor) -> str:
-        """Say which NaNs, infinities or mask entries are wrong, or nothing if none is."""
-        found = as_real(found).to(self.usual.device)
-        if self.exact or float(self.truth.abs().sum() + found.sum(dtype=torch.float64).abs()) < MASKED:
-            return ""
+    def each_part(self, method: Callable[..., Any], *tensors: Tensor | None) -> list[Any]:
+        """Call a method of `Bound` on each part with some other runs' tensors, unless one of those runs has none."""
+        alike = [self.comparable_form(tensor) for tensor in tensors if tensor is not None]
+        if len(alike) < len(tensors) or any(tensor.shape != self.truth.shape for tensor in alike):
+            return []
+        return [method(bound, *alike) for bound in self.bounds]
+
+    def allow_absolute(self, size: float) -> None:
+        for bound in self.bounds:
+            bound.allow_absolute(size)
+
+    def comparable_form(self, found: Tensor) -> Tensor:
+        return as_real(found).to(self.usual.device)
+
+    def non_finite(self, found: Tensor) -> str | None:
+        """Say which NaNs, infinities or mask entries are wrong, if any is."""
+        found = self.comparable_form(found)
+        if float(self.truth.abs().sum() + found.sum(dtype=torch.float64).abs()) < MASKED:
+            return None
         wrong = self._wrong_non_finite(found)
         if not wrong.any():
-            return ""
+            return None
         nan, infinite = (int((wrong & kind).sum()) for kind in (found.isnan(), found.isinf()))
         return f"{nan} NaN, {infinite} inf" if nan or infinite else f"{int(wrong.sum())} should be NaN, inf or huge"
 
-    def worst_element(self, found: Tensor) -> tuple[list[int], float, float]:
-        """The index of the element that is furthest from the truth, its value, and the truth's."""
-        found = as_real(found).to(self.usual.device)
-        distance = (found.double() - self.truth.double()).abs()
-        if not self.exact:
-            distance = distance.where(comparable(self.truth, found), 0).masked_fill(
-                self._wrong_non_finite(found), 1e308
-            )
-        flat = int(distance.flatten().argmax())
-        index = [flat // math.prod(found.shape[dim + 1 :]) % size for dim, size in enumerate(found.shape)]
-        return index, found.flatten()[flat].item(), self.truth.flatten()[flat].item()
-
-    def allow_response(self, up: Tensor | None, down: Tensor | None) -> None:
-        """Allow for how far the truth moves when its inputs are disturbed both ways: by an epsilon, in a half lane."""
-        moved = self._alike([up, down])
-        if self.exact:
-            self._earned_mismatches = max([self._earned_mismatches, *map(self._mismatches, moved)])
-        elif len(moved) == 2:
-            up, down = (tensor - self.truth for tensor in moved)
-            response = Response(self._error(self.truth + (up - down) / 2), self._error(self.truth + up + down))
-            # A share f of flipped ReLUs gives a distance of sqrt(f), but at most f along the truth.
-            along = min(response.flips.distance, response.flips.distance**2 * torch.finfo(self.dtype).eps)
-            flips = response.flips._replace(along=along).times(RECORDED_MARGIN)
-            share = 1 if not self.lane.half else _WORST_ROUNDING if self._luck > 1 else _TWO_ROUNDINGS
-            self._earned = largest(self._earned, response.smooth.times(share), flips)
-
-    def allow_error_of(self, usual: Tensor | None, truth: Tensor | None) -> None:
-        """Allow for the reference's error on other inputs, whose truth is given."""
-        if len(both := self._alike([usual, truth])) < 2:
-            return
-        if self.exact:
-            self._earned_mismatches = max(self._earned_mismatches, int((both[0] != both[1]).sum()))
-        else:
-            self._earned = largest(self._earned, self._error(self.truth + (both[0] - both[1])).times(self._margin))
-
-    def allow_cancellation(self, in_fp32: Tensor | None) -> None:
-        """If the reference loses many epsilons in fp32, allow as many of the lane's. It may hide that by upcasting."""
-        for tensor in self._alike([] if self.exact else [in_fp32]):
-            error = self._error(tensor).times(torch.finfo(self.lane.dtype).eps / torch.finfo(torch.float32).eps)
-            if error.distance * torch.finfo(self.dtype).eps > _CANCELLATION * torch.finfo(self.lane.dtype).eps:
-                self._earned = largest(self._earned, error._replace(along=error.distance).times(self._margin))
-
-    def allow_absolute(self, size: float) -> None:
-        """Allow errors with this root mean square, however small the truth is."""
-        self._absolute = max(self._absolute, size)
-
-    def _alike(self, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-        real = (as_real(tensor).to(self.usual.device) for tensor in tensors if tensor is not None)
-        return [tensor for tensor in real if tensor.shape == self.truth.shape]
-
-    @cached_property
-    def _luck(self) -> float:
-        """A margin for a tensor whose norm rests on few elements, where errors do not average out."""
-        squares = self.truth.where(self.truth.abs() < MASKED, 0).double().square()
-        shares = squares / squares.sum()
-        count = float(1 / shares.square().sum()) if squares.any() else self.truth.numel()
-        return min(max(2 * math.sqrt(SMALL / count), 1), SMALL_MARGIN)
-
-    def _mismatches(self, found: Tensor) -> int:
-        return int((found != self.truth).sum())
-
-    def _error(self, found: Tensor) -> StepError:
-        # The square of fp64's smallest number is zero, which would leave a truth of zeros with no scale.
-        unit = torch.float32 if self.dtype is torch.float64 else self.dtype
-        truth = self.truth
-        error = step_error(truth, found, unit)
-        if truth.dim() and truth.shape[-1] > 4 * _PIECE:
-            error = error._replace(row=max(error.row, step_error(_in_pieces(truth), _in_pieces(found), unit).row))
-        return error.times(torch.finfo(unit).eps / torch.finfo(self.dtype).eps)
+    def errors(self, found: Tensor) -> tuple[Tensor, float]:
+        """The size of each element's error in the part that fails most, and the norm that they may have together."""
+        found = self.comparable_form(found)
+        bound = max(self.bounds, key=lambda bound: bound.judge(found).excess)
+        errors = bound.selected((found.double() - self.truth).abs().where(comparable(self.truth, found), 0))
+        norm = root_mean_square(bound.truth) * math.sqrt(errors.numel())
+        allowed = bound.allowed.distance * torch.finfo(self.dtype).eps * norm
+        return errors.masked_fill(self._wrong_non_finite(found), math.inf), allowed
 
     def _wrong_non_finite(self, found: Tensor) -> Tensor:
         truth, usual, found = self.truth.double(), self.usual.double(), found.double()
@@ -199,6 +114,34 @@ class Expectation:
         return ~comparable(truth, found) & ~excused
 
 
-def _in_pieces(tensor: Tensor) -> Tensor:
-    flat = tensor.flatten()
-    return torch.nn.functional.pad(flat, (0, -len(flat) % _PIECE)).view(-1, _PIECE)
+def _written_elements(truth: Tensor, leftovers: Sequence[Tensor]) -> Tensor | None:
+    """The new elements, if the result is a buffer in which others still hold what they held before the call."""
+    for before in map(as_real, leftovers):
+        if before.shape == truth.shape:
+            written = (truth != before.to(truth)) & ~truth.isnan()
+            if truth[written].any() and not written.all():
+                return written
+    return None
+
+
+def _ordinary_elements(truth: Tensor, among: Tensor | None) -> Tensor | None:
+    """The elements of ordinary size, if some huge ones hold nearly all of the norm."""
+    least, most = torch.aminmax(truth)
+    if least > -_HUGE[0] and most < _HUGE[0]:
+        return None
+    sizes = truth.abs().nan_to_num(0.0, 0.0)
+    sizes = sizes.where(sizes < MASKED if among is None else among & (sizes < MASKED), 0)
+    limit = next(_limits_of_ordinary(sizes), None)
+    if limit is None:
+        return None
+    return truth.abs() < limit if among is None else among & (truth.abs() < limit)
+
+
+def _limits_of_ordinary(sizes: Tensor) -> Iterator[float]:
+    for limit in _HUGE:
+        below = sizes[(sizes < limit) & (sizes > _RESIDUE * limit)]
+        # The small elements of a tensor that is large throughout are spread evenly up to the limit. They are small
+        # because terms cancel, and so cannot be judged on their own.
+        apart = len(below) >= _FEWEST_ORDINARY and below.median() < limit / _FAR_BELOW
+        if apart and _FAR_BELOW * below.norm() < sizes.norm():
+            yield limit

@@ -1,157 +1,246 @@
 """Runs a candidate and its reference as the user built them, and leaves both as they were."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
-from goldens.capture import weights
+from goldens.capture import layouts, weights
 from goldens.capture.device_errors import device_errors
 from goldens.capture.environment import differentiable_rnns, reseed
 from goldens.capture.functions import as_module
-from goldens.capture.guard import Snapshot
+from goldens.capture.guard import Snapshot, guarded
 from goldens.capture.probes import Probe
 from goldens.capture.reference import ReferenceLink
 from goldens.capture.run import RunFacts, execute
 from goldens.capture.stepping import Disturbance
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import is_plain
-from goldens.capture.trees import map_tensors
-from goldens.kernels.executor import Watching, tensors_by_name, unexpanded
+from goldens.capture.trees import map_tensors, tensors_of
+from goldens.capture.user_code import CannotRun, attempt
+from goldens.kernels.earlier_call import EarlierCall, give_other_values
+from goldens.kernels.executor import KernelCall
+from goldens.kernels.weights import WeightPairs
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES, FP32, FP64, Lane, Precision
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+WeightMap = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One set of inputs."""
+    """One set of inputs, and what comes before the call that gets them."""
 
     inputs: tuple[Any, ...] | Mapping[str, Any]
-    description: str = ""
-    """How they differ from the user's. It is empty for the user's own."""
+    description: str | None = None
+    """How they differ from the user's, if they do."""
+    advice: str | None = None
+    """What to look for if only these inputs fail."""
     scales: Mapping[str, float] = field(default_factory=dict)
     """The factor that each input was multiplied by."""
+    may_be_refused: bool = False
+    """Whether the candidate may raise on them."""
+    after_another_call: bool = False
+    """Whether a call on other values comes first, with no state put back in between."""
+    other_values: bool = False
+    """Whether this call gets those other values too."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """The tensors that one run gave, under the reference's names."""
+    """The tensors that one call gave, under the reference's names."""
 
     tensors: dict[Key, Tensor | None]
     facts: RunFacts
-    watched: Watching
+    call: KernelCall
+    earlier: "Run | None" = None
+    """The call on other values that came first, unless there was none or it raised."""
+
+
+@dataclass(frozen=True)
+class Variation:
+    """How a run's inputs and weights differ from the user's."""
+
+    promoted: Lane | None = None
+    """The lane that they are all moved to."""
+    disturbance: Disturbance | None = None
+    rounded: bool = False
+    """Whether disturbed values are rounded to their own dtype, so that runs in any lane get the same ones."""
+    inputs_only: bool = False
+    """Whether the weights are left undisturbed, as they must be where the two sides hold them in other forms."""
+
+    def applied(self, name: str, tensor: Tensor, disturbance: Disturbance | None, scale: float = 1.0) -> Tensor:
+        dtype = tensor.dtype
+        if lane := self.promoted:
+            wide = torch.promote_types(lane.dtype, torch.complex64) if tensor.is_complex() else lane.dtype
+            tensor = tensor.to(lane.device, wide if weights.is_inexact(tensor) else None)
+        if disturbance and tensor.is_floating_point() and is_plain(tensor):
+            # Whole numbers are left alone, and scaling up makes every number whole.
+            moved = disturbance.applied(tensor.double() / scale, name) * scale
+            tensor = torch.empty_like(tensor).copy_(moved.to(dtype) if self.rounded else moved)
+        return tensor
+
+
+AS_GIVEN = Variation()
 
 
 class Pair:
     """A candidate and its reference, in the lane that the inputs and an active autocast imply."""
 
     def __init__(
-        self, name: str, candidate: Callable[..., Any], reference: Callable[..., Any], trial: Trial, **options: Any
+        self,
+        name: str,
+        candidate: Callable[..., Any],
+        reference: Callable[..., Any],
+        trial: Trial,
+        weight_map: WeightMap | None,
+        scratch: frozenset[int | str],
+        **options: Any,
     ) -> None:
         """`options` are those of a Case."""
         self.candidate, self._call_candidate = _opened(name, "candidate", candidate)
         self.reference, self._call_reference = _opened(name, "reference", reference)
+        self.scratch, self._copies_by_name = scratch, weight_map is dict
         # A function that holds no weights may use the other side's, as `lambda x: plain(x, fused.weight)` does.
-        if not options.get("weight_map"):
+        if weight_map is None or self._copies_by_name:
             if _is_bare_function(reference, self.reference):
                 self.reference, self._call_reference = self.candidate, reference
             elif _is_bare_function(candidate, self.candidate):
                 self.candidate, self._call_candidate = self.reference, candidate
+        options["weight_map"] = self._by_name if self._copies_by_name else weight_map
         train = any(module.training for module in self.reference.modules())
         self.case = Case(
             name, lambda: candidate, lambda: trial.inputs, train, "keep", lambda: reference, devices=["cpu"], **options
         )
         self._cases = [replace(self.case, name=f"{name}: the {role}") for role in ("reference", "candidate")]
-        self.lane = _lane_of([*tensors_by_name(trial.inputs).values(), *self.candidate.parameters()])
+        self.lane = _lane_of([*tensors_of(trial.inputs).values(), *self.candidate.parameters()])
+        self.own_weights: WeightPairs | None = None
+        """None if the candidate has the reference's weights, or is given them."""
+        if weight_map is None and self.candidate is not self.reference:
+            self.own_weights = WeightPairs(self.candidate, self.reference)
         self.draws = False
         """Whether runs need portable randomness. The caller sets it once a run has drawn."""
+        self.uncompared: set[Key] = set()
+        """The reference's gradients and new buffers that the candidate has no counterpart for."""
         self._captured: dict[int, Tensor] = {}
         self._upstream: dict[object, Tensor] = {}
 
     def run(
         self,
         trial: Trial,
+        variation: Variation = AS_GIVEN,
         *,
         candidate: bool = False,
-        promoted: Lane | None = None,
-        disturbance: Disturbance | None = None,
-        rounded: bool = False,
         strided_upstream: bool = False,
         probes: Sequence[Probe] = (),
     ) -> Run:
-        """Run the reference or the candidate, as it is or with every value moved to the lane `promoted`.
-
-        With `rounded`, disturbed values are rounded to their own dtype, so that a promoted run gets the same ones.
-        """
-        lane = promoted or self.lane
-        case = self._cases[candidate]
-
-        def converted(name: str, tensor: Tensor, disturb: bool = True, scale: float = 1.0) -> Tensor:
-            tensor, dtype = tensor.detach(), tensor.dtype
-            if promoted:
-                wide = torch.promote_types(lane.dtype, torch.complex64) if tensor.is_complex() else lane.dtype
-                tensor = tensor.to(lane.device, wide if weights.is_inexact(tensor) else None)
-            if disturbance and disturb and tensor.is_floating_point() and is_plain(tensor):
-                # Whole numbers are left alone, and scaling up makes every number whole.
-                moved = disturbance.applied(tensor.double() / scale, name) * scale
-                tensor = torch.empty_like(tensor).copy_(moved.to(dtype) if rounded else moved)
-            return tensor
-
+        """Run the reference or the candidate, forward and backward."""
+        lane, case = variation.promoted or self.lane, self._cases[candidate]
+        module = self.candidate if candidate else self.reference
         with device_errors(case, lane), ExitStack() as stack:
-            for module in dict.fromkeys([self.reference, self.candidate if candidate else self.reference]):
-                stack.enter_context(_left_as_it_was(module, trial))
-            for name, weight in weights.parameters_of(self.reference).items():
-                weight.data = converted(name, weight).clone()
-            _convert_buffers(self.reference, converted)
-            for tensor in self._captured.values():
-                stack.callback(setattr, tensor, "data", tensor.data)
-                tensor.data = converted(f"captured {tensor.shape}", tensor)
-            module, call = self.reference, self._call_reference
-            link = None
-            if candidate:
-                module, call = self.candidate, self._call_candidate
-                if module is not self.reference:
-                    link = self._linked(converted)
+            link = self._set_weights(stack, module, variation)
             stack.enter_context(differentiable_rnns(module))
-            inputs, leaves = _placed(trial, converted)
-            watched = Watching(lane, self._upstream, strided_upstream, None if rounded else disturbance)
-            stack.callback(watched.restore_captured)
+            arguments = trial.inputs.values() if isinstance(trial.inputs, Mapping) else trial.inputs
+            snapshot = Snapshot((), [value for value in arguments if not isinstance(value, Tensor)])
+            stack.callback(snapshot.restore)
+            inputs, leaves = _placed(trial, variation)
             # An fp64 subject would run under the mode that promotes, which would hide a `.float()` in the candidate.
-            as_given = Lane(lane.device, FP32) if lane.precision == FP64 and not promoted else lane
-            reseed(case.seed, "run", lane.device)
-            subject = Subject(case, as_given, module, call, inputs, leaves, {}, [], link)
-            capture = execute(subject, watched, probes, draws=self.draws)
-            tensors = capture.tensors | watched.finish()
-            if case.gradients != "none":
-                tensors |= self._captured_gradients(watched, candidate)
-        return Run(tensors, capture.facts, watched)
+            as_given = Lane(lane.device, FP32) if lane.precision == FP64 and not variation.promoted else lane
+            function = self._call_candidate if candidate else self._call_reference
+            subject = Subject(case, as_given, module, function, inputs, leaves, {}, [], link)
+            new_call = partial(KernelCall, lane, self._upstream)
+            earlier = left = None
+            if trial.after_another_call:
+                first = new_call(before_call=give_other_values)
+                earlier = attempt(case, partial(self._call, subject, first, candidate, variation))
+                left = EarlierCall(first)
+                first.release()
+                snapshot.restore()
+            before_call = give_other_values if trial.other_values else left.reuse_addresses if left else None
+            call = new_call(strided_upstream, None if variation.rounded else variation.disturbance, before_call)
+            stack.callback(call.release)
+            run = self._call(subject, call, candidate, variation, probes)
+            call.writes += left.overwritten_results() if left else []
+        return run if earlier is None or isinstance(earlier, CannotRun) else replace(run, earlier=earlier)
 
-    def _linked(self, converted: Callable[..., Tensor]) -> ReferenceLink:
+    def _call(
+        self, subject: Subject, call: KernelCall, candidate: bool, variation: Variation, probes: Sequence[Probe] = ()
+    ) -> Run:
+        for leaf in (*subject.module.parameters(), *subject.leaves.values()):
+            leaf.grad = None
+        reseed(subject.case.seed, "run", call.lane.device)
+        capture = execute(subject, call, probes, draws=self.draws)
+        tensors = capture.tensors
+        if self.own_weights and candidate:
+            tensors = self.own_weights.of_candidate(tensors, promoted=variation.promoted is not None)
+        elif self.own_weights:
+            if variation is AS_GIVEN:
+                self.uncompared |= self.own_weights.uncompared(tensors)
+            tensors = self.own_weights.of_reference(tensors)
+        if subject.case.gradients != "none":
+            tensors |= self._captured_gradients(call, candidate)
+        return Run(tensors, capture.facts, call)
+
+    def _set_weights(self, stack: ExitStack, module: nn.Module, variation: Variation) -> ReferenceLink | None:
+        """Give one side's weights other memory, and their values for this run, until `stack` is closed."""
+        modules = {"": self.reference} | ({} if module is self.reference else {"candidate ": module})
+        for each in modules.values():
+            stack.enter_context(guarded(each, shield=False))
+        tensors = {f"captured {index}": tensor for index, tensor in enumerate(self._captured.values())}
+        for tensor in tensors.values():
+            stack.callback(setattr, tensor, "data", tensor.data)
+        buffers = {side + name: t for side, each in modules.items() for name, t in each.named_buffers()}
+        tensors |= {side + name: t for side, each in modules.items() for name, t in each.named_parameters()} | buffers
+        tables = self.own_weights.other_tables if self.own_weights else set()
+
+        def converted(name: str, tensor: Tensor) -> Tensor:
+            disturbance = None if variation.inputs_only else variation.disturbance
+            if disturbance and name in buffers:
+                disturbance = self._of_table(disturbance, tensor) if id(buffers[name]) in tables else None
+            return variation.applied(name, tensor, disturbance)
+
+        for name, values in layouts.converted(tensors, converted).items():
+            tensors[name].data = values
+        return None if module is self.reference or self.own_weights else self._linked()
+
+    def _of_table(self, disturbance: Disturbance, table: Tensor) -> Disturbance | None:
+        """The candidate has rounded its own form of this buffer, but no more than the buffer's dtype demands."""
+        if not table.is_floating_point():
+            return None
+        share = min(torch.finfo(table.dtype).eps / torch.finfo(self.lane.dtype).eps, 1)
+        return replace(disturbance, size=disturbance.size * share)
+
+    def _by_name(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        names = weights.parameters_of(self.candidate) | weights.buffers_of(self.candidate)
+        return {name: tensor for name, tensor in given.items() if name in names}
+
+    def _linked(self) -> ReferenceLink:
         """Give the candidate the reference's weights, each in the dtype and layout of its own."""
-        _convert_buffers(self.candidate, converted)
         own = weights.parameters_of(self.candidate) | weights.buffers_of(self.candidate)
-        forms = {name: converted(name, tensor, disturb=False) for name, tensor in own.items()}
-        link = ReferenceLink(self.case, self.reference, self.candidate)
+        forms = {name: tensor.data for name, tensor in own.items()}
+        stays_its_own = (lambda tensor, _: not tensor.requires_grad) if self._copies_by_name else None
+        link = ReferenceLink(self.case, self.reference, self.candidate, stays_its_own)
         for name, tensor in own.items():
             if tensor.layout is torch.strided:
                 tensor.data = torch.empty_like(forms[name]).copy_(tensor.data)
         return link
 
-    def _captured_gradients(self, watched: Watching, candidate: bool) -> dict[Key, Tensor | None]:
+    def _captured_gradients(self, call: KernelCall, candidate: bool) -> dict[Key, Tensor | None]:
         """The gradients of tensors that a function uses without being given them, such as a global weight."""
         if not candidate:
-            self._captured |= watched.captured
+            self._captured |= call.captured
         return {
-            Key(Kind.GRAD, f"of captured tensor {index} {list(tensor.shape)}"): tensor.grad
+            Key(Kind.GRAD, f"of captured tensor {index} {list(tensor.shape)}"): (
+                None if tensor.grad is None else tensor.grad.clone()
+            )
             for index, tensor in enumerate(self._captured.values())
-            if id(tensor) in watched.captured
+            if id(tensor) in call.captured
         }
 
 
@@ -187,40 +276,16 @@ def _lane_of(tensors: Sequence[Tensor]) -> Lane:
     return Lane(str(device), precisions[-1] if precisions else FP32)
 
 
-@contextmanager
-def _left_as_it_was(model: nn.Module, trial: Trial) -> Iterator[None]:
-    """Put back a model's weights, and the caches that it or its arguments may fill in a run."""
-    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
-    held = [value for _, kept in attributes for name, value in kept.items() if name not in _MODULE_INTERNALS]
-    arguments = trial.inputs.values() if isinstance(trial.inputs, Mapping) else trial.inputs
-    snapshot = Snapshot((), (*held, *(value for value in arguments if not isinstance(value, Tensor))))
-    try:
-        with weights.borrowed(model, set()):
-            yield
-    finally:
-        snapshot.restore()
-        for now, kept in attributes:
-            now.clear()
-            now.update(kept)
-
-
-def _convert_buffers(module: nn.Module, converted: Callable[..., Tensor]) -> None:
-    for name, buffer in module.named_buffers():
-        buffer.data = converted(name, buffer, disturb=False)
-
-
-def _placed(trial: Trial, converted: Callable[..., Tensor]) -> tuple[Any, dict[str, Tensor]]:
+def _placed(trial: Trial, variation: Variation) -> tuple[Any, dict[str, Tensor]]:
     """The inputs cut off from the user's graph, and those among them that take a gradient."""
-    placed: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor.
-    leaves = {}
 
-    def place(name: str, tensor: Tensor) -> Tensor:
-        if id(tensor) not in placed:
-            once = unexpanded(tensor, tensor)
-            values = converted(name, once, scale=trial.scales.get(name, 1.0))
-            placed[id(tensor)] = values if once is tensor else values.expand_as(tensor)
-            if tensor.requires_grad:
-                leaves[name] = placed[id(tensor)].requires_grad_()
-        return placed[id(tensor)]
+    def converted(name: str, tensor: Tensor) -> Tensor:
+        return variation.applied(name, tensor, variation.disturbance, trial.scales.get(name, 1.0))
 
-    return map_tensors(place, trial.inputs), leaves
+    given = tensors_of(trial.inputs)
+    placed = layouts.converted(given, converted)
+    leaves: dict[int, str] = {}  # One tensor passed twice stays one tensor, and goes by its first name.
+    for name, tensor in given.items():
+        if tensor.requires_grad:
+            leaves.setdefault(id(placed[name].requires_grad_()), name)
+    return map_tensors(lambda name, _: placed[name], trial.inputs), {name: placed[name] for name in leaves.values()}

@@ -1,164 +1,110 @@
-"""Explains why `assert_matches` failed: whether the math differs or precision was lost, and in which module."""
+"""Puts a failure of `assert_matches` in words."""
 
+import math
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
 
 import torch
-from torch import nn
 
-from goldens.capture.stepping import LaneValues
-from goldens.capture.user_code import CannotRun, attempt
-from goldens.capture.weights import plain_name
-from goldens.judge.blame import Layer, blame_by_reference
-from goldens.judge.compare import Finding
+from goldens.base.wording import printable
 from goldens.judge.outcome import Outcome, Verdict
-from goldens.judge.steps import ROUNDING_EXCESS
-from goldens.kernels.comparison import Matching, Mismatch
-from goldens.kernels.expectation import Expectation, as_real, root_mean_square
-from goldens.kernels.pair import Run
+from goldens.kernels.comparison import Mismatch
+from goldens.kernels.culprit import culprit_of
+from goldens.kernels.regions import wrong_regions
+from goldens.kernels.verdict import Diagnosis, diagnosis_of
 from goldens.report.text import describe
-from goldens.spec.events import Event
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP64
 
-_SHARE_IN_FP64 = 0.25
-"""If the candidate's fp64 run keeps this share of an error, rounding is not its cause."""
+_OF_A_GOLDEN = "; inputs and weights are unchanged"
 
 
-def report(matching: Matching, mismatch: Mismatch) -> str:
+def report(mismatch: Mismatch) -> str:
     """The usual report of a failed check, with advice that fits an assertion."""
-    pair, notes = matching.pair, list(_circumstances(matching, mismatch))
-    failed = [finding for finding in mismatch.findings if not finding.ok]
-    verdict, culprit = Verdict.STRUCTURE, None
-    if failed:
-        worst = max(failed, key=lambda finding: (finding.key.kind == Kind.OUTPUT, finding.excess))
-        tensor = mismatch.found.tensors[worst.key]
-        assert tensor is not None
-        index, value, truth = matching.expectations[worst.key].worst_element(tensor)
-        notes.append(
-            f"the worst element of {worst.key}{f', at {index},' * bool(index)} is {value:.6g}, not {truth:.6g}"
-        )
-        verdict, culprit = _verdict(matching, mismatch, failed, notes), _culprit(matching, mismatch)
+    pair, failed = mismatch.comparison.pair, mismatch.failed
+    diagnosis = diagnosis_of(mismatch) if failed else Diagnosis(Verdict.STRUCTURE)
+    writes = [f"the candidate {write.what}, and the reference does not" for write in mismatch.writes]
+    if writes and not mismatch.changes:
+        writes.append("its results are wrong too" if failed else "its results are right")
     version = str(torch.__version__)
     outcome = Outcome(
         pair.case.name,
         pair.lane,
-        verdict,
+        diagnosis.verdict,
         version,
         version,
-        culprit=culprit,
-        changes=mismatch.changes,
+        via="compiled" if diagnosis.only_compiled else "",
+        eager_passes=diagnosis.only_compiled,
+        culprit=culprit_of(mismatch) if failed and not diagnosis.only_compiled else None,
+        changes=[*writes, *mismatch.changes],
         findings=mismatch.findings,
-        notes=notes,
+        notes=[*_places(mismatch), *_circumstances(mismatch), *filter(None, [diagnosis.note])],
     )
     # The last line of the usual report says how to record, and there is nothing to record here.
-    return describe(outcome).rpartition("\n")[0] + f"\n  {_advice(matching, mismatch, verdict)}"
+    text = describe(outcome).rpartition("\n")[0].replace(_OF_A_GOLDEN, "")
+    return f"{text}\n  {printable(_advice(mismatch, diagnosis))}"
 
 
-def _circumstances(matching: Matching, mismatch: Mismatch) -> Iterator[str]:
-    watched = mismatch.found.watched
-    if matching.trial.description:
-        yield f"the given inputs match, but not with {matching.trial.description}"
-    if watched.strided_upstream:
+def _places(mismatch: Mismatch) -> Iterator[str]:
+    if mismatch.failed:
+        worst = max(mismatch.failed, key=lambda finding: (finding.key.kind == Kind.OUTPUT, finding.excess))
+        tensor = mismatch.found.tensors[worst.key]
+        assert tensor is not None
+        yield from wrong_regions(mismatch.comparison.expectations[worst.key], tensor)
+
+
+def _circumstances(mismatch: Mismatch) -> Iterator[str]:
+    comparison, call = mismatch.comparison, mismatch.found.call
+    if comparison.trial.description:
+        yield f"the given inputs match, but not with {comparison.trial.description}"
+    if call.strided_upstream:
         yield "this happens only when the upstream gradient is not contiguous"
-    for name in matching.usual.watched.given_upstream.keys() - watched.given_upstream.keys():
+    yield from mismatch.notes
+    for name in comparison.usual.call.given_upstream.keys() - call.given_upstream.keys():
         if Key(Kind.OUTPUT, name) in mismatch.found.tensors:
             yield f"{Key(Kind.OUTPUT, name)} requires a gradient in the reference only"
-    if matching.truth_lane.precision != FP64:
+    if comparison.truth_lane.precision != FP64:
         yield "the truth is the reference's fp32 run, since it has no fp64 one"
-    if uncovered := matching.truth.facts.uncovered:
+    if uncovered := comparison.truth.facts.uncovered:
         yield f"{', '.join(sorted(uncovered))} may draw other numbers in each dtype and on each device"
 
 
-def _rerun(matching: Matching, mismatch: Mismatch, **options: Any) -> Run | CannotRun:
-    strided = mismatch.found.watched.strided_upstream
-    run = partial(matching.pair.run, matching.trial, strided_upstream=strided, **options)
-    return attempt(matching.pair.case, run)
-
-
-def _verdict(matching: Matching, mismatch: Mismatch, failed: list[Finding], notes: list[str]) -> Verdict:
-    if matching.truth_lane.precision != FP64:
-        return Verdict.CHANGED
-    wide = _rerun(matching, mismatch, candidate=True, promoted=matching.truth_lane)
-    if isinstance(wide, CannotRun) or wide.facts.narrow:
-        reason = wide.reason if isinstance(wide, CannotRun) else f"it runs {wide.facts.narrow}"
-        notes.append(f"there is no fp64 run to say why: {reason}")
-        return Verdict.CHANGED
-    for finding in failed:
-        expectation = matching.expectations[finding.key]
-        own, exact = mismatch.found.tensors[finding.key], wide.tensors.get(finding.key)
-        if own is None or exact is None or own.shape != exact.shape or expectation.non_finite(exact):
-            return Verdict.MATH
-        truth = expectation.truth
-        in_lane, in_fp64 = (
-            root_mean_square(as_real(t).to(truth.device).double() - truth.double()) for t in (own, exact)
-        )
-        if in_fp64 > _SHARE_IN_FP64 * in_lane and not expectation.non_finite(own):
-            return Verdict.MATH
-    return Verdict.PRECISION
-
-
-def _culprit(matching: Matching, mismatch: Mismatch) -> str | None:
-    """The first module that the two models share, and whose result differs."""
-    pair = matching.pair
-    shared = set(_shared_modules(pair.candidate, pair.reference))
-    if len(shared) < 2:
-        return None
-    values = []
-    for options in ({"promoted": matching.truth_lane}, {}, {"candidate": True}):
-        probe = LaneValues(compiles=False)
-        if isinstance(_rerun(matching, mismatch, probes=[probe], **options), CannotRun):
-            return None
-        values.append(probe.values)
-    truths, usuals, found = values
-    layers = []
-    for event, tensor in found.items():
-        in_all = all(event in other and other[event].shape == tensor.shape for other in (truths, usuals))
-        if in_all and isinstance(event, Event) and event.call.module in shared:
-            layers.append(Layer(event, Expectation(event.key, truths[event], usuals[event], pair.lane).judge(tensor)))
-    # An honest module may be a little over the first bound, so one that is far over it is the likelier cause.
-    if any(layer.finding.excess > ROUNDING_EXCESS for layer in layers):
-        layers = [Layer(layer.event, _widened(layer.finding)) for layer in layers]
-    users = mismatch.found.facts.users or {
-        key.name: [key.name] for key in matching.expectations if key.kind == Kind.GRAD
-    }
-    return blame_by_reference(layers, mismatch.findings, users)
-
-
-def _widened(finding: Finding) -> Finding:
-    return Finding(finding.key, finding.error, finding.allowed * ROUNDING_EXCESS / 2)
-
-
-def _shared_modules(candidate: nn.Module, reference: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The names that mean the same module in both. A number does so only in containers of equal length."""
-    yield plain_name(prefix)
-    ours, theirs = dict(candidate.named_children()), dict(reference.named_children())
-    for name in ours.keys() & theirs.keys():
-        if not name.isdigit() or len(ours) == len(theirs):
-            yield from _shared_modules(ours[name], theirs[name], f"{prefix}.{name}" if prefix else name)
-
-
-def _advice(matching: Matching, mismatch: Mismatch, verdict: Verdict) -> str:
-    found, usual = mismatch.found, matching.usual
-    if found.watched.written_upstream or any(k.kind == Kind.INPUT and k not in usual.tensors for k in found.tensors):
-        return "Write to a new tensor, since other code may still read that one."
-    if verdict == Verdict.STRUCTURE:
-        gradients = [key for key, tensor in usual.tensors.items() if key.kind in GRADIENTS and tensor is not None]
+def _advice(mismatch: Mismatch, diagnosis: Diagnosis) -> str:
+    comparison, found = mismatch.comparison, mismatch.found
+    if mismatch.changes:
+        gradients = [key for key, t in comparison.usual.tensors.items() if key.kind in GRADIENTS and t is not None]
         if any(found.tensors.get(key) is None for key in gradients):
             return (
                 "If that tensor is a constant, turn off its requires_grad. "
                 "If the candidate has no backward pass, call assert_matches under torch.no_grad()."
             )
         return "If this is intended, pass outputs= to select, reshape or cast what is compared."
-    if found.watched.strided_upstream:
+    if not mismatch.failed:
+        entries = comparison.pair.scratch | {min(write.declared_as, key=str) for write in mismatch.writes}
+        return (
+            "Write to a new tensor, since other code may still read that one. "
+            f"If the write is intended, pass scratch={sorted(entries, key=str)}."
+        )
+    if found.call.strided_upstream:
         return "Call .contiguous() on the upstream gradient, or follow its strides."
-    if matching.trial.description and not matching.trial.scales:
-        return "Call .contiguous() on the inputs, or follow their strides."
-    if matching.trial.scales:
-        small = min(matching.trial.scales.values()) < 1
-        cause = "a missing epsilon or an underflow" if small else "an exp() without its maximum or an early overflow"
-        return f"Look for {cause}. If such inputs cannot occur, leave out stress=True."
-    if verdict == Verdict.PRECISION:
+    return comparison.trial.advice or mismatch.advice or _advice_on_numbers(mismatch, diagnosis)
+
+
+def _advice_on_numbers(mismatch: Mismatch, diagnosis: Diagnosis) -> str:
+    own = mismatch.comparison.pair.own_weights
+    if diagnosis.only_compiled:
+        return "Try backend='aot_eager' and backend='eager' to find the stage of the compiler that is at fault."
+    if diagnosis.verdict == Verdict.PRECISION or diagnosis.rounds_inside:
         return "Look for sums and statistics in a narrow dtype. If they are intended, give the reference the same."
+    if own and own.differing:
+        return (
+            f"Each side runs with its own weights, and their values of {own.differing[0]!r} differ. "
+            "If that is no fault, pass weight_map=dict to copy the reference's by name."
+        )
+    if own and own.unnamed:
+        return (
+            f"Each side runs with its own weights, and the candidate has no {own.unnamed[0]!r}. Check how its weights "
+            "were made, or pass weight_map= to make them from the reference's. weight_map=dict copies them by name."
+        )
+    if any(finding.error == math.inf and not finding.remark.startswith("0 NaN") for finding in mismatch.failed):
+        return "Fix the candidate. Memory from torch.empty holds NaN in this call, so look for unwritten elements too."
     return "Fix the candidate. If the difference is intended, make the same change in the reference."

@@ -1,42 +1,87 @@
-"""The extreme inputs that `assert_matches(..., stress=True)` tries."""
+"""The other inputs that `assert_matches(..., stress=True)` tries."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from goldens.capture.layouts import with_strides
-from goldens.capture.trees import map_tensors
-from goldens.kernels.executor import tensors_by_name
+from goldens.capture.trees import map_tensors, tensors_of
 from goldens.kernels.pair import Trial
+from goldens.kernels.ranges import Range, range_of, renormalised
+from goldens.kernels.tensors import is_dense
 from goldens.numerics.row_norms import MASKED
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import DTYPES
 
 _EXPONENTS = (-10, 4, 8)
 """Powers of two, which round nothing. At -10 an epsilon of 1e-6 counts, and at 8 a square overflows fp16."""
 _WIDE_RANGE_EXPONENTS = (-24, 16)
 """For inputs that have fp32's range."""
+_ALIGNMENT = 16
+"""In bytes. Kernels may rely on it, since torch's allocators give at least that."""
+_NARROWEST = 8
+"""A smaller size counts heads, coordinates or the like, and is no width."""
+_UNLESS = "If such inputs cannot occur, leave out stress=True."
 
 
 def stress_trials(given: Trial) -> Iterator[Trial]:
-    """Inputs with other strides, then all floating inputs scaled together, then each of them scaled alone."""
-    tensors = tensors_by_name(given.inputs)
-    if any(map(_has_strides, tensors.values())):
-        for description, change in (("transposed strides", _transposed), ("gaps between elements", _with_gaps)):
-            yield Trial(_mapped(given, partial(_relaid, change)), f"inputs that are not contiguous: {description}")
-    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
-    names = [name for name, tensor in tensors.items() if first_names[id(tensor)] == name and _is_scalable(tensor)]
-    for group in ([names] if names else []) + [[name] for name in names if len(names) > 1]:
+    """Inputs in other layouts, then of odd widths, then of other sizes."""
+    tensors = tensors_of(given.inputs)
+    yield from _other_layouts(given, tensors)
+    yield from _odd_widths(given, tensors)
+    yield from _other_scales(given, tensors)
+
+
+def _other_layouts(given: Trial, tensors: Mapping[str, Tensor]) -> Iterator[Trial]:
+    if not any(map(_has_strides, tensors.values())):
+        return
+    strides = "Call .contiguous() on the inputs, or follow their strides."
+    for description, change, advice in (
+        ("inputs that are not contiguous: transposed strides", _transposed, strides),
+        ("inputs that are not contiguous: gaps between elements", _with_gaps, strides),
+        ("inputs that have a storage offset", _with_offset, "Start from data_ptr(), and not from the storage."),
+    ):
+        yield Trial(_mapped(given.inputs, partial(_relaid, change)), description, advice)
+
+
+def _odd_widths(given: Trial, tensors: Mapping[str, Tensor]) -> Iterator[Trial]:
+    """For each even width, the inputs with every dimension of that size one shorter."""
+    dense = [tensor for tensor in tensors.values() if is_dense(tensor)]
+    # Integers may be the lengths of groups of rows, which would no longer add up.
+    dims = 1 if any(_is_index(tensor) for tensor in dense) else 2
+    widths = {size for tensor in dense if tensor.is_floating_point() for size in tensor.shape[-dims:]}
+    for width in sorted((size for size in widths if size >= _NARROWEST and size % 2 == 0), reverse=True):
+        inputs = _with_number(_mapped(given.inputs, partial(_narrowed, width)), width)
+        if all(map(_stays_distinct, tensors.values(), tensors_of(inputs).values())):
+            advice = "Mask the last, partial block, or raise an error for such widths."
+            yield Trial(inputs, f"a width of {width - 1} in place of {width}", advice, may_be_refused=True)
+
+
+def _other_scales(given: Trial, tensors: Mapping[str, Tensor]) -> Iterator[Trial]:
+    """All floating inputs scaled together, then each of them alone, as far as its range allows."""
+    first_names = {id(tensor): name for name, tensor in reversed(list(tensors.items()))}
+    ranges = {name: range_of(tensor.detach()) for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+    names = [name for name, kind in ranges.items() if kind is not Range.FIXED]
+    # A log decay is often the product of a negative rate and a positive step, so beside one, neither may grow.
+    growing = {Range.ANY} if Range.NEGATIVE in ranges.values() else {Range.ANY, Range.POSITIVE}
+    tried = []
+    for group in [names, *([name] for name in names)]:
         narrow = any(tensors[name].dtype is torch.float16 for name in group)
-        which = Key(Kind.INPUT, group[0]) if len(group) == 1 else "every floating input"
         for exponent in _EXPONENTS if narrow else _EXPONENTS + _WIDE_RANGE_EXPONENTS:
-            scales = dict.fromkeys(group, 2.0**exponent)
-            yield Trial(_mapped(given, partial(_scaled, scales)), f"{which} multiplied by 2**{exponent}", scales)
+            scales = {name: 2.0**exponent for name in group if exponent < 0 or ranges[name] in growing}
+            if not scales or scales in tried:
+                continue
+            tried.append(scales)
+            which = ", ".join(_scaled_part(name, ranges[name]) for name in scales)
+            cause = "an exp() without its maximum or an early overflow"
+            advice = f"Look for {'a missing epsilon or an underflow' if exponent < 0 else cause}. {_UNLESS}"
+            inputs = _mapped(given.inputs, partial(_scaled, scales, ranges))
+            yield Trial(inputs, f"{which} multiplied by 2**{exponent}", advice, scales)
 
 
-def _mapped(given: Trial, change: Callable[[str, Tensor], Tensor]) -> tuple[object, ...]:
+def _mapped(inputs: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
     changed: dict[int, Tensor] = {}  # One tensor passed twice stays one tensor.
 
     def once(name: str, tensor: Tensor) -> Tensor:
@@ -44,25 +89,11 @@ def _mapped(given: Trial, change: Callable[[str, Tensor], Tensor]) -> tuple[obje
             changed[id(tensor)] = change(name, tensor.detach()).requires_grad_(tensor.requires_grad)
         return changed[id(tensor)]
 
-    return map_tensors(once, given.inputs)
+    return map_tensors(once, inputs)
 
 
 def _has_strides(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized and tensor.numel() > 1
-
-
-def _is_scalable(tensor: Tensor) -> bool:
-    """A tensor of whole numbers is a mask, or holds counts or positions."""
-    if tensor.dtype not in DTYPES.values() or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    return not torch.equal(tensor, tensor.round())
-
-
-def _scaled(scales: dict[str, float], name: str, tensor: Tensor) -> Tensor:
-    if name not in scales:
-        return tensor
-    scaled = tensor * scales[name]
-    return with_strides(scaled.where(scaled.isfinite() & (tensor.abs() < MASKED), tensor), tensor)
+    return is_dense(tensor) and tensor.numel() > 1
 
 
 def _relaid(change: Callable[[Tensor], Tensor], _: str, tensor: Tensor) -> Tensor:
@@ -75,3 +106,56 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 def _with_gaps(tensor: Tensor) -> Tensor:
     return torch.stack([tensor, tensor], -1)[..., 0]
+
+
+def _with_offset(tensor: Tensor) -> Tensor:
+    """The same values behind some of their own, so that a kernel which starts too early still reads valid indices."""
+    offset, flat = max(_ALIGNMENT // tensor.element_size(), 1), tensor.flatten()
+    return torch.cat([flat[-1:].expand(offset), flat])[offset:].view(tensor.shape)
+
+
+def _is_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64) and is_dense(tensor) and tensor.numel() > 0
+
+
+def _narrowed(width: int, _: str, tensor: Tensor) -> Tensor:
+    if not is_dense(tensor):
+        return tensor
+    cut = tensor[tuple(slice(width - 1 if size == width else size) for size in tensor.shape)].clone()
+    if _is_index(tensor) and (most := int(tensor.max())) <= width:  # They may be indices into it, or its length.
+        return cut.clamp(max=width - 1 if most == width else width - 2)
+    return cut if cut.shape == tensor.shape else renormalised(cut, tensor)
+
+
+def _stays_distinct(before: Tensor, after: Tensor) -> bool:
+    """A kernel that scatters may rely on indices that do not repeat."""
+    return not _is_index(before) or len(before.unique()) < before.numel() or len(after.unique()) == after.numel()
+
+
+def _with_number(inputs: Any, width: int) -> Any:
+    """Shorten the width where it is also passed as a number or in a shape."""
+
+    def shortened(value: Any) -> Any:
+        if type(value) in (tuple, list, torch.Size):
+            return type(value)([shortened(each) for each in value])
+        return width - 1 if type(value) is int and value == width else value
+
+    if isinstance(inputs, Mapping):
+        return {keyword: shortened(value) for keyword, value in inputs.items()}
+    return tuple(map(shortened, inputs))
+
+
+def _scaled_part(name: str, kind: Range) -> str:
+    key = Key(Kind.INPUT, name)
+    return f"the last row of {key}" if kind is Range.UNIT else key
+
+
+def _scaled(scales: Mapping[str, float], ranges: Mapping[str, Range], name: str, tensor: Tensor) -> Tensor:
+    if name not in scales:
+        return tensor
+    if ranges[name] is Range.UNIT:  # They may be decays, and a product of many tiny ones is zero in any dtype.
+        scaled = tensor.clone()
+        scaled[(-1,) * min(max(tensor.dim() - 1, 1), tensor.dim())] *= scales[name]
+    else:
+        scaled = tensor * scales[name]
+    return with_strides(scaled.where(scaled.isfinite() & (tensor.abs() < MASKED), tensor), tensor)

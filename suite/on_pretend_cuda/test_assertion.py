@@ -15,8 +15,10 @@ class CudaAssertionTest(on_cpu.AssertionTest):
     def test_modules_pass_and_fail_on_the_device(self):
         for dtype in on_cpu.DTYPES:
             x, reference = randn(24, 16, dtype=dtype), network(nn.functional.silu, dtype).cuda()
-            self.passes(network(lambda x: x * x.sigmoid(), dtype).cuda(), reference, x, stress=True)
-            self.fails(r"\[cuda .*in module 1", network(nn.functional.gelu, dtype).cuda(), reference, x)
+            self.passes(network(lambda x: x * x.sigmoid(), dtype).cuda(), reference, x, weight_map=dict, stress=True)
+            self.fails(
+                r"\[cuda .*in module 1", network(nn.functional.gelu, dtype).cuda(), reference, x, weight_map=dict
+            )
 
     def test_the_truth_comes_from_the_cpu_if_the_device_has_no_fp64(self):
         devices = set()

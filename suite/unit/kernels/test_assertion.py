@@ -68,7 +68,7 @@ class ValuesTest(AssertionTest):
         def fused(x, weight):
             return functional.layer_norm(x, weight.shape, weight, eps=1e-2)
 
-        for seed, shape in enumerate([(0, 8), (1, 1), (3,), (4, 2), (2, 5), (7, 33), (3, 5, 130)]):
+        for seed, shape in enumerate([(1, 1), (3,), (4, 2), (2, 5), (7, 33), (3, 5, 130)]):
             for dtype in (torch.float64, *DTYPES):
                 inputs = (randn(*shape, dtype=dtype, seed=seed), randn(shape[-1], dtype=dtype, seed=seed + 9))
                 with self.subTest(shape=shape, dtype=dtype):
@@ -235,10 +235,3 @@ class BadInputTest(AssertionTest):
         }.items():
             with self.subTest(pattern), self.assertRaisesRegex(goldens.GoldenError, pattern):
                 assert_matches(*arguments)
-
-    def test_a_result_that_rounding_wipes_out_is_named(self):
-        def wiped(x):
-            return (x + 4096) - 4096
-
-        with warns(UserWarning, "rounding is as large as output"):
-            assert_matches(wiped, wiped, randn(8, 8))

@@ -36,10 +36,12 @@ class Caching(nn.Module):
 
 
 class ModulesTest(AssertionTest):
-    def test_the_candidate_gets_the_references_weights(self):
+    def test_the_candidate_gets_the_references_weights_on_request(self):
         for dtype in DTYPES:
             candidate = network(lambda x: x * x.sigmoid(), dtype)
-            self.passes(candidate, network(functional.silu, dtype), randn(24, 16, dtype=dtype), stress=True)
+            arguments = (candidate, network(functional.silu, dtype), randn(24, 16, dtype=dtype))
+            self.passes(*arguments, weight_map=dict, stress=True)
+            self.fails("values of '0.weight' differ.*weight_map=dict", *arguments)
 
     def test_a_flipped_relu_is_no_alarm(self):
         class LateBias(nn.Linear):
@@ -48,12 +50,14 @@ class ModulesTest(AssertionTest):
 
         for seed in range(8):
             layers = [nn.Sequential(kind(16, 64), nn.ReLU(), kind(64, 8)).bfloat16() for kind in (LateBias, nn.Linear)]
-            self.passes(*layers, randn(24, 16, seed=seed))
+            self.passes(*layers, randn(24, 16, seed=seed), weight_map=dict)
 
     def test_the_report_names_the_module(self):
         x, reference = randn(24, 16), network(lambda x: x * 2)
-        self.fails("the math changed in module 1\n", network(lambda x: x * 2.1), reference, x)
-        self.fails(r"in module 1 \(backward only\)", network(doubling(lambda g: g * 2.1)), reference, x)
+        self.fails("the math changed in module 1\n", network(lambda x: x * 2.1), reference, x, weight_map=dict)
+        self.fails(
+            r"in module 1 \(backward only\)", network(doubling(lambda g: g * 2.1)), reference, x, weight_map=dict
+        )
 
     def test_weight_map_carries_weights_and_gradients(self):
         class Transposed(nn.Module):
@@ -111,10 +115,10 @@ class ModulesTest(AssertionTest):
             )
 
         before = state()
-        self.passes(*modules, x)
+        self.passes(*modules, x, weight_map=dict)
         self.assertEqual(state(), before)
         modules[0].norm.eps = 0.1
-        self.fails("in norm", *modules, x)
+        self.fails("in norm", *modules, x, weight_map=dict)
         self.assertEqual(state(), before)
 
     def test_a_compiled_candidate_runs_compiled(self):

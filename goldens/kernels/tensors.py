@@ -1,0 +1,38 @@
+"""Small questions about tensors of any dtype and layout."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from goldens.numerics.row_norms import MASKED
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A dense tensor of real numbers with the same values, in a dtype that every operation takes."""
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
+
+
+def root_mean_square(tensor: Tensor, limit: float = MASKED) -> float:
+    """Of the elements that are finite and below `limit`. The others count as zeros."""
+    values = as_real(tensor).double()
+    return float(values.where(values.abs() < limit, 0).norm()) / math.sqrt(max(values.numel(), 1))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def holds_whole_numbers(tensor: Tensor) -> bool:
+    """Whether a floating tensor is a mask, or holds counts or positions. Such a tensor is never rounded."""
+    return torch.equal(tensor, tensor.round())
+
+
+def differ(before: Tensor, now: Tensor) -> bool:
+    """Compare values and not version counters, since a kernel that writes through a pointer leaves those alone."""
+    if before.layout is not torch.strided or before.is_nested or torch.equal(before, now):
+        return False
+    return before.shape != now.shape or bool(((before != now) & ~(before.isnan() & now.isnan())).any())
