@@ -1,4 +1,4 @@
-"""`goldens prune`: list the goldens that no case owns."""
+"""`goldens prune`: list the goldens whose case is gone."""
 
 import argparse
 import importlib.util
@@ -11,6 +11,7 @@ from pathlib import Path
 from goldens.base.errors import GoldenError
 from goldens.base.wording import counted
 from goldens.cli.catalogue import Catalogue, read_catalogue
+from goldens.cli.orphans import reasons_to_keep
 from goldens.cli.pool import Pool
 from goldens.cli.worker import Crashed, Emit
 from goldens.harness.running import short_path
@@ -41,7 +42,11 @@ def run(options: argparse.Namespace) -> int:
         raise GoldenError(
             f"No GoldenCase was found under {catalogue.source.root}, so nothing was deleted. Run this in the project."
         )
-    files = list(_unowned(folders, owned))
+    unowned = list(_unowned(folders, owned))
+    kept = reasons_to_keep(unowned, catalogue.source.root, catalogue.project.files)
+    for file, reason in kept.items():
+        print(f"Keeping {short_path(file)}: {reason}. If nothing reads it, delete it yourself.")
+    files = [*(file for file in unowned if file not in kept), *_left_by_recorders(folders)]
     for file in files:
         if options.delete:
             try:
@@ -50,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
                 raise GoldenError(f"{short_path(file)} could not be deleted: {error.strerror}.") from error
         print(short_path(file))
     if not files:
-        print("Every golden belongs to a case.")
+        print("Every other golden belongs to a case." if kept else "Every golden belongs to a case.")
     elif options.delete:
         print(f"Deleted {counted(len(files), 'file')}.")
     else:
@@ -104,6 +109,10 @@ def _unowned(folders: list[Path], owned_paths: set[Path]) -> Iterator[Path]:
         for file in sorted(folder.glob("*.h5")):
             if file.is_file() and _identity(file) not in owned:
                 yield file
+
+
+def _left_by_recorders(folders: list[Path]) -> Iterator[Path]:
+    for folder in folders:
         for file in sorted(folder.glob(".goldens-*.tmp")):
             with suppress(FileNotFoundError):
                 if time.time() - file.stat().st_mtime > _STALE_SECONDS:

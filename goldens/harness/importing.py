@@ -56,13 +56,23 @@ def import_folder(file: Path) -> Path:
 
 def find_test_files(root: Path) -> Iterator[Path]:
     """The files that the commands import. As for unittest, a package's __init__.py may hold tests too."""
-    for folder, children, names in os.walk(root):
-        children[:] = sorted(child for child in children if _holds_own_source(Path(folder, child)))
+    for folder, names in _own_folders(root):
         files = [Path(folder, name) for name in sorted(names) if is_test_name(name)]
         yield from files
         package = Path(folder, "__init__.py")
         if package.name in names and (files or _DECLARES_TESTS.search(package.read_bytes())):
             yield package
+
+
+def own_files(root: Path) -> Iterator[Path]:
+    """Every file of the project, apart from environments, builds and other projects."""
+    return (Path(folder, name) for folder, names in _own_folders(root) for name in sorted(names))
+
+
+def _own_folders(root: Path) -> Iterator[tuple[str, list[str]]]:
+    for folder, children, names in os.walk(root):
+        children[:] = sorted(child for child in children if _holds_own_source(Path(folder, child)))
+        yield folder, names
 
 
 def is_found_by_commands(file: Path) -> bool:

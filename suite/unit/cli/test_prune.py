@@ -1,5 +1,10 @@
 import os
+from dataclasses import replace
 
+import torch
+
+import goldens
+from suite.unit.support.folders import small_case
 from suite.unit.support.projects import ProjectTest, case_source
 
 
@@ -23,6 +28,37 @@ class Pruning(ProjectTest):
         self.goldens("prune", "--delete")
         self.assertEqual(set(self.store.iterdir()), self.kept)
         self.assertIn("Every golden belongs", self.goldens("prune").out)
+
+    def test_a_golden_whose_file_name_was_chosen_is_kept(self):
+        for name in ("layer.h5", "Gone.h5", "Gone-12345678.h5"):
+            goldens.record(small_case(), self.store / name, [torch.float32])
+            self.assertIn(f"{name}: its name was not made by a test", self.goldens("prune", "--delete").out)
+            self.assertTrue((self.store / name).exists())
+
+    def test_a_removed_cases_golden_is_kept_while_other_code_may_read_it(self):
+        gone = self.golden("Gone")
+        readers = {
+            "tools/verify.py": f"PATH = 'data/goldens/{gone.name}'",
+            "paths.yaml": f"golden: {gone.stem}",
+            "by_pattern.py": "import goldens\ndef run(case, root): goldens.check(case, *root.glob('Gone-*.h5'))",
+            "by_name.py": "from goldens import Case, check\ndef run(find): check(Case('Gone'), find('Gone'))",
+            "cases.py": "import goldens\nclass Gone(goldens.GoldenCase): pass",
+            "named.py": "import goldens\nclass Other(goldens.GoldenCase, name='Gone'): pass",
+        }
+        for file, source in readers.items():
+            reader = self.write(source, file=file, header="")
+            self.assertIn(f"{reader.name} may use it", self.goldens("prune", "--delete").out)
+            self.assertTrue(gone.exists(), file)
+            reader.unlink()
+        self.write("import torch\nclass Gone(torch.nn.Module): pass", file="model.py", header="")
+        self.goldens("prune", "--delete")
+        self.assertFalse(gone.exists())
+
+    def test_a_removed_variants_golden_is_deleted(self):
+        file = self.golden("Net[wide]")
+        goldens.record(replace(small_case(), name="Net[wide]"), file, [torch.float32])
+        self.goldens("prune", "--delete")
+        self.assertFalse(file.exists())
 
     def test_nothing_is_deleted_while_a_case_may_be_unknown(self):
         for source in ("import absent_module", "raise unittest.SkipTest('no GPU')", "sys.exit(0)"):
