@@ -1,9 +1,10 @@
 """The pytest plugin of goldens.
 
 pytest loads this module in every project of the environment. So it imports goldens, and with it torch, only once a
-run has a golden test or a --goldens option. The work is done in goldens.harness.pytest_plugin.
+run has a golden test, a --goldens option or GOLDENS_REQUIRE. The work is done in goldens.harness.pytest_plugin.
 """
 
+import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -47,7 +48,7 @@ def pytest_configure(config: pytest.Config) -> None:
     given = [name for name in _OPTIONS if config.getoption(f"goldens_{name}")]
     if "record" not in given and (idle := [name for name in given if name in _RECORDING_OPTIONS]):
         raise pytest.UsageError(f"--goldens-{idle[0].replace('_', '-')} does nothing without --goldens-record.")
-    if given:
+    if given or os.environ.get("GOLDENS_REQUIRE", "").strip():  # It must hold even if no golden test is collected.
         _plugin(config)
 
 

@@ -1,6 +1,7 @@
 """Golden-output regression tests for PyTorch."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 __version__ = "0.3.0"
@@ -48,3 +49,7 @@ else:  # Hidden from type checkers, which would otherwise accept any misspelt na
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
+
+
+if os.environ.get("GOLDENS_REQUIRE", "").strip():
+    importlib.import_module("goldens.harness.unittest_run").watch_every_run()

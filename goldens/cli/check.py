@@ -41,7 +41,9 @@ def run(options: argparse.Namespace) -> int:
         results = _run_tests(pool, catalogue, chosen)
     checks = [checked for _, checked in results]
     attempts = [Attempt.of(test.lane.device, test.via, checked) for test, checked in results]
-    unmet = requirements.unmet(attempts, arguments.is_whole_project(options))
+    whole = arguments.is_whole_project(options)
+    unseen = [line.partition(" skipped itself")[0] for line in catalogue.skipped] if whole else []
+    unmet = requirements.unmet(attempts, whole, unseen)
     # The reports come first: whoever stopped the run may no longer be reading its output.
     try:
         reports.write(

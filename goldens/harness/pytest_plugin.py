@@ -16,7 +16,7 @@ from goldens.harness.classes import CaseClass, LaneTest, info_of, original_of, p
 from goldens.harness.declared import Check
 from goldens.harness.pytest_fixture import CheckGolden
 from goldens.harness.pytest_names import id_in_project, names_of, program_of
-from goldens.harness.pytest_summary import Ending, Summary
+from goldens.harness.pytest_summary import Ending, Summary, read_requirements
 from goldens.harness.requirements import Attempt, Requirements
 from goldens.harness.running import RecordFlags
 from goldens.harness.selection import is_chosen_lane, precision_named
@@ -139,10 +139,7 @@ class Plugin:
 
     @cached_property
     def _requirements(self) -> Requirements | str:
-        try:
-            return Requirements.read()
-        except GoldenError as error:
-            return str(error)
+        return read_requirements()
 
     def _new_session(self) -> Session:
         option = self.config.option

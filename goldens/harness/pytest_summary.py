@@ -38,6 +38,14 @@ class Ending:
         return pickle.loads(base64.b64decode(report.goldens))
 
 
+def read_requirements() -> Requirements | str:
+    """GOLDENS_REQUIRE, or the error if it cannot be read."""
+    try:
+        return Requirements.read()
+    except GoldenError as error:
+        return str(error)
+
+
 class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self.config, option = config, config.option
@@ -45,12 +53,18 @@ class Summary:
         self.html = option.goldens_html and self.runs_tests and str(config.invocation_params.dir / option.goldens_html)
         self.endings: dict[str, Ending] = {}
         self.complaints: list[str] = []
+        self.unseen: list[str] = []
+        """The modules that skipped themselves."""
         self.finished = False
         if self.html:
             discard_report(self.html)
 
     def add(self, report: pytest.TestReport) -> None:
         self.endings[report.nodeid] = Ending.of(report)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.skipped:
+            self.unseen.append(report.nodeid or "a module")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if not self.runs_tests:
@@ -97,14 +111,14 @@ class Summary:
         return [attempt for ending in self.endings.values() for attempt in ending.attempts]
 
     def _unmet(self) -> list[str]:
-        requirements = next((ending.requirements for ending in self.endings.values()), None)
+        requirements = next((ending.requirements for ending in self.endings.values()), None) or read_requirements()
         if isinstance(requirements, str):
             return [requirements]
-        if requirements is None or self.config.option.goldens_record:
+        if self.config.option.goldens_record:
             return []
         # The lanes of a function that was skipped are unknown, so it may have held the required device.
         unknown_lanes = any(not ending.attempts for ending in self.endings.values())
-        return requirements.unmet(self._attempts(), whole_project=unknown_lanes)
+        return requirements.unmet(self._attempts(), unknown_lanes, self.unseen)
 
     def _recordings(self) -> dict[str, Recording | SkipTest | GoldenError]:
         endings: dict[str, Recording | SkipTest | GoldenError] = {}

@@ -3,7 +3,7 @@
 import os
 import pickle
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -90,8 +90,11 @@ class Requirements:
         words = sorted(required_words(ways, search))
         return cls(words, {word: _absence(word) for word in words if _is_device(word)})
 
-    def unmet(self, attempts: Iterable[Attempt], whole_project: bool = False) -> list[str]:
-        """One sentence for each word that a run neither compared nor failed for, whatever skipped its tests."""
+    def unmet(self, attempts: Iterable[Attempt], whole_project: bool = False, unseen: Sequence[str] = ()) -> list[str]:
+        """One sentence for each word that a run neither compared nor failed for, whatever skipped its tests.
+
+        `unseen` names the modules and classes that skipped as a whole, so that nobody knows what tests they hold.
+        """
         named = [(device_words(attempt.device) | way_words(attempt.via), attempt) for attempt in attempts]
         sentences = []
         for word in self.words:
@@ -102,6 +105,10 @@ class Requirements:
                 sentences.append(f"GOLDENS_REQUIRE names {word}, but {absence}")
             elif own:
                 sentences.append(f"GOLDENS_REQUIRE names {word}, but its {counted(len(own), 'test')} compared nothing")
+            elif unseen:
+                sentences.append(
+                    f"GOLDENS_REQUIRE names {word}, but nothing was compared on it, and {unseen[0]} skipped"
+                )
             elif whole_project and word in self.devices:
                 sentences.append(f"GOLDENS_REQUIRE names {word}, but nothing was compared on it")
         return sentences

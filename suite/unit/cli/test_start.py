@@ -21,7 +21,7 @@ class Starting(unittest.TestCase):
 
     def test_type_checkers_see_the_names_that_are_loaded_lazily(self):
         source = ast.parse(Path(goldens.__file__).read_text(encoding="utf-8"))
-        (block,) = (node for node in source.body if isinstance(node, ast.If))
+        block = next(node for node in source.body if isinstance(node, ast.If))
         seen = {alias.name: line.module for line in block.body for alias in line.names}
         self.assertEqual(seen, {name: getattr(goldens, name).__module__ for name in goldens.__all__})
         self.assertLessEqual(set(goldens.__all__), set(dir(goldens)))

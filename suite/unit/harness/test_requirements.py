@@ -71,6 +71,33 @@ class Runs(ProjectTest):
             self.goldens("check")
             self.unittest("discover")
 
+    def test_a_module_that_skips_itself_may_have_held_the_required_tests(self):
+        self.write("raise unittest.SkipTest('no library')", file="test_other.py")
+        with requiring("onnx"):
+            self.assertIn("on it, and test_other.py skipped", self.goldens("check", status=2).out)
+            self.assertIn("on it, and test_other skipped", self.unittest("discover", status=1).out)
+        with requiring("cpu"):
+            self.goldens("check")
+            self.unittest("discover")
+
+    def test_unittest_fails_if_no_golden_test_starts(self):
+        self.write(case_source(body="@classmethod\ndef setUpClass(cls): raise unittest.SkipTest('no library')"))
+        self.write("import goldens, unittest\nraise unittest.SkipTest('no library')", file="test_other.py", header="")
+        for pattern in ("test_scratch.py", "test_other.py"):
+            with requiring("cpu"):
+                process = self.start("discover", "-p", pattern, module="unittest")
+            self.assertIn("GOLDENS_REQUIRE names cpu, but nothing was compared", process.communicate()[1])
+            self.assertEqual(process.returncode, 1)
+
+    @needs_pytest
+    def test_pytest_fails_if_every_module_of_golden_tests_skips_itself(self):
+        self.write("import pytest\npytest.importorskip('absent_library')", header="")
+        self.write("def test_unrelated(): pass", file="test_other.py", header="")
+        self.pytest()
+        for word, reason in (("cpu", "and test_scratch.py skipped"), ("cuda:99", "no cuda:99 device")):
+            with requiring(word):
+                self.assertIn(reason, self.pytest(status=1).out)
+
     def test_the_last_line_says_when_nothing_was_compared(self):
         for source, idle in ((case_source(), False), (SKIPPED + case_source(), True)):
             self.write(source)
