@@ -6,7 +6,9 @@ from dataclasses import replace
 from goldens.capture.subject import Subject, with_subject
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.distributed.running import Engine, OnRank
+from goldens.distributed.splitting import refuse_batch_statistics
 from goldens.distributed.training import loop_on_ranks
+from goldens.distributed.weighting import output_weights
 from goldens.distributed.world import World
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
@@ -14,16 +16,35 @@ from goldens.numerics.summary import Summary
 from goldens.spec.case import Case
 from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
+from goldens.spec.training import Stage
 from goldens.workflows.binding import bound
 from goldens.workflows.checking import Result, check_lane, check_loop, judge
 from goldens.workflows.observing import Observation
+from goldens.workflows.training.checking import refuse_dropout
 
 
 def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
     """Every rank calls this, and every rank gets the same result."""
     case, golden = bound(case, golden)
-    disagreements: list[str] = []
-    executor = OnRank(engine, world, golden.tensors)
+    world.exchange(None)  # Ranks arrive at different times, and an error has only a short while to reach them all.
+    with world.in_step(case.name):
+        lane = Lane(world.device(lane.device_type), lane.precision)
+        result = (_check_loop if case.loop else _check_model)(case, golden, lane, engine, world)
+        return world.exchange(result)[0]
+
+
+def _check_model(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
+    result = _judged(case, golden, lane, OnRank(engine, world, golden.tensors, {}))
+    if result.ok or not _passes_alone(case, golden, lane, world):
+        return result
+    if engine.batch_dim is not None:  # The split itself may be the cause.
+        weights = output_weights(case, golden, lane, engine.batch_dim, world)
+        result = _judged(case, golden, lane, OnRank(engine, world, golden.tensors, weights)) if weights else result
+    return result if result.ok else _only_in_parallel(result, world)
+
+
+def _judged(case: Case, golden: Golden, lane: Lane, executor: OnRank) -> Result:
+    world, disagreements = executor.world, list[str]()
 
     def on_this_rank(subject: Subject) -> Observation:
         # Callers try again after some errors, which is safe only if all ranks do.
@@ -34,25 +55,31 @@ def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world
         with world.in_step(case.name):
             return _worst(with_subject(case, lane, on_this_rank), golden, lane, world, disagreements)
 
-    world.exchange(None)  # Ranks arrive at different times, and an error has only a short while to reach them all.
-    with world.in_step(case.name):
-        lane = Lane(world.device(lane.device_type), lane.precision)
-        if case.loop:
-            run = loop_on_ranks(case, golden, engine.name, engine.wrap_for_loop, world)
-            result = check_loop(case, golden, lane, run, engine.name)
-        else:
-            result = judge(case, golden, lane, executor, observe)
-        if not result.ok:
-            result.notes.extend(disagreements[:1])
-            if _passes_alone(case, golden, lane):
-                result.notes.append(f"one process still matches: the fault shows only on {world.size} ranks")
-                result = replace(result, only_in_parallel=True)
-        return world.exchange(result)[0]
+    result = judge(case, golden, lane, executor, observe)
+    return result if result.ok else replace(result, notes=result.notes + disagreements[:1])
 
 
-def _passes_alone(case: Case, golden: Golden, lane: Lane) -> bool:
+def _check_loop(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
+    run = loop_on_ranks(case, golden, engine.name, engine.wrap_for_loop, world)
+    result = check_loop(case, golden, lane, run, engine.name)
+    if result.ok or not _passes_alone(case, golden, lane, world):
+        return result
+    if result.stage != Stage.DATA:  # The ranks took the recorded rows between them.
+        if golden.draws:
+            refuse_dropout(case, run(lane).log, f"runs on {world.size} ranks")
+        if engine.batch_dim is not None:
+            with_subject(case, lane, refuse_batch_statistics)
+    return _only_in_parallel(result, world)
+
+
+def _only_in_parallel(result: Result, world: World) -> Result:
+    note = f"one process still matches: the fault shows only on {world.size} ranks"
+    return replace(result, only_in_parallel=True, notes=[*result.notes, note])
+
+
+def _passes_alone(case: Case, golden: Golden, lane: Lane, world: World) -> bool:
     result = attempt(case, lambda: check_lane(case, golden, lane))
-    return not isinstance(result, CannotRun) and result.ok
+    return all(world.exchange(not isinstance(result, CannotRun) and result.ok))
 
 
 def _worst(own: Observation, golden: Golden, lane: Lane, world: World, disagreements: list[str]) -> Observation:

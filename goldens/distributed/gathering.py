@@ -1,7 +1,7 @@
 """Relates a rank's part of a tensor to the whole that the golden holds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -50,6 +50,8 @@ class Gatherer:
     device: str
     share: float | None
     """This rank's share of a split batch."""
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """This rank's weight in each output for which that is not its share, such as 1 in a sum."""
 
     def shapes(self, tensors: Mapping[Name, Tensor | None]) -> dict[Name, list[Shape]]:
         """Each key's shape on every rank, in one order for all of them."""
@@ -69,7 +71,7 @@ class Gatherer:
             gradient = gradient.split(cut.sizes, cut.dim)[self.world.rank]
         if self.share is not None:
             # The engines average over ranks, where the whole batch's gradient is a sum over its parts.
-            gradient = gradient * (self.world.size if cut else self.world.size * self.share)
+            gradient = gradient * (self.world.size if cut else self.world.size * self.weights.get(name, self.share))
         return _distributed_like(gradient, root) if _is_distributed(root) else gradient
 
     def joined(self, tensor: Any, whole: Shape, parts: list[Shape]) -> Tensor | None:
@@ -90,11 +92,13 @@ class Gatherer:
                 dist.broadcast(piece.view(-1).view(torch.uint8), rank, self.mesh.get_group())
         return result.movedim(0, cut.dim)
 
-    def output(self, tensor: Tensor | None, whole: Shape, parts: list[Shape]) -> Tensor | None:
-        """Under a split batch, a floating output with no batch dimension is a mean over the batch."""
-        if self.share is None or tensor is None or not is_inexact(tensor) or set(parts) != {whole}:
+    def output(self, name: str, tensor: Tensor | None, whole: Shape, parts: list[Shape]) -> Tensor | None:
+        """Under a split batch, a floating output with no batch dimension is a mean over the batch by default."""
+        if self.share is None or tensor is None or set(parts) != {whole}:
             return self.joined(tensor, whole, parts)
-        return self._weighted_sum(tensor, self.share)
+        if not is_inexact(tensor) and name not in self.weights:
+            return self.joined(tensor, whole, parts)
+        return self._weighted_sum(tensor, self.weights.get(name, self.share))
 
     def input_gradient(self, leaf: Tensor, parts: list[Shape]) -> Tensor | None:
         """No engine averages these. Under a split batch, each rank has the gradient of its own samples."""

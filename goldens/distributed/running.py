@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -49,14 +50,17 @@ class _Step(nn.Module):
 class OnRank(Executor):
     """Runs this rank's part of a parallel run. Its results are the rank's own, not yet gathered."""
 
-    def __init__(self, engine: Engine, world: World, truth: Mapping[Key, Summary]) -> None:
+    def __init__(
+        self, engine: Engine, world: World, truth: Mapping[Key, Summary], weights: Mapping[str, float]
+    ) -> None:
         self.name, self.engine, self.world, self.truth = engine.name, engine, world, truth
+        self._weights = weights
 
     def prepared(self, subject: Subject) -> Subject:
         share, world = None, self.world
         if self.engine.batch_dim is not None:
             subject, share = split_batch(subject, self.engine.batch_dim, world.rank, world.size)
-        self.gatherer = Gatherer(world, world.mesh(subject.lane.device_type), subject.lane.device, share)
+        self.gatherer = Gatherer(world, world.mesh(subject.lane.device_type), subject.lane.device, share, self._weights)
         self._step = _wrapped(subject, self.engine, self.gatherer.mesh)
         return subject
 
@@ -118,7 +122,7 @@ def _summaries(
     def whole(key: Key, parts: list[Shape]) -> Tensor | None:
         if key.kind == Kind.INPUT_GRAD:
             return gatherer.input_gradient(subject.leaves[key.name], parts)
-        gather = gatherer.output if key.kind == Kind.OUTPUT else gatherer.joined
+        gather = partial(gatherer.output, key.name) if key.kind == Kind.OUTPUT else gatherer.joined
         return gather(tensors.get(key), _shape(truth, key), parts)
 
     def add(kind: Kind, named: Mapping[str, Tensor | None]) -> None:

@@ -17,7 +17,7 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 def split_batch(subject: Subject, batch_dim: BatchDim, rank: int, ranks: int) -> tuple[Subject, float]:
     """The subject with this rank's inputs, and their share of the batch. Gradients still reach the whole inputs."""
-    _refuse_batch_statistics(subject)
+    refuse_batch_statistics(subject)
     tensors: dict[str, Tensor] = {}
     map_tensors(tensors.setdefault, subject.inputs)
     name = subject.case.name
@@ -41,7 +41,7 @@ def split_batch(subject: Subject, batch_dim: BatchDim, rank: int, ranks: int) ->
     return replace(subject, inputs=map_tensors(part, subject.inputs)), (size // ranks + (rank < size % ranks)) / size
 
 
-def _refuse_batch_statistics(subject: Subject) -> None:
+def refuse_batch_statistics(subject: Subject) -> None:
     for name, module in subject.module.named_modules():
         uses = isinstance(module, _BATCH_NORMS) and (module.training or not module.track_running_stats)
         keeps = isinstance(module, _INSTANCE_NORMS) and module.training and module.track_running_stats

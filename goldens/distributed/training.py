@@ -1,13 +1,16 @@
 """Runs a training loop on every rank, and merges the ranks' views into one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from goldens.base.torch_private import forget_redistributions
+from goldens.capture.probes import Probe
 from goldens.capture.subject import Subject
 from goldens.capture.training import sketches
 from goldens.capture.user_code import user_code
@@ -32,10 +35,10 @@ def loop_on_ranks(
         with user_code(case, f"setting up {name}"):
             return wrap(subject.module, world.mesh(subject.lane.device_type))
 
-    def run(lane: Lane, *, clues: bool = False) -> LoopRun:
+    def run(lane: Lane, *, probes: Sequence[Probe] = (), clues: bool = False) -> LoopRun:
         own_lane = LoopLane(lane.device, lane.precision, world.rank, world.size)
         with world.in_step(case.name):
-            own = observe_loop(case, own_lane, golden.tensors, draws=golden.draws, clues=clues, wrap=wrapped)
+            own = observe_loop(case, own_lane, golden.tensors, probes, draws=golden.draws, clues=clues, wrap=wrapped)
         runs = world.exchange(replace(own, log=replace(own.log, first_calls={})))
         found = {key: [run.tensors[key] for run in runs if key in run.tensors] for run in runs for key in run.tensors}
         merged = {key: _merged(key, parts, golden.tensors) for key, parts in found.items()}
@@ -45,14 +48,31 @@ def loop_on_ranks(
 
 
 def _merged(key: Key, parts: list[Summary], truth: Mapping[Key, Summary]) -> Summary | None:
-    """Batches add up, and yielded values are averaged. Of anything else, the copy furthest from the truth counts."""
+    """Batches add up, and yielded values are put together. Of anything else, the furthest from the truth counts."""
+
+    def error(summary: Summary) -> float:
+        return gap(truth[key], summary).distance if key in truth else 0.0
+
     part = step_key(key).part if key.kind == Kind.STEP else None
     alike = len({(summary.shape, summary.buckets) for summary in parts}) == 1
     if part and part.is_clue:
         # What is named by a count of calls says nothing of one process, which made other calls.
         adds_up = alike and part in (Part.INPUT, Part.OUTPUT) and not key.endswith((" time)", " times)"))
         return reduce(sketches.total, parts) if adds_up else None
-    if part == Part.YIELD and alike:
+    if part == Part.YIELD and (wholes := _wholes(parts, alike)):
+        return min(wholes, key=error)
+    # Often one rank alone keeps an average up to date.
+    return parts[0] if part == Part.AVERAGE else max(parts, key=error)
+
+
+def _wholes(parts: list[Summary], alike: bool) -> list[Summary]:
+    """What one process may have yielded for the ranks' values: their mean, their sum, or all their rows."""
+    wholes = []
+    if alike:
         total = reduce(sketches.total, parts)
-        return sketches.with_values(total, sketches.values_of(total) / len(parts))
-    return max(parts, key=lambda summary: gap(truth[key], summary).distance if key in truth else 0.0)
+        wholes += [sketches.with_values(total, sketches.values_of(total) / len(parts)), total]
+    if all(part.shape and not part.buckets for part in parts):
+        values = [sketches.values_of(part).reshape(part.shape or ()) for part in parts]
+        if len({each.shape[1:] for each in values}) == 1:
+            wholes.append(sketches.kept({"": torch.from_numpy(np.concatenate(values))})[""])
+    return wholes

@@ -220,3 +220,82 @@ def loop_case(name, *parallel, bug=""):
 Loop = loop_case("Loop", DDP(), FSDP2(["mixer"]), DDP(comm_hook=no_all_reduce, name="no_all_reduce"))
 LateSchedule = loop_case("LateSchedule", FSDP2(), bug="a schedule off by one")
 SameRows = loop_case("SameRows", DDP(), bug="every rank takes the same rows")
+
+
+class Reductions(nn.Module):
+    """Sums up a batch in which each row has another number of tokens."""
+
+    def __init__(self, couples=False):
+        super().__init__()
+        self.embedding, self.couples = nn.Embedding(10, 10), couples
+
+    def forward(self, tokens, labels):
+        logits, counts = self.embedding(tokens), labels != -100
+        losses = nn.functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")
+        return {
+            "ignoring": nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+            "masked": (losses.square() * counts).sum() / counts.sum(),
+            "selected": logits[labels > 3].square().mean(),
+            "sum": losses.sum(),
+            "count": counts.sum(),
+            "rows": (logits - logits.mean(0) if self.couples else logits).square().mean((1, 2)),
+            "mean": logits.sin().mean(),
+        }
+
+
+class Tokens(
+    goldens.GoldenCase,
+    dtypes=WIDE,
+    devices=["cpu"],
+    parallel=[DDP(), FSDP2(), DDP(comm_hook=no_all_reduce, name="no_all_reduce")],
+):
+    def model(self):
+        return Reductions()
+
+    def inputs(self):
+        tokens, labels = torch.randint(10, (2, 5, 7))
+        return tokens, labels.masked_fill(torch.arange(7) > torch.arange(2, 7)[:, None], -100)
+
+
+class Coupled(Tokens):
+    def model(self):
+        return Reductions(couples=True)
+
+
+class Summing(goldens.TrainingCase, dtypes=WIDE, devices=["cpu"], parallel=[DDP()]):
+    """Its rows have other numbers of tokens, which its loss allows for."""
+
+    def model(self):
+        return net()
+
+    def loop(self, model):
+        optimizer, rank, ranks = torch.optim.SGD(model.parameters(), 0.1), self.lane.rank, self.lane.ranks
+        counts = torch.arange(6) <= torch.arange(4)[:, None]
+        average = [weight.detach().clone() for weight in model.parameters()]
+        for batch in torch.randn(2, 4, 8):
+            own = counts.chunk(ranks)[rank]
+            rows = (model(batch.chunk(ranks)[rank]).square() * own).sum(1)
+            (rows.sum() / self.divisor(own, counts)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            for shadow, weight in zip(average, model.parameters(), strict=True) if rank == 0 else ():
+                shadow.lerp_(weight.detach(), 0.1)
+            yield {"sum": rows.sum(), "rows": rows}
+
+    def divisor(self, own, counts):
+        return counts.sum() / self.lane.ranks
+
+
+class MeanOfMeans(Summing):
+    def divisor(self, own, counts):
+        return own.sum()
+
+
+class WithDropout(Summing):
+    def model(self):
+        return net().append(nn.Dropout(0.3))
+
+
+class WithBatchNorm(Summing):
+    def model(self):
+        return net().append(nn.BatchNorm1d(6))

@@ -33,6 +33,17 @@ class Healthy(unittest.TestCase):
     def test_a_reference_with_other_names(self):
         self.assert_passes(subjects.WithReference, "ddp", "tensor_parallel")
 
+    def test_sums_counts_and_means_over_unequal_numbers_of_tokens(self):
+        self.assert_passes(subjects.Tokens, "ddp", "fsdp2")
+
+    def test_weighting_the_ranks_hides_no_fault(self):
+        result = checked(subjects.Tokens, "no_all_reduce")
+        self.assertEqual([finding.key for finding in result.findings if not finding.ok], ["grad embedding.weight"])
+
+    def test_an_output_that_couples_the_samples_is_refused(self):
+        with self.assertRaisesRegex(goldens.GoldenError, "output rows cannot be put together from 2 parts"):
+            checked(subjects.Coupled, "ddp")
+
     def test_a_task(self):
         self.assert_passes(subjects.Task, "ddp")
 

@@ -40,3 +40,15 @@ class LoopsOnRanksTest(unittest.TestCase):
         result = self.checked(subjects.LateSchedule, "fsdp2")
         self.assertIn("lr of group 0 is 0.00666667, was 0.0025", str(result))
         self.assertNotIn("only on 2 ranks", str(result))
+
+    def test_yielded_sums_and_rows_and_an_average_on_one_rank(self):
+        self.assertTrue(result := checked(subjects.Summing, "ddp"), result)
+
+    def test_a_mean_of_the_ranks_means_fails(self):
+        result = checked(subjects.MeanOfMeans, "ddp")
+        self.assertEqual((result.ok, result.step, result.only_in_parallel), (False, 0, True), result)
+
+    def test_dropout_and_batch_statistics_are_refused_with_the_reason(self):
+        for owner, reason in ((subjects.WithDropout, "dropout"), (subjects.WithBatchNorm, "statistics of the batch")):
+            with self.assertRaisesRegex(goldens.GoldenError, reason):
+                checked(owner, "ddp")
