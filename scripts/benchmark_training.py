@@ -1,6 +1,6 @@
 """Measures how well training and decoding cases find bugs, how often they raise false alarms, and what they cost.
 
-    python scripts/benchmark_training.py [bugs] [equal] [parallel] [cost] [size] [decoding] [--seeds N]
+    python scripts/benchmark_training.py [bugs] [equal] [accumulation] [parallel] [cost] [size] [decoding] [--seeds N]
 
 The loop, its bugs and its equal forms are those of suite/unit/support/loops.py. The exit status is 1 if a bug is
 missed, fewer than 90% are placed, an equal form fails, a check costs over 1.5 times the loop, or the file is over 1 MB.
@@ -15,6 +15,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,6 +36,8 @@ from suite.unit.support import loops
 from suite.unit.workflows.test_decoding import WAYS, llama
 
 MOST_SEEDS = 20
+ACCUMULATION_SEEDS = 50
+"""For each of --seeds. A rounding that Adam magnifies is rare, so it takes many."""
 BATCHES = ((8, 128), (2, 128))
 """The rows and the length of the batches that the cost is measured with."""
 STEPS, REPEATS = 10, 3
@@ -70,6 +73,32 @@ def equal(folder: Path, seeds: int) -> bool:
         for name, form in loops.EQUAL_FORMS.items():
             case = form.case(name, seed=seed, same_as=original)
             results[name] += [goldens.check(case, path, dtype=dtype) for dtype in DTYPES.values()]
+    return _no_alarms(results)
+
+
+def accumulation(folder: Path, seeds: int) -> bool:
+    """Four micro-batches against one batch, in half precision. The model is so small that one element can matter."""
+
+    def loop(model: nn.Module, parts: int) -> None:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+        for batch in torch.randn(6, 16, 8):
+            for x in batch.chunk(parts):
+                ((model(x) - x.sum(-1, keepdim=True)).square().mean() / parts).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def model() -> nn.Module:
+        return nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 1))
+
+    results: dict[str, list[Result]] = defaultdict(list)
+    halves, path = [torch.float16, torch.bfloat16], folder / "whole.h5"
+    for seed in range(ACCUMULATION_SEEDS * seeds):
+        whole = goldens.Case(f"Seed{seed}", model, loop=partial(loop, parts=1), dtypes=halves, seed=seed)
+        parts = replace(whole, loop=partial(loop, parts=4), same_as=whole)
+        goldens.record(whole, path)
+        for dtype in halves:
+            results[str(dtype)].append(goldens.check(parts, path, dtype=dtype))
+        path.unlink()
     return _no_alarms(results)
 
 
@@ -166,7 +195,7 @@ def size(folder: Path, seeds: int) -> bool:
 
 
 def main() -> int:
-    parts = {part.__name__: part for part in (bugs, equal, parallel, cost, size, decoding)}
+    parts = {part.__name__: part for part in (bugs, equal, accumulation, parallel, cost, size, decoding)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--seeds", type=int, default=MOST_SEEDS, choices=range(1, MOST_SEEDS + 1), metavar="N")

@@ -202,7 +202,7 @@ def loop_consumer(case: Case, original: Golden) -> Consumer:
             with suppress(GoldenError):
                 if precheck(case, golden, lane) is None:
                     passed = Result(case.name, lane, Verdict.OK, "", "")
-                    str(judge_loop(passed, case, golden, lambda lane, clues=False: runs[lane], no_model_check))
+                    str(judge_loop(passed, case, golden, lambda lane, **_: runs[lane], no_model_check))
         review(original, golden)
 
     return use

@@ -49,6 +49,19 @@ def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function)
 
 
+def never_a_frame(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Has torch.compile treat a function as it does torch's own wrappers: traced into, but never compiled alone."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    """The module inside what `torch.compile(module)` returned, or else the module itself."""
+    return vars(module).get("_modules", {}).get("_orig_mod", module)
+
+
 def addmm_relu(bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """`relu(bias + left @ right)`, which CUDA computes in the matmul's epilogue. It has no derivative."""
     return torch._addmm_activation(bias, left, right)

@@ -23,6 +23,10 @@ _HEADLINES = {
     Stage.UPDATE: "the update changed",
     Stage.AFTER_STEP: "weights or buffers changed outside the optimiser",
 }
+_OTHER_COPY = (
+    "a copy of the model, such as a teacher or a moving average, has other weights: "
+    "look at how and when the loop updates it"
+)
 _MOST_LISTED = 3
 _PARALLEL = 1e-3
 """Two sketches point the same way if what is left after scaling is below this share of the difference's norm."""
@@ -71,6 +75,8 @@ def loop_remarks(golden: Golden) -> list[str]:
     skipped = [str(step) for step, part, _ in places if part == Part.SKIPPED]
     lines = [f"{counted(count_steps(golden.tensors), 'optimiser step')} of {counted(len(weights), 'weight')}"]
     lines += [f"the scaler skips at step {', '.join(skipped)}"] * bool(skipped)
+    if copies := {name for _, part, name in places if part == Part.AVERAGE}:
+        lines.append(f"the loop keeps {counted(len(copies), 'average')} of the weights, which every check compares")
     blind = {precision: blind_from(golden, Column(precision)) for precision in golden.precisions}
     return lines + [describe_blindness(precision, step) for precision, step in blind.items() if step is not None]
 
@@ -96,7 +102,7 @@ def _clue(truth: Tensors, found: Tensors, clue: Departure) -> str:
     (finding,) = clue.findings
     name = step_key(finding.key).name
     if clue.part == Part.COPY:
-        return "a copy of the model, such as a teacher, has other weights: look at how and when the loop updates it"
+        return _OTHER_COPY
     if clue.part == Part.BACKWARD:
         return "the model returned the same, and backward made other gradients of it: look at the loss and its targets"
     if clue.part == Part.OUTPUT:
@@ -141,6 +147,10 @@ _PRESENCE = {
     Part.PRESET: ("the loop now changes {} before any update", "the loop no longer changes {} before any update"),
     Part.MOVED: ("the loop now changes {} after the update", "the loop no longer changes {} after the update"),
     Part.BUFFER: ("the model now has the buffers {}", "the model no longer has the buffers {}"),
+    Part.AVERAGE: (
+        "the loop now updates a copy of the model, such as a moving average",
+        "the loop no longer updates a copy of the model, such as a moving average, in this step",
+    ),
     Part.YIELD: ("the loop now yields {}", "the loop no longer yields {}"),
 }
 _DIFFERENT = {
@@ -150,6 +160,7 @@ _DIFFERENT = {
     Part.PRESET: "the loop changes {} in another way before any update",
     Part.MOVED: "the loop changes {} in another way after the update",
     Part.BUFFER: "these buffers differ after the step: {}",
+    Part.AVERAGE: _OTHER_COPY,
     Part.YIELD: "the loop yields other values for {}",
 }
 

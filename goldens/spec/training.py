@@ -50,6 +50,8 @@ class Part(TextEnum):
     MOVED = "moved"
     """How a weight changed between this optimiser step and the next."""
     BUFFER = "buffer"
+    AVERAGE = "average"
+    """A copy of the weights that the loop keeps up to date, as its distance from the model's first weights."""
     YIELD = "yield"
 
     @property
@@ -71,7 +73,7 @@ _STAGES = {
         Stage.GRADIENTS: (Part.SKIPPED, Part.GRAD),
         Stage.HYPERPARAMETERS: (Part.SETTING,),
         Stage.UPDATE: (Part.UPDATE, Part.STATE),
-        Stage.AFTER_STEP: (Part.PRESET, Part.COPY, Part.MOVED, Part.BUFFER),
+        Stage.AFTER_STEP: (Part.PRESET, Part.COPY, Part.MOVED, Part.BUFFER, Part.AVERAGE),
     }.items()
     for part in parts
 }

@@ -1,7 +1,7 @@
 """What recording refuses: a golden, or a lane of one, that would protect nothing."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NoReturn
 
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from goldens.base.errors import CaseError, Refused
 from goldens.capture.executors import LOSS, Executor, Forward
 from goldens.capture.subject import Subject
+from goldens.judge.compare import Finding
 from goldens.judge.golden import Golden
 from goldens.spec import keys
 from goldens.spec.case import Case, suggestion
@@ -96,6 +97,19 @@ def refuse_useless_truth(case: Case, run: Observation) -> None:
 def refuse_lane(case: Case, lane: Lane, problem: str, remedy: str = "") -> NoReturn:
     leave_out = "Set autocast=False" if lane.autocast else f"Leave {lane.dtype} out of the case's dtypes"
     raise Refused(f"{case.name}: the {lane.precision} lane {problem}. {leave_out}{remedy}.")
+
+
+def refuse_miscompiled(case: Case, lane: Lane, findings: Iterable[Finding]) -> None:
+    """A fault in compiled code leaves the eager truth intact, and would be measured as noise.
+
+    `findings` hold the run as written to the tolerances of eager code.
+    """
+    for wrong in findings:
+        if wrong.far_beyond_rounding:
+            raise Refused(
+                f"{case.name}: in {lane}, compiled code puts {wrong.key} off by {wrong.error:.1e}, "
+                f"where eager code needs at most {wrong.allowed:.1e}. Fix that, or do not compile it."
+            )
 
 
 def refuse_overflow(case: Case, golden: Golden, lane: Lane, own: Observation) -> None:

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -35,7 +36,7 @@ class Clues:
         for name, weight in weights.items():
             if weight.requires_grad and type(weight) is nn.Parameter and weight not in self._hooked:
                 self._hooked[weight] = True
-                self._stack.enter_context(weight.register_hook(partial(self._made, name)))
+                self._stack.enter_context(weight.register_hook(torch.compiler.disable(partial(self._made, name))))
 
     def called(self, call: ModelCall, is_first_step: bool) -> None:
         self._end_backward()

@@ -1,8 +1,7 @@
 """The executor that runs a case's training loop in place of one forward and backward pass."""
 
 import inspect
-import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -13,7 +12,7 @@ from goldens.base.errors import CaseError
 from goldens.capture.executors import Executor, Forward
 from goldens.capture.subject import Subject
 from goldens.capture.training.scalers import Fp32Counters
-from goldens.capture.training.steps import LoopLog, StepWatch
+from goldens.capture.training.steps import LoopLog, Plan, StepWatch
 from goldens.capture.user_code import user_code
 from goldens.spec.keys import Key
 from goldens.spec.lanes import FP64
@@ -39,19 +38,13 @@ def in_lane(lane: LoopLane) -> Iterator[None]:
 class Looping(Executor):
     """Runs the loop. Its tensors are summarised as they arise, so they are in `log` and not among the results.
 
-    `wrap` turns the model into what the loop is given. `StepWatch` describes the other arguments.
+    `wrap` turns the model into what the loop is given.
     """
 
     log: LoopLog
 
-    def __init__(
-        self,
-        known: Collection[Key],
-        clues: bool,
-        scale_limit: float = math.inf,
-        wrap: Callable[[Subject], nn.Module] | None = None,
-    ) -> None:
-        self._known, self._clues, self._scale_limit, self._wrap = known, clues, scale_limit, wrap
+    def __init__(self, plan: Plan, wrap: Callable[[Subject], nn.Module] | None = None) -> None:
+        self._plan, self._wrap = plan, wrap
 
     def prepared(self, subject: Subject) -> Subject:
         if subject.call is not subject.module:
@@ -62,7 +55,7 @@ class Looping(Executor):
     def forward(self, subject: Subject) -> Forward:
         case, lane = subject.case, subject.lane
         assert case.loop
-        watch = StepWatch(subject, self._known, self._clues, self._scale_limit)
+        watch = StepWatch(subject, self._plan, Looping.forward.__code__)
         arguments = (self._model, lane)[: _count_arguments(case.name, case.loop)]
         counters = Fp32Counters() if lane.precision == FP64 else nullcontext()
         with user_code(case, f"loop() in {lane}"), watch.watching(), counters:

@@ -8,8 +8,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
+from torch.optim.optimizer import Optimizer
 
-from goldens.base.torch_private import tree_map_only, without_modes
+from goldens.base.torch_private import never_a_frame, tree_map_only, without_modes
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 
 _FUSED = ("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_")
@@ -22,18 +23,23 @@ _COUNTERS = {
 
 
 @contextmanager
-def watching_scalers(steps_taken: Callable[[], int], skipped: Callable[[float], None], limit: float) -> Iterator[None]:
-    """Call `skipped` with the scale at each step that a scaler skips, and hold every scale to at most `limit`.
+def watching_scalers(
+    steps_taken: Callable[[], int], stepped: Callable[[Optimizer, float, bool], None], limit: float
+) -> Iterator[None]:
+    """Tell `stepped` of each step of a scaler: the optimiser, the scale, and whether it was skipped.
+
+    Every scale is held to at most `limit`.
 
     torch has no hook for either, so two of GradScaler's methods are wrapped while the loop runs.
     """
     step, scale = GradScaler.step, GradScaler.scale
 
-    def watched_step(scaler: GradScaler, *args: Any, **kwargs: Any) -> Any:
+    @never_a_frame
+    def watched_step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         before = steps_taken()
-        result = step(scaler, *args, **kwargs)
-        if scaler.is_enabled() and steps_taken() == before:
-            skipped(scaler.get_scale())
+        result = step(scaler, optimizer, *args, **kwargs)
+        if scaler.is_enabled():
+            stepped(optimizer, scaler.get_scale(), steps_taken() == before)
         return result
 
     def limited_scale(scaler: GradScaler, outputs: Any) -> Any:

@@ -17,6 +17,7 @@ from goldens.numerics.summary import WHOLE, Request, Summary, summarise_all
 BUCKETS = 16
 _YIELD_BUCKETS = 256
 _START = 8192
+_ROUNDING_ULPS = 16
 _MASK_LEVEL = 6e4
 """Masks hold their dtype's lowest value, which differs between lanes. This is just inside fp16's range."""
 
@@ -68,6 +69,13 @@ def listed(values: list[float]) -> Summary:
 
 def change(before: Summary, after: Summary) -> Summary:
     return with_values(after, values_of(after) - values_of(before))
+
+
+def rounding_of(summary: Summary, dtype: torch.dtype) -> float:
+    """A tensor that changed by less than this was only rounded."""
+    return (
+        _ROUNDING_ULPS * torch.finfo(dtype).eps * summary.norm if dtype.is_floating_point or dtype.is_complex else 0.0
+    )
 
 
 def total(first: Summary | None, second: Summary) -> Summary:

@@ -49,7 +49,7 @@ def loop_findings(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) 
         if truth is not None and bounds[key].distance == math.inf:  # Calibration saw it come and go.
             continue
         if truth is not None and summary is not None:
-            findings.append(_finding(key, truth, summary, bounds))
+            findings.append(tensor_finding(key, truth, summary, bounds))
         elif step_key(key).part not in _NAMED_BY_OPTIMISER:
             findings.append(Finding(key, math.inf, 0.0, NEW if truth is None else GONE))
     return findings
@@ -77,7 +77,7 @@ def first_clue(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary], ste
         if key.kind == Kind.STEP and key in golden.tensors and step_key(key).step == step:
             part = step_key(key).part
             if part.is_clue and part != Part.FIRST_INPUT:
-                clue = _finding(key, golden.tensors[key], found[key], bounds)
+                clue = tensor_finding(key, golden.tensors[key], found[key], bounds)
                 if not clue.ok:
                     # A copy that is wrong at its first call went wrong after the step before.
                     is_earlier = step > 0 and key == StepKey(step, Part.COPY, call_name(0)).key
@@ -91,7 +91,15 @@ def starts_alike(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -
         {key: s for key, s in tensors.items() if key.kind == Kind.STEP and step_key(key).part == Part.FIRST_INPUT}
         for tensors in (golden.tensors, found)
     )
-    return was.keys() == now.keys() and all(_finding(key, was[key], now[key], bounds).ok for key in was)
+    return was.keys() == now.keys() and all(tensor_finding(key, was[key], now[key], bounds).ok for key in was)
+
+
+def cuts_batches_anew(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> bool:
+    """Whether the first step gave the model the recorded rows, but in calls of another size."""
+    shared = [key for key in found if key.kind == Kind.STEP and key in golden.tensors and not step_key(key).step]
+    firsts, sums = ([key for key in shared if step_key(key).part == part] for part in (Part.FIRST_INPUT, Part.INPUT))
+    same_rows = all(tensor_finding(key, golden.tensors[key], found[key], bounds).ok for key in sums)
+    return same_rows and any(golden.tensors[key].shape != found[key].shape for key in firsts)
 
 
 def blind_from(golden: Golden, column: Column) -> int | None:
@@ -109,7 +117,7 @@ def blind_from(golden: Golden, column: Column) -> int | None:
     return first if any(step >= first and part == Part.GRAD for step, part, _ in later) else None
 
 
-def _finding(key: Key, truth: Summary, found: Summary, bounds: Bounds) -> Finding:
+def tensor_finding(key: Key, truth: Summary, found: Summary, bounds: Bounds) -> Finding:
     if (truth.shape, truth.buckets) != (found.shape, found.buckets):
         return Finding(key, math.inf, math.inf if bounds[key].distance == math.inf else 0.0, RESHAPED)
     return finding(key, truth, replace(found, dtype=truth.dtype), bounds[key])

@@ -13,10 +13,12 @@ from goldens.spec.keys import Key
 from goldens.spec.lanes import FP64, Lane
 from goldens.spec.training import Part, StepKey, step_key
 
-_OF_WEIGHTS = (Part.UPDATE, Part.MOVED, Part.PRESET)
+_OF_WEIGHTS = (Part.UPDATE, Part.MOVED, Part.PRESET, Part.AVERAGE)
 """Differences of weights, which are no more exact than the weights themselves."""
 _NEVER_HALF = (Part.FIRST_INPUT, Part.COPY, Part.INPUT, Part.SETTING, *_OF_WEIGHTS)
 """What mixed precision keeps in fp32."""
+NUDGED_SHARE = 0.5
+"""How much of a nudged run's error counts. The nudge has the margin in it already, but its flips may cancel."""
 
 
 def loop_bounds(
@@ -41,6 +43,8 @@ def loop_bounds(
         error = max(worst[key], peers.in_nearby_steps(key), half_ulp * summary.norm)
         if part == Part.SETTING:  # A schedule that ends at zero gets there only up to rounding.
             error = max(error, 4 * wide_ulp * peers.largest_norm[part, name])
+        elif part == Part.AVERAGE:  # It is rounded again at each step.
+            error = max(error, wide_ulp * math.hypot(*weight_norms.values()) * math.sqrt(step_key(key).step + 1))
         elif part in _OF_WEIGHTS:
             error = max(error, wide_ulp * weight_norms.get(name, 0.0))
         if part in (Part.GRAD, Part.UPDATE):
@@ -49,6 +53,9 @@ def loop_bounds(
             if truth[gradient].norm <= (noise[gradient].distance if noise else 4 * worst[gradient]):
                 # The gradient is mathematically zero, so it is all rounding, which kernels do differently.
                 error = max(NOISE_MARGIN * worst[key], error, half_ulp * peers.usual_norm(key))
+        if part == Part.GRAD and lane.half and summary.size < SMALL:
+            # Micro-batches' gradients are rounded one by one, and so few elements may cancel in their sum.
+            error = max(error, half_ulp * peers.largest_norm[part, name])
         if part == Part.UPDATE and lane.half:
             # Adam moves an element by about the learning rate, in the direction of its gradient's sign. Rounding
             # flips a few signs, and calibration may have seen none in a small tensor.

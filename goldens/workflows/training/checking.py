@@ -1,37 +1,42 @@
 """Gives the verdict on one lane of a training case: the first optimiser step that differs, and the stage."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
+from goldens.base.errors import CaseError
+from goldens.base.torch_private import has_compiled
 from goldens.capture.probes import Probe
+from goldens.capture.training.steps import LoopLog
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import Finding, compare
 from goldens.judge.golden import Bounds, Golden
 from goldens.judge.outcome import AnyOutcome, Verdict
 from goldens.judge.training.compare import (
-    GONE,
-    NEW,
     Departure,
     blind_from,
     clue_to,
+    cuts_batches_anew,
     first_departure,
     loop_findings,
     starts_alike,
 )
 from goldens.judge.training.curve import loss_curve
+from goldens.judge.training.equal_loops import of_equal_loop, unpaired_yields
+from goldens.judge.verdicts import verdict_on_numbers
 from goldens.report.training import describe_blindness, describe_departure, describe_lost_autocast
 from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, FP64, Lane
-from goldens.spec.training import Part, Stage, step_key
+from goldens.spec.training import Part, Stage
 from goldens.workflows.training.first_calls import CheckModel, fault_in_model
 from goldens.workflows.training.observing import LoopRun, observe_loop
 
 
 class LoopRunner(Protocol):
-    def __call__(self, lane: Lane, *, clues: bool = False) -> LoopRun: ...
+    def __call__(self, lane: Lane, *, probes: Sequence[Probe] = (), clues: bool = False) -> LoopRun: ...
 
 
 @dataclass(frozen=True)
@@ -60,8 +65,8 @@ def judgement(case: Case, golden: Golden, lane: Lane, run: LoopRun) -> Judgement
 
     def within(bounds: Bounds, remark: str = "") -> Judgement:
         findings = [] if given.setup or given.structure else loop_findings(golden, bounds, run.tensors)
-        if case.same_as:  # Another trainer has other things to tell.
-            findings = [f for f in findings if step_key(f.key).part != Part.YIELD or f.remark not in (NEW, GONE)]
+        if case.same_as:
+            findings = of_equal_loop(findings, golden, bounds, run.tensors)
         return Judgement(lane, run, given.setup, given.structure, bounds, findings, remark)
 
     lenient = partial(within, golden.fp32_bounds(lane.device)) if lane.precision == FP64 else None
@@ -89,6 +94,8 @@ def judge_loop(passed: AnyOutcome, case: Case, golden: Golden, run: LoopRunner, 
     blind, count = golden.blind_tensors(column)
     unjudged = blind_from(golden, column)
     notes = [own.remark, own.run.remark, "" if unjudged is None else describe_blindness(lane.precision, unjudged)]
+    if case.same_as:
+        notes += unpaired_yields(case.same_as.name, own.findings)
     result = replace(
         passed,
         findings=own.findings,
@@ -113,6 +120,15 @@ def loop_excess(case: Case, golden: Golden, lane: Lane, probe: Probe) -> float:
     return max((finding.excess for finding in found.findings), default=0.0)
 
 
+def refuse_dropout(case: Case, log: LoopLog, how: str) -> None:
+    """Raise for a failed loop whose model cannot have drawn the recorded masks. `how` says what the loop does."""
+    if log.model_drew:
+        raise CaseError(
+            f"{case.name}: the model draws random numbers, as active dropout does, and the loop {how}. "
+            "It then draws other ones, so the two cannot be compared. Set dropout to 0 in this case."
+        )
+
+
 def lost_autocast(golden: Golden, lane: Lane, run: LoopRun) -> tuple[int, str] | None:
     """The first step in which a module that ran under autocast no longer does, and that module."""
     recorded, calls = golden.autocast.get(lane.precision, []), run.log.autocast
@@ -132,6 +148,10 @@ def _explained(
         found = attempt(case, partial(run, lane, clues=True))
         return None if isinstance(found, CannotRun) else judgement(case, golden, lane, found)
 
+    def passes_eagerly() -> bool:
+        found = attempt(case, partial(run, own.lane, probes=[Probe()]))
+        return not isinstance(found, CannotRun) and judgement(case, golden, own.lane, found).ok
+
     wide = Lane(own.lane.device, FP64)
     exact = with_clues(wide) if golden.truth == FP64 else None
     if exact and exact.departure and not exact.run.facts.narrow:
@@ -143,7 +163,12 @@ def _explained(
         verdict = Verdict.PRECISION if exact and exact.ok else Verdict.CHANGED
     departure = evidence.departure
     assert departure
-    if verdict == Verdict.PRECISION and any(finding.far_beyond_rounding for finding in departure.failed):
+    if case.same_as and departure.follows_model and cuts_batches_anew(golden, evidence.bounds, evidence.run.tensors):
+        refuse_dropout(case, evidence.run.log, f"cuts its batches in another way than {case.same_as.name}")
+    if verdict != Verdict.MATH and own.lane.precision != FP64 and has_compiled() and passes_eagerly():
+        verdict = verdict_on_numbers(False if exact else None, departure.failed, eager_passes=True)
+        result = replace(result, eager_passes=True)
+    elif verdict == Verdict.PRECISION and any(finding.far_beyond_rounding for finding in departure.failed):
         verdict = Verdict.CHANGED
         result.notes.append("fp64 still matches, so the fault is in what the loop does in this lane alone")
     return _placed(replace(result, verdict=verdict), case, golden, evidence, departure, check)

@@ -1,21 +1,25 @@
 """Makes a training case's golden: runs its loop in fp64, and measures each lane's tolerances for every step."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
 from goldens.base.errors import CaseError, GoldenError, Refused
+from goldens.base.torch_private import has_compiled
 from goldens.base.wording import counted
+from goldens.capture.probes import Probe
+from goldens.capture.training.nudges import Nudge
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.weights import Jitter
 from goldens.judge.golden import Golden
 from goldens.judge.tolerances import measured_bounds
-from goldens.judge.training.compare import blind_from, count_steps
-from goldens.judge.training.tolerances import loop_bounds
-from goldens.numerics.summary import UNBOUNDED, Gap, gap
+from goldens.judge.training.compare import blind_from, count_steps, loop_findings
+from goldens.judge.training.tolerances import NUDGED_SHARE, loop_bounds
+from goldens.numerics.summary import UNBOUNDED, Gap, gap, identical
 from goldens.spec import keys
 from goldens.spec.case import Case, suggestion
 from goldens.spec.keys import Key, Kind
@@ -23,7 +27,7 @@ from goldens.spec.lanes import FP32, FP64, Column, Lane
 from goldens.spec.training import Part, is_judged, step_key
 from goldens.workflows.calibration import DITHER_ULPS, JITTER_ULPS, other_kernels
 from goldens.workflows.measuring import measure
-from goldens.workflows.refusals import refuse_lane
+from goldens.workflows.refusals import refuse_lane, refuse_miscompiled
 from goldens.workflows.training.checking import judgement
 from goldens.workflows.training.first_calls import first_calls_case
 from goldens.workflows.training.observing import LoopRun, observe_loop
@@ -54,8 +58,8 @@ def measure_loop(case: Case) -> Golden:
     return golden
 
 
-def own_run(case: Case, golden: Golden, lane: Lane) -> LoopRun:
-    return observe_loop(case, lane, golden.tensors, draws=golden.draws, clues=True)
+def own_run(case: Case, golden: Golden, lane: Lane, probes: Sequence[Probe] = ()) -> LoopRun:
+    return observe_loop(case, lane, golden.tensors, probes, draws=golden.draws, clues=True)
 
 
 def lane_bounds(case: Case, golden: Golden, lane: Lane, own: LoopRun) -> dict[Key, Gap]:
@@ -65,19 +69,15 @@ def lane_bounds(case: Case, golden: Golden, lane: Lane, own: LoopRun) -> dict[Ke
     jitters = [Jitter(sign * size, draw) for draw in range(1 if lane.precision == FP64 else 2) for sign in (1, -1)]
     runs = [own, *(_jittered_run(case, golden, lane, jitter) for jitter in jitters)]
     steps, given = golden.of_kind(Kind.STEP), golden.of_kind(*keys.SETUP)
-    errors = {
-        key: [
-            gap(truth, run.tensors[key]) if key in run.tensors and run.tensors[key].shape == truth.shape else UNBOUNDED
-            for run in (runs if key in steps else [own])
-        ]
-        for key, truth in (steps | given).items()
-    }
+    errors = {key: [_error(golden, run, key) for run in (runs if key in steps else [own])] for key in steps | given}
     noise = golden.bounds.get(Column(golden.truth)) if golden.truth != lane.precision else None
-    return (
-        dict.fromkeys(golden.tensors, UNBOUNDED)
-        | measured_bounds(given, errors, lane, None)
-        | loop_bounds(steps, errors, lane, own.log.weight_norms, noise)
-    )
+    bounds = loop_bounds(steps, errors, lane, own.log.weight_norms, noise)
+    if lane.half:
+        for run, key in product(_nudged_runs(case, golden, lane, bounds), steps):
+            if (error := _error(golden, run, key)) != UNBOUNDED:
+                errors[key].append(Gap(NUDGED_SHARE * error.distance, NUDGED_SHARE * error.along))
+        bounds = loop_bounds(steps, errors, lane, own.log.weight_norms, noise)
+    return dict.fromkeys(golden.tensors, UNBOUNDED) | measured_bounds(given, errors, lane, None) | bounds
 
 
 def refuse_overflow(case: Case, golden: Golden, lane: Lane, own: LoopRun) -> None:
@@ -86,9 +86,15 @@ def refuse_overflow(case: Case, golden: Golden, lane: Lane, own: LoopRun) -> Non
     for key in filter(is_judged, own.tensors):
         step, part, _ = step_key(key)
         if part == Part.SKIPPED and key not in golden.tensors:
-            refuse_lane(case, lane, f"overflows at step {step}, whatever the loss scale")
+            cause = f" ({own.remark})" if own.remark else ", whatever the loss scale"
+            refuse_lane(case, lane, f"overflows at step {step}{cause}")
         if key in golden.tensors and own.tensors[key].non_finite != golden.tensors[key].non_finite:
             refuse_lane(case, lane, f"overflows or gives NaN in {key}", ", or declare allow=['overflow']")
+
+
+def _error(golden: Golden, run: LoopRun, key: Key) -> Gap:
+    truth, found = golden.tensors[key], run.tensors.get(key)
+    return gap(truth, found) if found is not None and found.shape == truth.shape else UNBOUNDED
 
 
 def _jittered_run(case: Case, golden: Golden, lane: Lane, jitter: Jitter) -> LoopRun:
@@ -96,7 +102,18 @@ def _jittered_run(case: Case, golden: Golden, lane: Lane, jitter: Jitter) -> Loo
     kernels = other_kernels(lane, jitter)
     # Some operators refuse to run under a mode.
     found = attempt(case, partial(run, kernels)) if kernels else None
-    return found if isinstance(found, LoopRun) else run()
+    return (
+        found if isinstance(found, LoopRun) else run([Probe()])
+    )  # Any probe makes it eager, which spares a compilation.
+
+
+def _nudged_runs(case: Case, golden: Golden, lane: Lane, bounds: Mapping[Key, Gap]) -> list[LoopRun]:
+    """Runs in which the small elements of each gradient are as far off as its tolerance lets them be."""
+    norms = {key: golden.tensors[key].norm for key in bounds if step_key(key).part == Part.GRAD}
+    # A gradient that is all rounding flips in every run already.
+    sizes = {key: bounds[key].distance / norm for key, norm in norms.items() if bounds[key].distance < norm}
+    run = partial(observe_loop, case, lane, golden.tensors, [Probe()], draws=golden.draws, clues=True)
+    return [run(nudge=Nudge(sizes, alternates)) for alternates in (False, True)]
 
 
 def _find_truth(case: Case) -> tuple[Lane, LoopRun, str | None]:
@@ -202,6 +219,8 @@ def _notes(truth: LoopRun) -> list[str]:
 
 def _add_lane(case: Case, golden: Golden, lane: Lane, own: LoopRun) -> None:
     refuse_overflow(case, golden, lane, own)
+    if lane.precision != FP64 and has_compiled():
+        _refuse_miscompiled(case, golden, lane, own)
     column = lane.column.general
     of_first_calls: Mapping[Key, Gap] = golden.bounds.get(column, {})
     golden.bounds[column] = lane_bounds(case, golden, lane, own) | dict(of_first_calls)
@@ -219,6 +238,15 @@ def _add_lane(case: Case, golden: Golden, lane: Lane, own: LoopRun) -> None:
     golden.precisions.append(lane.precision)
     if own.remark:
         golden.notes.append(f"in {lane.precision}, {own.remark}")
+
+
+def _refuse_miscompiled(case: Case, golden: Golden, lane: Lane, own: LoopRun) -> None:
+    eager = attempt(case, partial(own_run, case, golden, lane, [Probe()]))
+    if isinstance(eager, CannotRun):
+        return
+    results = filter(is_judged, own.tensors)
+    if not all(key in eager.tensors and identical(own.tensors[key], eager.tensors[key]) for key in results):
+        refuse_miscompiled(case, lane, loop_findings(golden, lane_bounds(case, golden, lane, eager), own.tensors))
 
 
 def _note_autocast(case: Case, golden: Golden, lane: Lane, own: LoopRun) -> None:
