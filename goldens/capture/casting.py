@@ -1,5 +1,7 @@
 """The dtype that each tensor has in a lane."""
 
+from enum import Enum, auto
+
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +11,17 @@ from goldens.capture.user_code import user_code
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES, FP64, Lane
+
+_MASKS = -1e4
+
+
+class Tables(Enum):
+    """Which non-persistent buffers a half lane rounds. It goes on to the next only if the model raises."""
+
+    NONE = auto()
+    MASKS = auto()
+    """Those that lose nothing. A GPU's fused attention wants its mask in the query's dtype."""
+    ALL = auto()
 
 
 def precise_dtype(lane: Lane, tensor: Tensor) -> torch.dtype:
@@ -33,15 +46,23 @@ def lane_dtype(case: Case, lane: Lane, key: Key, tensor: Tensor, round_it: bool 
     return dtype
 
 
-def cast_model(case: Case, lane: Lane, model: nn.Module, cast_tables: bool) -> None:
-    """Give the weights and persistent buffers the lane's dtype, and with `cast_tables` the other buffers too."""
-    for kind, tensors, round_them in (
-        (Kind.WEIGHT, weights.parameters_of(model), True),
-        (Kind.BUFFER, weights.buffers_of(model), True),
-        (Kind.BUFFER, weights.buffers_of(model, persistent=False), cast_tables),
+def cast_model(case: Case, lane: Lane, model: nn.Module, tables: Tables) -> None:
+    """Give the weights, the persistent buffers and these of the other buffers the lane's dtype."""
+    for kind, tensors, which in (
+        (Kind.WEIGHT, weights.parameters_of(model), Tables.ALL),
+        (Kind.BUFFER, weights.buffers_of(model), Tables.ALL),
+        (Kind.BUFFER, weights.buffers_of(model, persistent=False), tables),
     ):
         for name, tensor in tensors.items():
-            tensor.data = tensor.data.to(lane_dtype(case, lane, Key(kind, name), tensor, round_them))
+            round_it = which == Tables.ALL or (which == Tables.MASKS and _loses_nothing(tensor.data, lane.dtype))
+            tensor.data = tensor.data.to(lane_dtype(case, lane, Key(kind, name), tensor, round_it))
+
+
+def _loses_nothing(table: Tensor, dtype: torch.dtype) -> bool:
+    """Whether each entry is exact in `dtype`, or is there only to mask."""
+    if not table.is_floating_point() or table.is_meta or table.layout is not torch.strided:
+        return False
+    return bool(((table.to(dtype).to(table.dtype) == table) | (table.float() <= _MASKS)).all())
 
 
 def wide_tables(case: Case, lane: Lane, model: nn.Module) -> list[str]:

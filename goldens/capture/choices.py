@@ -57,7 +57,7 @@ class ChoiceGuide(Probe):
     def _follow(self, place: Place, among: Tensor, results: list[Tensor], given: Kwargs) -> None:
         if place not in self._choices:
             return
-        theirs, chosen = self._choices[place]
+        theirs, chosen = (tensor.to(among.device) for tensor in self._choices[place])
         if place not in self._follows:
             self._follows[place] = self._are_close(among, theirs)
         if self._follows[place] and chosen.shape == results[-1].shape:

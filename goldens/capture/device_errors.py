@@ -7,8 +7,7 @@ which may be one of ours.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
+from goldens.base.devices import synchronize
 from goldens.base.errors import GoldenError, ModelError
 from goldens.capture.user_code import OutOfMemory, describe_exception, refuse_out_of_memory
 from goldens.spec.case import Case
@@ -34,8 +33,7 @@ def device_errors(case: Case, lane: Lane) -> Iterator[None]:
         ) from earlier
     try:
         yield
-        if lane.device_type == "cuda":
-            torch.cuda.synchronize(lane.device)
+        synchronize(lane.device)
     except (BrokenDevice, OutOfMemory):
         raise
     except Exception as error:
@@ -61,10 +59,8 @@ def _is_from_cuda(error: BaseException) -> bool:
 
 def _crash(lane: Lane) -> RuntimeError | None:
     """The error that has made the lane's GPU unusable, if there is one. Such an error is raised by every later call."""
-    if lane.device_type != "cuda":
-        return None
     try:
-        torch.cuda.synchronize(lane.device)
+        synchronize(lane.device)
     except RuntimeError as error:
         return error
     return None

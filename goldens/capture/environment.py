@@ -1,8 +1,9 @@
 """The process-wide state that a run sets, and puts back afterwards."""
 
+import os
 import random
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from goldens.base.torch_private import unfrozen_flags
 from goldens.numerics import stream
 
+_TRITON_FP32 = "TRITON_F32_DEFAULT"
+"""Triton's `tl.dot` ignores torch's flags, and multiplies fp32 in TF32 unless this says otherwise."""
 _REDUCED_PRECISION = (
     "allow_fp16_reduced_precision_reduction",
     "allow_bf16_reduced_precision_reduction",
@@ -20,12 +23,18 @@ _REDUCED_PRECISION = (
 )
 
 
+def _accelerator(device: str) -> Any:
+    """The module of torch that runs a device, such as `torch.mps`. The CPU needs none."""
+    kind = torch.device(device).type
+    return None if kind in ("cpu", "meta") else torch.get_device_module(kind)
+
+
 def reseed(seed: int, purpose: str, device: str) -> None:
     """Model, inputs and run are seeded apart, so that one more draw in one of them moves nothing in the others."""
     key = stream.key_of("seed", seed, purpose) >> 32
     torch.default_generator.manual_seed(key)
-    if torch.device(device).type == "cuda":
-        torch.cuda.manual_seed_all(key)
+    if accelerator := _accelerator(device):
+        getattr(accelerator, "manual_seed_all", accelerator.manual_seed)(key)
     random.seed(key)
     np.random.seed(key)
 
@@ -37,17 +46,19 @@ def isolated(device: str) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if torch.device(device).type == "cuda":
-            stack.enter_context(torch.cuda.device(device))
-            torch.cuda.init()
-        if torch.cuda.is_initialized():
+        if accelerator := _accelerator(device):
+            if hasattr(accelerator, "device"):  # MPS has only one.
+                stack.enter_context(accelerator.device(device))
+            for index in range(accelerator.device_count()):  # Each card is seeded.
+                stack.callback(accelerator.set_rng_state, accelerator.get_rng_state(index), index)
+        elif torch.cuda.is_initialized():
             stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        for kind in ("cpu", "cuda"):
-            if torch.is_autocast_enabled(kind):
+        for kind in {"cpu", "cuda", torch.device(device).type}:
+            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
         _follow_lane_device(stack, device)
         stack.enter_context(exact_arithmetic())
@@ -62,6 +73,8 @@ def exact_arithmetic() -> Iterator[None]:
     try:
         with unfrozen_flags():
             _turn_off_tf32(undo)
+            undo.callback(_set_variable, _TRITON_FP32, os.environ.get(_TRITON_FP32))
+            _set_variable(_TRITON_FP32, "ieee")
             for owner, flag in [*flags, (torch.backends.cudnn, "benchmark")]:
                 undo.callback(setattr, owner, flag, getattr(owner, flag))
                 setattr(owner, flag, False)
@@ -71,11 +84,23 @@ def exact_arithmetic() -> Iterator[None]:
             undo.close()
 
 
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def math_attention() -> AbstractContextManager[Any]:
+    """Attention from plain operations. It is the only kind that a GPU has in fp64."""
+    return sdpa_kernel(SDPBackend.MATH)
+
+
 @contextmanager
 def plain_dropout_kernels(model: nn.Module) -> Iterator[None]:
     """Fused attention and cuDNN's RNNs draw inside the kernel, out of the portable stream's reach."""
     with ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(math_attention())
         if any(isinstance(module, nn.RNNBase) and module.training and module.dropout for module in model.modules()):
             stack.enter_context(overridden(torch.backends.cudnn, "enabled", False))
         yield

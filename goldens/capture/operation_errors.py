@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from goldens.base.torch_private import tree_map_only, without_modes
-from goldens.capture.modes import Args, KernelMode, Kwargs
-from goldens.capture.operations import OperationProbe, dense_tensors, written_by
+from goldens.capture.modes import Args, KernelMode, Kwargs, written_by
+from goldens.capture.operations import OperationProbe, dense_tensors
 from goldens.capture.subject import Subject
 from goldens.spec.operations import Loss, Operation
 
@@ -61,15 +61,15 @@ class OperationErrors(OperationProbe):
             return mode.call(func, args, kwargs)
         with without_modes(), torch.autocast(self._device, enabled=False):
             exact, nudged = (_in_fp64(func, args, kwargs, nudge) for nudge in (0.0, _NUDGE))
-            before = operands[0].double().clone() if written_by(func, args, kwargs) else operands[0]
-            masked = any(bool(tensor.double().amin() < -_MASK) for tensor in operands)
+            before = operands[0].to("cpu", copy=True) if written_by(func, args, kwargs) else operands[0]
+            masked = any(bool(tensor.cpu().double().amin() < -_MASK) for tensor in operands)
         result = mode.call(func, args, kwargs)
         found = next(iter(dense_tensors(result)), None)
         if found is None or exact is None or nudged is None or not found.is_floating_point():
             return result
         if found.shape == exact.shape:
             with without_modes():
-                wide = found.double()  # Few operations take an 8-bit float.
+                wide = found.cpu().double()  # Few operations take an 8-bit float.
                 overflows = exact.isfinite() & ~(wide.isfinite() | (masked & wide.isneginf()))
                 own_code = self.in_fp64 is not None and _signature(operation, args, kwargs) not in self.in_fp64
                 is_cast = operation.name in _CASTS
@@ -88,15 +88,18 @@ class OperationErrors(OperationProbe):
 
 
 def _in_fp64(func: Any, args: Args, kwargs: Kwargs, nudge: float) -> Tensor | None:
-    """The operation's first result on fp64 copies of its arguments, with each element moved by up to `nudge`."""
+    """The operation's first result on fp64 copies of its arguments, with each element moved by up to `nudge`.
+
+    It runs on the CPU, which has fp64 and which survives an argument that has left its range.
+    """
     generator = torch.Generator().manual_seed(0)
     copies: dict[int, Tensor] = {}
 
     def copied(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies:
-            copy = tensor.detach().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
+            copy = tensor.detach().cpu().to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
             if nudge and copy.is_floating_point():
-                noise = torch.rand(copy.shape, generator=generator, dtype=copy.dtype).to(copy.device) - 0.5
+                noise = torch.rand(copy.shape, generator=generator, dtype=copy.dtype, device="cpu") - 0.5
                 copy *= 1 + nudge * noise
             copies[id(tensor)] = copy
         return copies[id(tensor)]
@@ -106,6 +109,7 @@ def _in_fp64(func: Any, args: Args, kwargs: Kwargs, nudge: float) -> Tensor | No
 
     try:
         args, kwargs = tree_map_only(torch.dtype, wide, tree_map_only(Tensor, copied, (args, kwargs)))
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("cpu"), (args, kwargs))
         return next(iter(dense_tensors(func(*args, **kwargs))), None)
     except RuntimeError:  # It has no fp64 kernel.
         return None
@@ -115,7 +119,7 @@ def _distance(exact: Tensor, other: Tensor) -> float:
     """The relative L2 distance, without masks and non-finite values."""
     if exact.shape != other.shape:
         return 0.0
-    exact, other = exact.double(), other.double()
+    exact, other = exact.cpu().double(), other.cpu().double()
     usable = exact.isfinite() & other.isfinite() & (exact > -_MASK)
     error, norm = (float(tensor.where(usable, 0).norm()) for tensor in (other - exact, exact))
     return error / norm if 0 < norm < math.inf else 0.0

@@ -3,21 +3,18 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from goldens.base.torch_private import is_zero_tensor, next_node_number, running_node, schema_of
+from goldens.base.torch_private import is_zero_tensor, next_node_number, running_node
 from goldens.capture.boundaries import BoundaryProbe
-from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of
+from goldens.capture.modes import Args, KernelMode, Kwargs, name_of
 from goldens.capture.source_lines import running_lines
 from goldens.capture.subject import Subject
 from goldens.spec.events import Call
 from goldens.spec.operations import Line, Operation
-
-_BATCH_NORM = torch.ops.aten.native_batch_norm.default
 
 
 class OperationProbe(BoundaryProbe):
@@ -42,7 +39,9 @@ class OperationProbe(BoundaryProbe):
         """For each of those operations, the number that autograd would have given its next node."""
         self._call_lines: dict[Call, Line | None] = {}
         self._in_backward = False
-        with super().attached(subject) if self.finds_places else nullcontext(), _Handing(self):
+        # Autograd numbers nodes for each thread, and would give a GPU's backward pass a thread of its own.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, super().attached(subject) if self.finds_places else nullcontext(), _Handing(self):
             yield subject
 
     def described(self, func: Any) -> Operation:
@@ -78,19 +77,6 @@ class _Handing(KernelMode):
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return self.probe.ran(self.probe.described(func), func, args, kwargs, self)
-
-
-@cache
-def _written_names(func: Any) -> list[str]:
-    return [formal.name for formal in schema_of(func).arguments if formal.alias_info and formal.alias_info.is_write]
-
-
-def written_by(func: Any, args: Args, kwargs: Kwargs) -> list[Any]:
-    """The arguments that an operation writes to."""
-    names = _written_names(func)
-    if func is _BATCH_NORM and args[5]:  # In training it writes to these, and does not declare it.
-        names = ["running_mean", "running_var"]
-    return [value for name, value in bind(func, args, kwargs).items() if name in names] if names else []
 
 
 def dense_tensors(*values: Any) -> list[Tensor]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from goldens.base.devices import computes_in_place
 from goldens.base.torch_private import replaced_trunc_normal, without_modes
 from goldens.capture import deferred_draws, origins
 from goldens.capture.draw_ledger import DrawLedger
@@ -65,7 +66,7 @@ def _integers(target: Tensor, key: int, given: Kwargs) -> None:
 
 
 def _permutation(target: Tensor, key: int, given: Kwargs) -> None:
-    if target.is_cuda:
+    if computes_in_place(target):
         # With the top bit flipped, int64 sorts the words as unsigned numbers.
         words = device_words(key, 0, target.numel(), target.device).bitwise_xor_(-(2**63))
         target.copy_(words.argsort(stable=True))
@@ -80,7 +81,7 @@ def _exponential(target: Tensor, key: int, given: Kwargs) -> None:
 
 
 def _multinomial(target: Tensor, key: int, given: Kwargs) -> None:
-    weights = given["self"].detach().to(target.device if target.is_cuda else "cpu", torch.float64)
+    weights = given["self"].detach().to(target.device if computes_in_place(target) else "cpu").double()
     if given["replacement"]:
         totals = weights.cumsum(-1)
         drawn = draw_into(weights.new_empty(target.shape), key, lambda draws: draws.open_uniform())

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from goldens.base.errors import ModelError
-from goldens.capture.environment import plain_dropout_kernels
+from goldens.capture.environment import math_attention, plain_dropout_kernels
 from goldens.capture.executors import EAGER, Executor, Forward
+from goldens.capture.gpu_habits import watched_habits
 from goldens.capture.layouts import with_strides
 from goldens.capture.modes import PlainMode
 from goldens.capture.precision import true_fp64
@@ -90,6 +91,9 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         stack.enter_context(eager_stance() if must_be_eager else compiling_stance(draws))
         if draws:
             stack.enter_context(plain_dropout_kernels(subject.module))
+        elif in_fp64 and subject.case.rules.as_written:
+            stack.enter_context(math_attention())
+        stack.enter_context(watched_habits(subject.module, subject.lane))
         subject = executor.prepared(subject)
         for probe in (probe for probe in probes if probe.before_modes):
             subject = stack.enter_context(probe.attached(subject))

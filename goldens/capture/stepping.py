@@ -7,24 +7,23 @@ So each error is the rounding of the code between two boundaries, and nothing el
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from goldens.base.memory import release_freed_memory
 from goldens.capture import layouts, weights
 from goldens.capture.boundaries import BoundaryProbe
+from goldens.capture.sensitivity import Disturbance
 from goldens.capture.stances import stance
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import TensorMemo, is_plain
 from goldens.capture.trees import map_tensors, tensors_of
-from goldens.numerics import stream
 from goldens.numerics.equality import equal_on_cpu, equal_pairs
-from goldens.numerics.row_norms import MASKED, RowMeter, comparable, without_masks
+from goldens.numerics.row_norms import RowMeter, comparable, without_masks
 from goldens.spec.events import Event, Step
 from goldens.spec.keys import Key
 from goldens.spec.lanes import FP64, Lane
@@ -37,9 +36,12 @@ _UNRELATED = 0.5
 class LaneValues(BoundaryProbe):
     """Copies each tensor that crosses a boundary. One that crosses several unchanged is kept once."""
 
-    def __init__(self, compiles: bool) -> None:
-        """With `compiles`, the model's own torch.compile would take effect in a run without this probe."""
-        self.compiles = compiles
+    def __init__(self, compiles: bool, on_host: bool = False) -> None:
+        """With `compiles`, the model's own torch.compile would take effect in a run without this probe.
+
+        With `on_host`, the copies take none of a GPU's memory.
+        """
+        self.compiles, self.on_host = compiles, on_host
         self.values: dict[Step, Tensor] = {}
 
     @contextmanager
@@ -56,6 +58,8 @@ class LaneValues(BoundaryProbe):
             return
         copies, place = self._copies.slot(tensor)
         earlier = copies.get(place)
+        if self.on_host:
+            tensor = tensor.detach().cpu()
         # A custom kernel may write to a tensor without raising its version, so the values must be compared.
         if earlier is not None and tensor.is_cpu and equal_on_cpu(earlier, tensor):
             self.values[event] = earlier
@@ -71,30 +75,6 @@ class LaneValues(BoundaryProbe):
             if same:
                 self.values[event] = earlier
         self._repeats.clear()
-
-
-@dataclass(frozen=True)
-class Disturbance:
-    """Multiplies each value by 1 + size or by 1 - size, at random. Disturbances of one draw share their signs."""
-
-    size: float
-    draw: int
-
-    def applied(self, tensor: Tensor, name: str) -> Tensor:
-        key = stream.key_of("disturbance", self.draw, name)
-        moved = tensor.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
-        flat = moved.view(-1).numpy()
-        for start in range(0, flat.size, stream.BLOCK):
-            block = flat[start : start + stream.BLOCK]
-            up = stream.bits(key, start, block.size)
-            # Whole numbers are counts and positions, which no kernel rounds.
-            factors = 1 + (up * (2 * self.size) - self.size) * (block != np.rint(block))
-            # In a row that is all masked, rounding decides what a softmax gives.
-            if (masked := ~(np.abs(block) < MASKED)).any():
-                factors[masked] = 1 - abs(self.size) * up[masked]
-            block *= factors
-        same_form = tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is torch.float64
-        return moved if same_form else torch.empty_like(tensor).copy_(moved)
 
 
 def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject:
@@ -151,7 +131,7 @@ class Shadow(BoundaryProbe):
     def measure(self, step: Step, own: Tensor, theirs: Tensor | None = None) -> bool:
         """Measure a step, or keep it. True means that neither side has a mask or a non-finite value."""
         if step in self.keep:
-            self.kept[step] = own.detach().to_dense().to(torch.float64, copy=True)
+            self.kept[step] = own.detach().to_dense().to("cpu", torch.float64, copy=True)
         theirs = self.values[step] if theirs is None else theirs
         if not own.is_floating_point():
             self._integers[step] = own.clone(), theirs.to(own.device)
@@ -178,9 +158,9 @@ class Shadow(BoundaryProbe):
         taken, place = self._taken.slot(own)
         if taken.get(place) is theirs:  # It has crossed another boundary already, and has not changed since.
             return None
-        new = theirs
+        new = theirs.to(own.device)
         if own.is_floating_point():
-            new = self._floating(event, own, theirs)
+            new = self._floating(event, own, new)
         elif not self.other_model:
             self.measure(event, own)
         if event.backward:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from goldens.base.memory import one_collection
 from goldens.capture import deferred_draws, layouts, weights
 from goldens.capture.building import BuiltModel, Inputs, build_inputs, build_model
-from goldens.capture.casting import cast_model, lane_dtype, precise_dtype, wide_tables
+from goldens.capture.casting import Tables, cast_model, lane_dtype, precise_dtype, wide_tables
 from goldens.capture.constant_inputs import refuses_gradient, with_fewest_constants
 from goldens.capture.device_errors import device_errors
 from goldens.capture.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
@@ -76,7 +76,7 @@ def with_subject(
     has_tables = has_weights = False
     differentiated: list[str] = []
 
-    def run(cast_tables: bool, constants: frozenset[str]) -> T:
+    def run(cast_tables: Tables, constants: frozenset[str]) -> T:
         nonlocal has_tables, has_weights, differentiated
         with device_errors(case, lane), _prepared(case, lane, reference, jitter, cast_tables, constants) as subject:
             has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
@@ -85,7 +85,7 @@ def with_subject(
             with naming_unmoved_tensors(subject.module, subject.call, lane.device_type):
                 return action(subject)
 
-    def attempted(cast_tables: bool) -> T | CannotRun:
+    def attempted(cast_tables: Tables) -> T | CannotRun:
         def with_constants(names: frozenset[str]) -> T | CannotRun:
             return attempt(case, partial(run, cast_tables, names))
 
@@ -97,9 +97,11 @@ def with_subject(
     # Non-persistent buffers, such as rotary tables, keep their dtype. If the run then raises, cast them too.
     try:
         with nullcontext() if case.loop else one_collection():  # A loop may leave tensors in cycles at every step.
-            outcome = attempted(cast_tables=False)
-            if isinstance(outcome, CannotRun) and has_tables and lane.weight_dtype.itemsize == 2:
-                outcome = attempted(cast_tables=True)
+            outcome = attempted(Tables.NONE)
+            masks_first = case.rules.as_written or lane.device_type != "cpu"
+            for tables in (Tables.MASKS, Tables.ALL) if masks_first else (Tables.ALL,):
+                if isinstance(outcome, CannotRun) and has_tables and lane.weight_dtype.itemsize == 2:
+                    outcome = attempted(tables)
     finally:
         deferred_draws.settle_all_but()
     if isinstance(outcome, CannotRun):
@@ -109,7 +111,7 @@ def with_subject(
 
 @contextmanager
 def _prepared(
-    case: Case, lane: Lane, reference: bool, jitter: Jitter | None, cast_tables: bool, constants: frozenset[str]
+    case: Case, lane: Lane, reference: bool, jitter: Jitter | None, cast_tables: Tables, constants: frozenset[str]
 ) -> Iterator[Subject]:
     with isolated(lane.device), ExitStack() as stack:
         builder = _Builder(case, lane, jitter, stack)

@@ -12,8 +12,8 @@ from torch import Tensor
 from goldens.base.torch_private import in_custom_function, without_modes, without_python_dispatch
 from goldens.capture import weights
 from goldens.capture.executors import Executor
-from goldens.capture.modes import Args, KernelMode, Kwargs
-from goldens.capture.operations import OperationProbe, dense_tensors, written_by
+from goldens.capture.modes import Args, KernelMode, Kwargs, written_by
+from goldens.capture.operations import OperationProbe, dense_tensors
 from goldens.capture.subject import Subject
 from goldens.capture.trees import flatten
 from goldens.numerics.fingerprint import fingerprint

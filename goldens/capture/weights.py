@@ -92,7 +92,9 @@ class Jitter:
             change = np.where(block == np.rint(block), 0, block)
             change *= stream.signed(key, start, block.size)
             change *= self.size
+            below_one = np.abs(block) < 1
             block += change
+            np.clip(block, -1, 1, out=block, where=below_one)  # A probability must stay a probability.
         return dense if tensor.is_cpu and tensor.is_contiguous() else torch.empty_like(tensor).copy_(dense)
 
 

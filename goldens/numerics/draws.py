@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from goldens.base.devices import computes_in_place
 from goldens.numerics import stream
 
 DEVICE_BLOCK = 2**24
@@ -103,7 +104,7 @@ def draw_into(tensor: Tensor, key: int, recipe: Recipe) -> Tensor:
 
     For example, `draw_into(x, key, lambda draws: draws.uniform() * 2 - 1)`.
     """
-    if not tensor.is_cuda:
+    if not computes_in_place(tensor):
         return stream.fill(tensor, lambda start, count: recipe(HostDraws(key, start, count)))
     device = tensor.device
     return stream.fill(tensor, lambda start, count: recipe(DeviceDraws(key, start, count, device)), DEVICE_BLOCK)

@@ -6,15 +6,17 @@ Each block of each tensor becomes one row of a matrix, so that one call signs an
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from goldens.numerics.sketch import BLOCK, PLACE_BUCKETS, block_starts, bucket_table, codes, scrambled, sign_table
 
-# A stack takes about 24 bytes an element while it is sketched. It holds a share of all the rows, so that the number
+# A stack takes about 36 bytes an element while it is sketched. It holds a share of all the rows, so that the number
 # of launches stays level as models grow, and its memory stays a small part of theirs.
 _STACKS, _FEWEST_ROWS, _MOST_ROWS = 24, 32, 1024
 
@@ -52,8 +54,24 @@ class _Stack:
         device, width = values.device, values.shape[1]
         columns = torch.arange(width, device=device)
         values.mul_(sign_table(device)[self.windows[:, None] + columns])
-        places = bucket_table(buckets, device)[self.offsets[:, None] + columns]
-        return values.new_zeros(len(values), buckets).scatter_add_(1, places, values)
+        slots, depth = _slot_table(buckets, device)
+        laid_out = values.new_zeros(len(values), buckets * depth)
+        return laid_out.scatter_(1, slots[self.offsets[:, None] + columns], values).view(-1, buckets, depth).sum(2)
+
+
+@cache
+def _slot_table(buckets: int, device: torch.device) -> tuple[Tensor, int]:
+    """For each entry of the bucket table, a slot that no other within one block has, and how many a bucket has.
+
+    With these, a bucket is an ordinary sum. Atomic additions would give other last bits in every call.
+    """
+    bucket_of = bucket_table(buckets, torch.device("cpu")).numpy()
+    order = np.argsort(bucket_of, kind="stable")
+    apart = bucket_of[order] * 4 * BLOCK + order
+    depth = int((np.searchsorted(apart, apart + BLOCK) - np.arange(len(apart))).max())
+    slots = np.empty_like(bucket_of)
+    slots[order] = bucket_of[order] * depth + np.arange(len(order)) % depth
+    return torch.from_numpy(slots).to(device), depth
 
 
 def totals_of(
@@ -86,7 +104,8 @@ def totals_of(
             sums.append((totals.squares, (values.square() if floating else values != 0).sum(1, dtype=torch.float64)))
         sums.append((totals.sketch, stack.sketch(values if floating else scrambled(values), buckets)))
         for total, by_row in sums:
-            total.index_add_(0, stack.owners, by_row.view(len(values), -1))
+            # index_put_ sorts and then sums, where index_add_ would use atomic additions.
+            total.index_put_((stack.owners,), by_row.view(len(values), -1), accumulate=True)
     return totals
 
 

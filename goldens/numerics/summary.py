@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from goldens.base.devices import computes_in_place
 from goldens.numerics.sketch import BLOCK, PLACE_BUCKETS, blocks, codes, scrambled, sketch, small_sketch
 from goldens.numerics.stacked import Totals, totals_of
 from goldens.numerics.transfer import to_host
@@ -104,13 +105,16 @@ def summarise_all(requests: Mapping[K, Request]) -> dict[K, Summary]:
         if tensor is not None and not tensor.is_meta:
             real = _real(tensor)
             job = _Job(real, heads[key], buckets, _mask_level(real.dtype) if masks else -math.inf, norm)
-            if real.is_cuda:
+            if computes_in_place(real):
                 on_gpu[key] = job
             else:
                 found[key] = _on_cpu(job._replace(real=real.cpu()))
     for non_finite in (False, True):
         if waiting := {key: job for key, job in on_gpu.items() if key not in found}:
-            found |= _on_gpu(waiting, non_finite)
+            try:
+                found |= _on_gpu(waiting, non_finite)
+            except torch.OutOfMemoryError:
+                found |= {key: _on_cpu(job._replace(real=job.real.cpu())) for key, job in waiting.items()}
     return heads | found
 
 

@@ -9,17 +9,17 @@ import torch
 
 from goldens.base.errors import Unavailable
 from goldens.base.torch_private import cpu_half_matmul_dtypes
+from goldens.spec.lanes import has_device
 
 
 def hardware_kind(device: str | torch.device) -> str:
     """Return a name that is equal on equal machines. It holds no host name or serial number."""
     device = torch.device(device)
-    if device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise Unavailable(f"cannot describe {device}: torch sees no CUDA device. Pass device='cpu'.")
-        return torch.cuda.get_device_name(device)
     if device.type != "cpu":
-        raise ValueError(f"timings are stored for 'cpu' and 'cuda', not for {device.type!r}")
+        if device.type == "meta" or not has_device(str(device)):
+            raise Unavailable(f"cannot describe {device}: torch sees no such device. Pass device='cpu'.")
+        name = getattr(torch.get_device_module(device), "get_device_name", None)
+        return name(device) if name else f"{device.type} of {_cpu_model()}"  # MPS is part of the processor.
     halves = cpu_half_matmul_dtypes() if torch.backends.mkldnn.enabled else ()
     instructions = [torch.backends.cpu.get_cpu_capability(), *(str(half).removeprefix("torch.") for half in halves)]
     threads = torch.get_num_threads()

@@ -35,10 +35,13 @@ from goldens.workflows.no_grad import has_no_grad_run, no_grad_case, no_grad_exc
 from goldens.workflows.observing import Observation, observe
 from goldens.workflows.refusals import unopened_outputs
 from goldens.workflows.rename_trial import tried_rename
-from goldens.workflows.runnable import require_recorded, skip_if_too_wide
+from goldens.workflows.runnable import require_recorded, skip_if_too_wide, skipping_what_autocast_bans
+from goldens.workflows.second_look import second_look, with_habits
 from goldens.workflows.stepwise import SteppedRun, stepped_run
 from goldens.workflows.training.checking import LoopRunner, judge_loop
 from goldens.workflows.training.observing import observe_loop
+
+_ROUNDING_MAY_EXPLAIN = (Verdict.PRECISION, Verdict.CHANGED, Verdict.MATH)
 
 
 @dataclass(frozen=True, repr=False)
@@ -124,7 +127,8 @@ def load_golden(case: Case, path: Path) -> Golden:
 
 def check_lane(case: Case, golden: Golden, lane: Lane, executor: Executor = EAGER) -> Result:
     """Check one lane. If weights have other names than the golden's, also try the likeliest rename."""
-    result = _check_as_declared(case, golden, lane, executor)
+    with skipping_what_autocast_bans(case, golden, lane):
+        result = _check_as_declared(case, golden, lane, executor)
     if result.ok and executor.eager:
         result.notes.extend(older_rules(case.recorded_as.name, golden))
     if result.verdict != Verdict.STRUCTURE or case.same_as:
@@ -159,7 +163,11 @@ def _check_as_declared(case: Case, golden: Golden, lane: Lane, executor: Executo
 
 def check_loop(case: Case, golden: Golden, lane: Lane, run: LoopRunner, via: str = "") -> Result:
     """Give the verdict on a training loop, which `run` runs."""
-    return judge_loop(passed(case, golden, lane, via), case, golden, run, check_lane)
+    judged = partial(judge_loop, passed(case, golden, lane, via), case, golden, run, check_lane)
+    result = judged()
+    if result.verdict in _ROUNDING_MAY_EXPLAIN and (again := second_look(case, golden, lane, run, judged)):
+        return with_habits(again[0], result.findings, again[1])
+    return result
 
 
 def precheck(case: Case, golden: Golden, lane: Lane, via: str = "") -> Result | None:
@@ -202,7 +210,9 @@ def judge_further_runs(result: Result, case: Case, golden: Golden, executor: Exe
     if isinstance(second, CannotRun):
         raise ModelError(f"{second.error}. It does so only under torch.no_grad()") from second.error.__cause__
     remark = "this shows only under torch.no_grad(): with gradients on, the model still matches"
-    return result if second.ok else replace(second, notes=[remark, *second.notes])
+    if second.ok:
+        return replace(result, notes=list(dict.fromkeys([*result.notes, *second.notes])))
+    return replace(second, notes=[remark, *second.notes])
 
 
 def judge_under_no_grad(case: Case, golden: Golden, lane: Lane, executor: Executor, with_grad: Observation) -> Result:
@@ -224,7 +234,7 @@ def judge_under_no_grad(case: Case, golden: Golden, lane: Lane, executor: Execut
 
 
 def _judge_run(
-    case: Case, golden: Golden, lane: Lane, executor: Executor, run: Callable[[Lane], Observation]
+    case: Case, golden: Golden, lane: Lane, executor: Executor, run: Callable[[Lane], Observation], first: bool = True
 ) -> tuple[Result, Observation]:
     if not executor.eager:  # Only hooks can see the scores behind a model's tokens.
         golden = replace(golden, tensors={key: s for key, s in golden.tensors.items() if not is_scores(key)})
@@ -246,6 +256,10 @@ def _judge_run(
     result = replace(result, blind=len(blind), judged=judged)
     if comparison.ok and not result.failed_steps:
         return result, found
+    if first and executor.eager and not comparison.setup and not comparison.structure:
+        judge_again = partial(_judge_run, case, golden, lane, executor, run, first=False)
+        if again := second_look(case, golden, lane, run, judge_again):
+            return with_habits(again[0][0], comparison.findings, again[1]), found
     result = explained(result, failure)
     result.notes.extend(hints(failure, result.verdict))
     return result, found

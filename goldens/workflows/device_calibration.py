@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from goldens.base.devices import has_fp64
 from goldens.base.errors import Refused
 from goldens.base.wording import record_command
 from goldens.capture.probes import Survey
@@ -13,7 +14,7 @@ from goldens.judge.tolerances import wider
 from goldens.report.steps import describe_step
 from goldens.spec.case import Case
 from goldens.spec.keys import Kind
-from goldens.spec.lanes import FP64, Lane
+from goldens.spec.lanes import FP64, Lane, has_device
 from goldens.workflows.calibration import Calibrator, acts_on_ranks
 from goldens.workflows.no_grad import has_no_grad_run, no_grad_case, no_grad_excuse, no_grad_golden, with_no_grad_bounds
 from goldens.workflows.observing import Observation, observe
@@ -87,6 +88,8 @@ def _own_runs(case: Case, golden: Golden, device: str) -> tuple[dict[Lane, Obser
     errors = []
     for precision in dict.fromkeys([golden.truth, *(each for each in case.precisions if each != FP64)]):
         lane = Lane(device, precision)
+        if precision == FP64 and has_device(device) and not has_fp64(device):
+            continue
         run = attempt(case, partial(observe, case, lane, golden.tensors, draws=golden.draws))
         if not isinstance(run, CannotRun):
             if run.facts.narrow:

@@ -8,6 +8,7 @@ from functools import partial
 from goldens.base.torch_private import has_compiled
 from goldens.capture.compiled import Compiled
 from goldens.capture.executors import Executor
+from goldens.capture.fp64_device import where_fp64_fits
 from goldens.capture.probes import Probe
 from goldens.capture.trace import Tracer
 from goldens.capture.user_code import CannotRun, attempt
@@ -69,6 +70,8 @@ def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
         return _only_when_converted(result, failure)
     if isinstance(wide, str):
         result.notes.append(f"there is no fp64 run to say why: {wide}")
+    elif wide.lane.device != lane.device:
+        result.notes.append(f"fp64 does not fit on {lane.device}, so the fp64 run that matches was made on the CPU")
     return _in_this_lane(result, failure)
 
 
@@ -85,7 +88,13 @@ def _only_this_lane_has_other_shapes(failure: Failure) -> bool:
 
 def _in_fp64(failure: Failure) -> Failure | str:
     """The fp64 run and its comparison with the golden, or why there is no such run."""
-    case, golden, wide = failure.case, failure.golden, Lane(failure.lane.device, FP64)
+    if failure.lane.precision == FP64:
+        return _in_fp64_on(failure, failure.lane.device)
+    return where_fp64_fits(failure.lane.device, partial(_in_fp64_on, failure))
+
+
+def _in_fp64_on(failure: Failure, device: str) -> Failure | str:
+    case, golden, wide = failure.case, failure.golden, Lane(device, FP64)
     if (reason := golden.why_impossible(wide)) or golden.truth != FP64:
         return reason or "the golden was recorded in fp32"
     found: Observation | CannotRun

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from goldens.base.errors import ModelError
-from goldens.capture.casting import cast_model
+from goldens.capture.casting import Tables, cast_model
 from goldens.capture.executors import ForwardOnly
 from goldens.capture.probes import Probe
 from goldens.capture.subject import Subject
@@ -37,7 +37,7 @@ class _RoundedTables(Probe):
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
-        cast_model(subject.case, subject.lane, subject.module, cast_tables=True)
+        cast_model(subject.case, subject.lane, subject.module, Tables.ALL)
         yield subject
 
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from goldens.capture.layouts import storage_of
-from goldens.capture.modes import Args, KernelMode, Kwargs
-from goldens.capture.operations import OperationProbe, dense_tensors, written_by
+from goldens.capture.modes import Args, KernelMode, Kwargs, written_by
+from goldens.capture.operations import OperationProbe, dense_tensors
 from goldens.capture.subject import Subject
 from goldens.capture.trees import tensors_of
 from goldens.capture.user_code import attempt

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from goldens.capture.fp64_device import where_fp64_fits
 from goldens.capture.operation_errors import OperationErrors, Signatures
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.capture.value_log import ValueLog
@@ -56,7 +57,9 @@ def _logged(
 
 def changed_math(case: Case, golden: Golden, device: str, failed: Collection[Key]) -> Fault | None:
     """Where the fp64 run first computes a value that the golden does not know, on the way to the `failed` results."""
-    logged = _logged(case, golden, Lane(device, FP64), ValueLog()) if len(golden.fingerprints) else None
+    if not len(golden.fingerprints):
+        return None
+    logged = where_fp64_fits(device, lambda place: _logged(case, golden, Lane(place, FP64), ValueLog()))
     if logged is None:
         return None
     log, users = logged[0], logged[1].facts.users
@@ -79,8 +82,14 @@ def changed_math(case: Case, golden: Golden, device: str, failed: Collection[Key
 def lost_precision(case: Case, golden: Golden, lane: Lane, module: str | None, backward_only: bool) -> Fault | None:
     """The operation in a module's own code that loses the lane's precision. With no module, any may be it."""
     run, signatures = partial(observe, case, truth=golden.tensors, draws=golden.draws), Signatures()
-    wide = attempt(case, partial(run, Lane(lane.device, FP64), probes=[signatures]))
-    errors = OperationErrors(module, None if isinstance(wide, CannotRun) else signatures.seen)
+
+    def code_in_fp64(device: str) -> set[object] | None:
+        if device != lane.device:  # The model may run other code there.
+            return None
+        wide = attempt(case, partial(run, Lane(device, FP64), probes=[signatures]))
+        return None if isinstance(wide, CannotRun) else signatures.seen
+
+    errors = OperationErrors(module, where_fp64_fits(lane.device, code_in_fp64))
     if isinstance(attempt(case, partial(run, lane, probes=[errors])), CannotRun):
         return None
     return lossy_operation(errors.losses, lane, backward_only)

@@ -1,17 +1,22 @@
 """Knows, lane by lane, whether a model can run. A lane skips only for a reason that holds now."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 
-from goldens.base.errors import ImpossibleLane, MissingGolden
+from goldens.base.devices import has_fp64
+from goldens.base.errors import ImpossibleLane, MissingGolden, ModelError
 from goldens.base.wording import record_command
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
-from goldens.spec.lanes import FP32, FP64, Lane
+from goldens.spec.lanes import FP32, FP64, Lane, has_device
 from goldens.workflows.observing import observe
 from goldens.workflows.training.observing import observe_loop
+
+_BANNED_BY_AUTOCAST = "unsafe to autocast"
 
 
 def why_not(case: Case, golden: Golden, lane: Lane) -> str | None:
@@ -26,6 +31,8 @@ def why_not(case: Case, golden: Golden, lane: Lane) -> str | None:
 
 def require_recorded(case: Case, golden: Golden, lane: Lane) -> None:
     """Raise unless the golden can judge this lane. A lane that could not run before is tried again."""
+    if lane.precision == FP64 and has_device(lane.device) and not has_fp64(lane.device):
+        raise ImpossibleLane(f"{case.name} has no {lane} lane: the device has no fp64")
     if golden.can_check(lane):
         return
     reason = golden.why_impossible(lane)
@@ -61,3 +68,18 @@ def skip_if_too_wide(case: Case, golden: Golden, lane: Lane, raised: CannotRun) 
     narrower = (Lane(lane.device, each) for each in golden.precisions if each.dtype.itemsize < lane.dtype.itemsize)
     if any(why_not(case, golden, other) is None for other in narrower):
         raise ImpossibleLane(f"{case.name} has no {lane} lane: {raised.reason}")
+
+
+@contextmanager
+def skipping_what_autocast_bans(case: Case, golden: Golden, lane: Lane) -> Iterator[None]:
+    """CUDA's autocast refuses `binary_cross_entropy`, which the CPU's runs in fp32. Such a lane has never existed."""
+    try:
+        yield
+    except ModelError as error:
+        is_new_device = lane.device_type != golden.device and lane.column not in golden.bounds
+        if not (is_new_device and (lane.autocast or case.loop) and _BANNED_BY_AUTOCAST in str(error)):
+            raise
+        raise ImpossibleLane(
+            f"{case.name} has no {lane} lane: autocast on {lane.device_type} refuses binary_cross_entropy. "
+            "Use binary_cross_entropy_with_logits"
+        ) from error

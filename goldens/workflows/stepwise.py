@@ -1,7 +1,8 @@
 """Judges a half-precision lane step by step. docs/half-precision.md describes the method."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
 from operator import attrgetter, le
@@ -9,16 +10,19 @@ from operator import attrgetter, le
 import torch
 from torch import Tensor
 
+from goldens.base.devices import has_fp64
 from goldens.capture.choices import ChoiceGuide, ChoiceLog
 from goldens.capture.early_gradients import EarlyGradients
+from goldens.capture.environment import math_attention
 from goldens.capture.executors import EAGER, Executor
 from goldens.capture.half_sums import HalfSums
 from goldens.capture.probes import FastHalfBackward, Probe
 from goldens.capture.run import execute
-from goldens.capture.stepping import Disturbance, LaneValues, Shadow, in_fp64
+from goldens.capture.sensitivity import Disturbance, DisturbedKernels
+from goldens.capture.stepping import LaneValues, Shadow, in_fp64
 from goldens.capture.subject import Subject, with_subject
 from goldens.capture.tensor_memo import is_plain
-from goldens.capture.user_code import CannotRun, attempt
+from goldens.capture.user_code import CannotRun, OutOfMemory, attempt
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
 from goldens.judge.indices import WrongIndices
@@ -28,7 +32,7 @@ from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.events import Event, Step, parse_trace
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import Lane
+from goldens.spec.lanes import Lane, require_device
 from goldens.workflows.observing import Observation, observe
 
 _DISTURBANCE = 4
@@ -76,6 +80,8 @@ class SteppedRun:
     """What makes each fp64 run rank and round as the lane did, if anything must."""
     _chose: bool = False
     _other_integers: Collection[Step] = ()
+    _unfit_devices: set[str] = field(default_factory=set)
+    """Where a shadow ran out of memory or raised, though it ran on another device."""
 
     @classmethod
     def of(
@@ -92,11 +98,21 @@ class SteppedRun:
 
         `fast` spares a CPU its slowest kernels. It is for recording, since a check must run the real ones.
         """
-        executor, boundaries = _KeepingResults(), LaneValues(compiles=not probes)
-        attached = [*probes, boundaries, *([FastHalfBackward()] if fast else [])]
-        found = observe(case, lane, golden.tensors, executor, attached, draws=golden.draws, reference=reference)
-        boundaries.values.update((key, t) for key, t in executor.kept.items() if t is not None and is_plain(t))
-        return cls(case, golden, lane, found, boundaries.values, reference, _probes=list(probes), _fast=fast)
+
+        def run(on_host: bool) -> "SteppedRun":
+            executor, boundaries = _KeepingResults(), LaneValues(compiles=not probes, on_host=on_host)
+            attached = [*probes, boundaries, *([FastHalfBackward()] if fast else [])]
+            found = observe(case, lane, golden.tensors, executor, attached, draws=golden.draws, reference=reference)
+            results = {key: t for key, t in executor.kept.items() if t is not None and is_plain(t)}
+            boundaries.values.update((key, t.cpu() if on_host else t) for key, t in results.items())
+            return cls(case, golden, lane, found, boundaries.values, reference, _probes=list(probes), _fast=fast)
+
+        if lane.device_type == "cpu":
+            return run(on_host=False)
+        require_device(lane.device)
+        with suppress(OutOfMemory):
+            return run(on_host=not has_fp64(lane.device))
+        return run(on_host=True)
 
     def measure(self, with_sums: bool = False) -> str:
         """Measure each step against an fp64 run of the model, or else of its reference. Gives "", or why it cannot.
@@ -233,7 +249,7 @@ class SteppedRun:
         return owner(self.found.facts.users.get(step.name, names), self.called) or ""
 
     def _torchs_own_error(self, step: Step, allowed: Mapping[str, float]) -> StepError:
-        if isinstance(step, Event) or step.kind != Kind.GRAD:
+        if isinstance(step, Event) or step.kind != Kind.GRAD or self.lane.device_type != "cpu":
             return NO_ERROR
         names = [step.name] if self._shadow_is_reference else self.found.facts.users.get(step.name, [step.name])
         error = max(allowed.get(name, 0.0) for name in names)
@@ -262,6 +278,30 @@ class SteppedRun:
 
         With `early`, it measures large gradients as they are made, and fails if the model cannot bear that.
         """
+        # A disturbed value that an operator refuses is an exception on the CPU, and the end of a GPU's process.
+        order = ("cpu", self.lane.device) if disturbance else (self.lane.device, "cpu")
+        *first, last = [each for each in dict.fromkeys(order) if has_fp64(each) and each not in self._unfit_devices]
+        run = partial(self._shadow_on, keep=keep, disturbance=disturbance, probes=probes, early=early)
+        if not first:
+            return run(last)
+        shadow = None
+        with suppress(OutOfMemory):
+            shadow = run(first[0])
+            if not isinstance(shadow, str) or (disturbance and not isinstance(run(first[0], disturbance=None), str)):
+                return shadow
+        if isinstance(other := run(last), str):
+            return shadow or other
+        self._unfit_devices.add(first[0])
+        return other
+
+    def _shadow_on(
+        self,
+        device: str,
+        keep: Collection[Step],
+        disturbance: Disturbance | None,
+        probes: Collection[Probe],
+        early: bool,
+    ) -> Shadow | str:
         other_model = self._shadow_is_reference and not self.of_reference
         shadow = Shadow(self.values, other_model=other_model, keep=keep, disturbance=disturbance)
 
@@ -272,8 +312,10 @@ class SteppedRun:
         def follow(subject: Subject) -> str | None:
             gradients = EarlyGradients(measure)
             attached = [*probes, *self._guides, shadow, *([gradients] if early else [])]
+            attached += [DisturbedKernels(disturbance)] if disturbance else []
             try:
-                capture = execute(in_fp64(subject, disturbance), probes=attached, draws=self.golden.draws)
+                with nullcontext() if self.lane.device_type == "cpu" else math_attention():
+                    capture = execute(in_fp64(subject, disturbance), probes=attached, draws=self.golden.draws)
                 if early and not gradients.took_all(capture.tensors):
                     return "backward more than once for a weight"
                 subject.module.zero_grad()  # So that each gradient is freed once it has been measured.
@@ -285,9 +327,8 @@ class SteppedRun:
                 self._early = gradients.watched or self._early
                 shadow.undo()
 
-        narrow = attempt(
-            self.case, partial(with_subject, self.case, self.lane, follow, reference=self._shadow_is_reference)
-        )
+        lane = replace(self.lane, device=device)
+        narrow = attempt(self.case, partial(with_subject, self.case, lane, follow, reference=self._shadow_is_reference))
         if isinstance(narrow, CannotRun):
             return narrow.reason
         return f"it runs {narrow}" if narrow else shadow
