@@ -45,6 +45,8 @@ class RunFacts:
     """The non-persistent buffers that this run kept wide, and that `model.half()` would round."""
     written: list[str] = field(default_factory=list)
     """The inputs that the model wrote to. `observe` fills it in."""
+    sampler_fault: str | None = None
+    """How a decoder strays when it chooses from half-precision scores. `observe` fills it in."""
 
 
 @dataclass

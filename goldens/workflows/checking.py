@@ -27,6 +27,7 @@ from goldens.spec.lanes import FP64, Lane
 from goldens.spec.options import BINDING
 from goldens.store.files import load
 from goldens.workflows.binding import bound
+from goldens.workflows.decoder_checks import allowing_near_ties, with_sampler
 from goldens.workflows.explaining import Failure, explained
 from goldens.workflows.half_tables import with_rounded_tables
 from goldens.workflows.hints import hints
@@ -194,13 +195,15 @@ def refuse_draws(case: Case, golden: Golden, via: str) -> None:
 def judge(case: Case, golden: Golden, lane: Lane, executor: Executor, run: Callable[[Lane], Observation]) -> Result:
     """Give the verdict on `run(lane)`, which runs the model through `executor`, and on the lane's further runs."""
     result, found = _judge_run(case, golden, lane, executor, run)
-    return judge_further_runs(result, case, golden, executor, found) if result.ok else result
+    if not result.ok:
+        return allowing_near_ties(result, case, golden, executor, found)
+    return judge_further_runs(result, case, golden, executor, found)
 
 
 def judge_further_runs(result: Result, case: Case, golden: Golden, executor: Executor, found: Observation) -> Result:
     """Go on from the result of a run that passed, to what the user's own runs would show besides."""
     if executor.eager:
-        result = with_input_writes(result, case, golden, found)
+        result = with_input_writes(with_sampler(result, golden, found), case, golden, found)
     if executor.eager and result.ok:
         result = with_rounded_tables(result, case, golden, found)
     runs_no_grad = has_no_grad_run(case) and (executor.eager or isinstance(executor, Compiled))

@@ -21,13 +21,20 @@ from goldens.spec.case import Case
 from goldens.spec.decoding import decodes
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision, has_device
+from goldens.workflows.decoder_checks import excuse_sampler
 from goldens.workflows.half_tables import table_excuses
 from goldens.workflows.hidden_rounding import with_hidden_rounding
 from goldens.workflows.locating import with_fingerprints
 from goldens.workflows.no_grad import has_no_grad_run
 from goldens.workflows.no_grad_recording import with_no_grad_run
 from goldens.workflows.observing import Observation
-from goldens.workflows.refusals import refuse_blind, refuse_lane, refuse_overflow, refuse_useless_truth
+from goldens.workflows.refusals import (
+    refuse_blind,
+    refuse_lane,
+    refuse_miscompiled,
+    refuse_overflow,
+    refuse_useless_truth,
+)
 from goldens.workflows.step_recording import measured_run, steps_to_store, with_steps
 from goldens.workflows.stepwise import SteppedRun
 from goldens.workflows.truth import Truth, find_truth
@@ -158,6 +165,7 @@ def _add_lane(case: Case, golden: Golden, truth: Truth, lane: Lane, own: Observa
         refuse_lane(case, lane, f"gives other tensors than {golden.truth} does ({changes[0]})")
     refuse_blind(case, golden, lane)
     golden.precisions.append(lane.precision)
+    excuse_sampler(golden, lane, own)
     errors = [f.error for f in comparison.findings if golden.tensors[f.key].inexact and not f.remark]
     if lane.precision == FP32 and errors and statistics.median(errors) > _FAR_FROM_TRUTH:
         golden.notes.append(
@@ -167,7 +175,6 @@ def _add_lane(case: Case, golden: Golden, truth: Truth, lane: Lane, own: Observa
 
 
 def _refuse_miscompiled(case: Case, golden: Golden, truth: Truth, lane: Lane, own: Observation) -> None:
-    """A fault in code that the model compiles leaves the eager truth intact, and would be measured as noise."""
     eager = attempt(case, partial(truth.calibrator.own_run, lane, [Probe()]))
     if isinstance(eager, CannotRun):
         return
@@ -176,12 +183,7 @@ def _refuse_miscompiled(case: Case, golden: Golden, truth: Truth, lane: Lane, ow
         return
     bounds = truth.calibrator.bounds(lane, eager, golden.bounds.get(Column(golden.truth)))
     held = replace(golden, bounds={lane.column.general: bounds})
-    for wrong in compare(held, lane, own.tensors, own.ties).findings:
-        if wrong.far_beyond_rounding:
-            raise Refused(
-                f"{case.name}: in {lane}, the code that the model compiles puts {wrong.key} off by {wrong.error:.1e}, "
-                f"where eager code needs at most {wrong.allowed:.1e}. Fix that, or do not compile it."
-            )
+    refuse_miscompiled(case, lane, compare(held, lane, own.tensors, own.ties).findings)
 
 
 def _with_models_own(case: Case, golden: Golden) -> tuple[Golden, dict[Precision, Observation]]:

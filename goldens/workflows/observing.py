@@ -18,7 +18,7 @@ from goldens.spec.case import Case
 from goldens.spec.decoding import decodes
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
-from goldens.workflows.decoding import score_probe
+from goldens.workflows.decoding import decoded, score_probe
 
 BUCKETS = 256
 TINY_BUCKETS = 16
@@ -83,8 +83,10 @@ def observe(
         return with_subject(case, lane, action, reference=reference, jitter=jitter)
 
     if truth is not None:
-        has_scores = executor.eager and decodes(truth)
-        return run(score_probe(case, lane, truth, draws=draws, reference=reference)) if has_scores else run()
+        if not (executor.eager and decodes(truth)):
+            return run()
+        probe = score_probe(case, lane, truth, draws=draws, reference=reference)
+        return decoded(case, lane, probe, run, case.rules.as_written and not (probes or jitter or reference))
     found = run()
     if not any(key.kind == Kind.OUTPUT and s.size and not s.inexact for key, s in found.tensors.items()):
         return found

@@ -74,4 +74,4 @@ class OwnCompiledCode(CoreTest):
 
     def test_recording_does_not_take_a_miscompilation_for_noise(self):
         wrong = applied(torch.compile(lambda x: x.sin(), backend=miscompiling(lambda: 0.01)))
-        self.assertRaisesRegex(GoldenError, "the code that the model compiles puts output off", self.record, wrong)
+        self.assertRaisesRegex(GoldenError, "compiled code puts output off", self.record, wrong)
