@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from goldens.base.errors import GoldenError
+from goldens.cli.definitions import may_define_elsewhere
 from goldens.harness.importing import own_files
 from goldens.harness.running import short_path
 from goldens.store.files import load
@@ -18,6 +19,7 @@ from goldens.store.paths import file_stem, function_golden_name
 _TEXT = (".py", ".ipynb", ".sh", ".toml", ".yaml", ".yml", ".json", ".cfg", ".ini")
 _MOST_BYTES = 2**22
 """A larger file holds data."""
+_MAY_HOLD_CASES = re.compile(r"golden|Case\b|def (inputs|loop)\b")
 _PLAIN_CALL = re.compile(r"\bgoldens\.(check|record)\b|\bfrom goldens import (\([^)]*|.*)\b(check|record)\b|goldens as")
 
 
@@ -50,6 +52,9 @@ class _Source:
         if golden.name.partition(".")[0] in self.text:
             return True
         base = name.partition("[")[0]  # Without its variant.
+        is_its_file = self.file.as_posix().endswith(f"/{name.partition('::')[0]}") if "::" in base else self.is_test
+        if is_its_file and may_define_elsewhere(self._nodes[0], name):
+            return True
         if base in self._classes and not self.is_test:
             return True
         if not _PLAIN_CALL.search(self.text):
@@ -59,10 +64,11 @@ class _Source:
 
     @cached_property
     def _nodes(self) -> list[ast.AST]:
+        """The whole module first."""
         with suppress(SyntaxError, ValueError):
-            if self.file.suffix == ".py" and re.search(r"goldens|Case\b|def (inputs|loop)\b", self.text):
+            if self.file.suffix == ".py" and (self.is_test or _MAY_HOLD_CASES.search(self.text)):
                 return list(ast.walk(ast.parse(self.text)))
-        return []
+        return [ast.parse("")]
 
     @cached_property
     def _strings(self) -> set[str]:

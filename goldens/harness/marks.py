@@ -1,5 +1,7 @@
 """Reads pytest's marks without pytest, so that a marked class means the same under every runner."""
 
+import os
+import platform
 import re
 import sys
 from contextlib import suppress
@@ -21,10 +23,19 @@ def marked_skip(cls: type) -> str | None:
             return str(mark.kwargs.get("reason") or (mark.args[0] if mark.args else "pytest.mark.skip"))
         if mark.name == "skipif":
             conditions = [mark.kwargs["condition"]] if "condition" in mark.kwargs else mark.args
-            # A condition that is text is an expression, which only pytest evaluates.
-            if not conditions or any(condition and not isinstance(condition, str) for condition in conditions):
+            if not conditions or any(map(_holds, conditions)):
                 return str(mark.kwargs.get("reason") or "pytest.mark.skipif")
     return None
+
+
+def _holds(condition: object) -> bool:
+    """A condition that is text is an expression, which sees the names that pytest gives it, apart from `config`."""
+    if not isinstance(condition, str):
+        return bool(condition)
+    try:
+        return bool(eval(condition, {"os": os, "sys": sys, "platform": platform}))
+    except Exception:  # pytest evaluates it too, and reports what is wrong with it.
+        return False
 
 
 def refuse_parametrize(cls: type) -> None:

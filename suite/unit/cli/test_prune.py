@@ -1,4 +1,5 @@
 import os
+import textwrap
 from dataclasses import replace
 
 import torch
@@ -53,6 +54,20 @@ class Pruning(ProjectTest):
         self.write("import torch\nclass Gone(torch.nn.Module): pass", file="model.py", header="")
         self.goldens("prune", "--delete")
         self.assertFalse(gone.exists())
+
+    def test_a_case_that_another_machine_may_have_is_kept(self):
+        sources = {
+            "Gone": "if os.cpu_count() > 999:\n" + textwrap.indent(case_source("Gone"), "    "),
+            "Sized[2]": case_source("Sized", options="variants=list(range(1 + torch.cuda.is_available())), **QUICK"),
+        }
+        for name, source in sources.items():
+            self.write(source, file="test_other.py")
+            goldens.record(replace(small_case(), name=name), self.golden(name), [torch.float32], force=True)
+            self.assertIn("test_other.py may use it", self.goldens("prune", "--delete").out)
+            self.assertTrue(self.golden(name).exists())
+        self.write(case_source("Sized", options="variants=[0, 1], **QUICK"), file="test_other.py")
+        self.goldens("prune", "--delete")
+        self.assertFalse(self.golden("Sized[2]").exists())
 
     def test_a_removed_variants_golden_is_deleted(self):
         file = self.golden("Net[wide]")

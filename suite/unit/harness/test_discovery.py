@@ -83,7 +83,7 @@ class Marks(ProjectTest):
         self.write(
             "import pytest",
             "@pytest.mark.skip(reason='plain')\n" + case_source("A", crash),
-            "@pytest.mark.skipif(True, reason='conditional')\n" + case_source("B"),
+            "@pytest.mark.skipif('sys.maxsize > 0', reason='conditional')\n" + case_source("B"),
             "@pytest.mark.skipif(False, reason='never')\n" + case_source("C"),
             "class D(B): pass",
         )

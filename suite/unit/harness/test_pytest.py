@@ -1,8 +1,10 @@
 """The pytest plugin."""
 
 import importlib.util
+import os
 import unittest
 from pathlib import Path
+from unittest import mock
 
 from goldens.store.files import load
 from suite.unit.support.projects import ProjectTest, case_source, needs_pytest
@@ -151,6 +153,13 @@ class Functions(PytestProject):
         self.write(SCALED, FUNCTION.format([]), file="check_odd.py")
         self.goldens("prune", "--delete")
         self.assertEqual(self.names(), ["Net", "check_odd.py::test_net[4]", "test_scratch.py::test_net[2]"])
+
+    def test_prune_keeps_the_goldens_of_parameters_that_are_computed(self):
+        self.write(SCALED, FUNCTION.format("[2, 3][: int(os.environ.get('SIZES', 1))]"))
+        with mock.patch.dict(os.environ, SIZES="2"):
+            self.pytest("--goldens-record")
+        self.assertIn("test_scratch.py may use it", self.goldens("prune", "--delete").out)
+        self.assertEqual(len(self.names()), 2)
 
     def test_prune_finds_the_golden_of_a_projects_only_test_after_a_rename(self):
         self.write(SCALED, FUNCTION.format([2]))
