@@ -6,12 +6,14 @@ from types import MethodType
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from goldens.base.errors import CaseError
+from goldens.base.errors import CaseError, Refused
 from goldens.base.torch_private import without_modes
+from goldens.capture.environment import isolated
 from goldens.capture.randomness import portable_randomness
 from goldens.capture.subject import Subject, with_subject
+from goldens.capture.trees import flatten
 from goldens.harness.golden_case import GoldenCase
 from goldens.pipelines.batches import task_batches
 from goldens.pipelines.reading import first_samples
@@ -19,6 +21,7 @@ from goldens.pipelines.reinforcement import ReinforcementLearningTask
 from goldens.pipelines.task import State, total_loss
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, Lane
+from goldens.workflows.recording import RECORDING
 
 Hooks = dict[str, Callable[..., Any]]
 
@@ -73,7 +76,8 @@ class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients
 
     @cached_property
     def _samples(self) -> list[Any]:
-        samples = first_samples(self.dataset(), self._sample_count)
+        kept = partial(self._recorded_part, inputs={"samples": torch.tensor(self._sample_count)})
+        samples = _repeatable(self, lambda: first_samples(self.dataset(), self._sample_count), kept)
         if not samples:
             raise CaseError(f"{type(self).__name__}: dataset() is empty, so there is nothing to record or check.")
         return samples
@@ -83,8 +87,11 @@ class DatasetCase(GoldenCase, dtypes=[torch.float32], devices=["cpu"], gradients
         return {"samples": torch.tensor(self._sample_count)}
 
     def _chosen(self, _: Any, inputs: Any) -> dict[str, Any]:
+        return self._recorded_part(self._samples, inputs)
+
+    def _recorded_part(self, samples: list[Any], inputs: Any) -> dict[str, Any]:
         choose = getattr(self, "outputs", lambda sample, inputs: sample)
-        return {f"sample{index}": choose(sample, inputs) for index, sample in enumerate(self._samples)}
+        return {f"sample{index}": choose(sample, inputs) for index, sample in enumerate(samples)}
 
 
 class TaskCase(GoldenCase, train=True, gradients="parameters"):
@@ -139,8 +146,11 @@ class TaskCase(GoldenCase, train=True, gradients="parameters"):
 
     @cached_property
     def _batch(self) -> Any:
-        task = self.task()
-        batches = self._acted(task) if isinstance(task, ReinforcementLearningTask) else task_batches(task, None, 1)
+        def read() -> list[Any]:
+            task = self.task()
+            return self._acted(task) if isinstance(task, ReinforcementLearningTask) else task_batches(task, None, 1)
+
+        batches = _repeatable(self, read, list)
         if not batches:
             raise CaseError(f"{type(self).__name__}: the training data is empty, or drop_last dropped its only batch.")
         return batches[0]
@@ -156,6 +166,34 @@ class TaskCase(GoldenCase, train=True, gradients="parameters"):
         policy = Case(type(self).__name__, getattr(self, "reference", self.model), tuple, **options)
         with without_modes():
             return with_subject(policy, Lane("cpu", FP32), collect)
+
+
+def _repeatable(case: GoldenCase, read: Callable[[], list[Any]], kept: Callable[[list[Any]], Any]) -> list[Any]:
+    """Read a case's data. Recording reads it twice from one random state, and refuses it if the `kept` parts differ."""
+    if not RECORDING.get():
+        return read()
+    with isolated("cpu"):
+        first = read()
+    second = read()
+    with isolated("cpu"):
+        was = flatten(kept(first))[0]
+    with isolated("cpu"):
+        now = flatten(kept(second))[0]
+    with without_modes():
+        differing = [name for name in was | now if not _is_close(was.get(name), now.get(name))]
+    if differing:
+        raise Refused(
+            f"{type(case).__name__}: two readings of its data give different values for {differing[0]}. Something is "
+            "unseeded (np.random.default_rng(), the clock) or keeps state. Seed it, or build it afresh."
+        )
+    return second
+
+
+def _is_close(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return first is second
+    first, second = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense() for tensor in (first, second))
+    return torch.allclose(first, second, equal_nan=True) if first.is_floating_point() else torch.equal(first, second)
 
 
 def _reject_methods(cls: type, source: str, *names: str) -> None:

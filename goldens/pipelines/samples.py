@@ -15,6 +15,9 @@ import torch
 from goldens.capture.trees import Children, attributes_of, children_of, map_children, walk
 
 _ARRAYS = (torch.Tensor, np.ndarray, np.generic)
+_GLIMPSED = 64
+
+Glimpse = dict[str, np.ndarray]
 
 
 class Trait(NamedTuple):
@@ -63,6 +66,12 @@ def digest(sample: Any) -> bytes:
             except Exception:
                 return uuid.uuid4().bytes
     return result.digest()
+
+
+def glimpse(sample: Any) -> Glimpse:
+    """Return a few numbers from each field of a sample, by its path."""
+    found = {path: values.reshape(-1) for path, leaf in _leaves(sample) if (values := _values(leaf)) is not None}
+    return {path: flat[:: max(1, len(flat) // _GLIMPSED)].real.astype(np.float64) for path, flat in found.items()}
 
 
 def is_distinctive(sample: Any) -> bool:

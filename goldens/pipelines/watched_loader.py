@@ -11,9 +11,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 
 from goldens.pipelines.generators import GeneratorState, generator_states
-from goldens.pipelines.samples import Trait, digest, is_distinctive, traits
+from goldens.pipelines.samples import Glimpse, Trait, digest, glimpse, is_distinctive, traits
 
 WATCHED_BATCHES = 4
+GLIMPSED_SAMPLES = 32
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Origin:
     worker: int = 0
     traits: list[list[Trait]] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
+    glimpses: list[Glimpse] = field(default_factory=list)
     distinctive: bool = False
     generators: list[dict[str, GeneratorState]] = field(default_factory=list)
 
@@ -75,7 +77,7 @@ class _Watcher:
         self.collate_fn = loader.collate_fn
         self.worker_init_fn = loader.worker_init_fn
         self.batched = loader.batch_sampler is not None
-        self.batches = 0
+        self.batches = self.samples = 0
         self.unsent: list[dict[str, GeneratorState]] = []
 
     def start_worker(self, worker_id: int) -> None:
@@ -92,6 +94,8 @@ class _Watcher:
         worker = get_worker_info()
         if worker is not None and isinstance(worker.dataset, IterableDataset):
             origin.digests = [digest(sample) for sample in samples]
+            origin.glimpses = [glimpse(sample) for sample in samples[: max(0, GLIMPSED_SAMPLES - self.samples)]]
+            self.samples += len(samples)
             origin.distinctive = any(map(is_distinctive, samples))
         batch = self.collate_fn(fetched)
         if worker is not None:

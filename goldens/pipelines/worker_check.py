@@ -10,8 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from goldens.pipelines.faults import PipelineFault
 from goldens.pipelines.generators import GeneratorState, on_one_sequence
+from goldens.pipelines.noisy_repeats import line_up
 from goldens.pipelines.reading import Reader
-from goldens.pipelines.watched_loader import WATCHED_BATCHES, Origin, WatchedLoader
+from goldens.pipelines.samples import Glimpse
+from goldens.pipelines.watched_loader import GLIMPSED_SAMPLES, WATCHED_BATCHES, Origin, WatchedLoader
 
 # Samples read from each worker of a stream: always, and while the workers have samples in common.
 _FEW_SAMPLES = 32
@@ -25,6 +27,7 @@ class _Worker:
     number: int
     batches: int = 0
     digests: list[bytes] = field(default_factory=list)
+    glimpses: list[Glimpse] = field(default_factory=list)
     distinctive: bool = False
     # After `worker_init_fn`, then after each of the first batches.
     generators: list[dict[str, GeneratorState]] = field(default_factory=list)
@@ -47,6 +50,7 @@ class WorkerEvidence:
         worker = self.workers[origin.worker]
         worker.batches += 1
         worker.distinctive |= origin.distinctive
+        worker.glimpses += origin.glimpses
         worker.generators += origin.generators
         if len(worker.digests) <= _MANY_SAMPLES:
             worker.digests += origin.digests
@@ -75,9 +79,11 @@ class WorkerEvidence:
                 )
             if name is not None and repeats:
                 return
-            if repeats and "repeated_stream" in checks:
+            if "repeated_stream" in checks and (repeats or (name is None and self._repeats_with_noise(first, second))):
+                noise = "" if repeats else " apart from noise"
                 raise PipelineFault(
-                    f"{who} yield the same samples: every worker repeats the stream. Give each worker its own shard "
+                    f"{who} yield the same samples{noise}: every worker repeats the stream. "
+                    "Give each worker its own shard "
                     "or seed in __iter__, using torch.utils.data.get_worker_info().",
                     "repeated_stream",
                 )
@@ -96,18 +102,28 @@ class WorkerEvidence:
         # Correct shards of bare labels can be equal by chance. A single worker then yields another sequence.
         return first.distinctive or self._lone_worker(count) == ours
 
+    def _repeats_with_noise(self, first: _Worker, second: _Worker) -> bool:
+        """Neighbouring shards of a smooth stream line up too, but not with what a single worker yields."""
+        if not line_up(first.glimpses, second.glimpses):
+            return False
+        lone = self._read_alone(GLIMPSED_SAMPLES).glimpses
+        return line_up(first.glimpses, lone) and line_up(second.glimpses, lone)
+
     def _lone_worker(self, limit: int, until: Collection[bytes] = ()) -> list[bytes]:
+        return self._read_alone(limit, until).digests[:limit]
+
+    def _read_alone(self, limit: int, until: Collection[bytes] = ()) -> _Worker:
         """Read the stream unsharded, up to `limit` samples or until all of `until` have appeared."""
-        digests: list[bytes] = []
-        missing = set(until)
+        worker, missing = _Worker(0), set(until)
         # An error this far in belongs to samples that the user did not ask about.
         with Reader(WatchedLoader(self.loader, num_workers=1).loader) as reader, contextlib.suppress(Exception):
             for _, origin in reader:
-                digests += origin.digests
+                worker.digests += origin.digests
+                worker.glimpses += origin.glimpses
                 missing.difference_update(origin.digests)
-                if len(digests) >= limit or (until and not missing):
+                if len(worker.digests) >= limit or (until and not missing):
                     break
-        return digests[:limit]
+        return worker
 
     def _shared_generator(self, first: _Worker, second: _Worker) -> str | None:
         for name in first.generators[-1]:

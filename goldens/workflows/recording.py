@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -29,6 +30,8 @@ from goldens.workflows.refreshing import reference_failures, refreshed
 from goldens.workflows.training.measuring import measure_loop
 from goldens.workflows.training.recording import calibrated_loop, refreshed_loop
 
+RECORDING = ContextVar("recording", default=False)
+"""Whether `record` is running. A case that reads its data only once then makes sure that it can be read again."""
 _FOR_MODELS = measure, refreshed, calibrated
 _FOR_LOOPS = measure_loop, refreshed_loop, calibrated_loop
 
@@ -91,7 +94,11 @@ def record(
         return Recording(case.name, "unchanged", [remark])
     case = case if dtypes is None else replace(case, dtypes=dtypes)
     with advising(FunctionAdvice(os.fspath(path), dtypes=tuple(map(str, dtypes or ())))):
-        return _recorded(case, Path(path), force, accept_precision, calibrate, timings, dry_run)
+        token = RECORDING.set(True)
+        try:
+            return _recorded(case, Path(path), force, accept_precision, calibrate, timings, dry_run)
+        finally:
+            RECORDING.reset(token)
 
 
 def _recorded(

@@ -1,4 +1,5 @@
 import multiprocessing
+import random
 import unittest
 from unittest import mock
 
@@ -109,8 +110,18 @@ class Datasets(PipelineCase, FolderTest):
             side_effect=lambda: DataLoader(Indexed(lambda i: torch.rand(3) + i), 2, shuffle=True, num_workers=2)
         )
         goldens.record(dataset_case(make), self.path)
-        self.assertEqual(make.call_count, 1)
+        make.reset_mock()
         self.assertTrue(goldens.check(dataset_case(make), self.path).ok)
+        self.assertEqual(make.call_count, 1)
+
+    def test_unseeded_data_is_refused_at_recording(self):
+        class Unseeded(Regression):
+            def get_dataset(self, phase):
+                return TensorDataset(torch.randn(16, 8) + random.SystemRandom().random(), torch.randn(16, 2))
+
+        for case in (dataset_case(lambda: Unseeded().get_dataset("train")), task_case(Unseeded)):
+            with self.assertRaisesRegex(goldens.GoldenError, "two readings of its data give different values"):
+                goldens.record(case, self.path)
 
     def test_an_empty_dataset_is_refused(self):
         with self.assertRaisesRegex(goldens.GoldenError, r"dataset\(\) is empty"):
@@ -156,7 +167,7 @@ class Tasks(PipelineCase, FolderTest):
 
         goldens.record(task_case(Watched, cartpole_policy), self.path)
         self.assertTrue(goldens.check(task_case(Watched, cartpole_policy), self.path, dtype=torch.bfloat16).ok)
-        self.assertEqual([weight.dtype for weight in policies], [torch.float32] * 2)
+        self.assertEqual([weight.dtype for weight in policies], [torch.float32] * 3)
         self.assertTrue(torch.equal(*policies))
         self.assertEqual(goldens.check(task_case(Gravity, cartpole_policy), self.path).verdict, "setup")
 

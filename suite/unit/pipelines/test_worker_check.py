@@ -59,6 +59,11 @@ def rows(indices):
     return (torch.arange(3) + index for index in indices)
 
 
+def augmented(indices, noise):
+    images = torch.randn(80, 12, generator=torch.Generator().manual_seed(0))
+    return ((images[index] + noise * torch.randn(12), int(images[index].argmax())) for index in indices)
+
+
 class WorkerCase(PipelineCase):
     def assert_found(self, check, pattern, dataset, batch_size=2, **options):
         self.assert_fault(check, pattern, test_dataset, DataLoader(dataset, batch_size, num_workers=2, **options))
@@ -81,8 +86,17 @@ class RepeatedStream(WorkerCase):
                 self.assert_found("repeated_stream", "Workers 0 and 1.*repeats the stream", Stream(stream), 4)
         self.assert_passes(Stream(streams["endless"]), allow="repeated_stream")
 
+    def test_unsharded_streams_whose_workers_add_noise_of_their_own(self):
+        for stream in (lambda: augmented(range(80), 0.1), lambda: (x for x, _ in augmented(range(80), 0.1))):
+            self.assert_found("repeated_stream", "apart from noise", Stream(stream))
+        self.assert_found("repeated_stream", "apart from noise", Stream(lambda: augmented(range(80), 100)))
+
     def test_sharded_and_random_streams_pass(self):
         streams = {
+            "noisy": lambda: augmented(sharded(range(80)), 0.1),
+            "noisy halves": lambda: enumerate(augmented(range(40 * shard()[0], 80), 100)),
+            "smooth": lambda: sharded(index**0.5 + torch.rand(3) / 1000 for index in range(80)),
+            "classes in turn": lambda: ((torch.randn(4) + 9 * (i % 3), i % 3) for i in range(80)),
             "endless": lambda: sharded(rows(itertools.count())),
             "uneven": lambda: sharded(range(9)),
             "equal shards of labels": lambda: sharded(index // 4 for index in range(40)),
