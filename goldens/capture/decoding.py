@@ -16,7 +16,8 @@ from goldens.base.torch_private import has_compiled, without_modes
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of
 from goldens.capture.probes import Probe
 from goldens.capture.subject import Subject
-from goldens.capture.trees import children_of, leaves, map_children
+from goldens.capture.traceable import with_each_tensor
+from goldens.capture.trees import leaves
 from goldens.spec.decoding import CHOICES, scores_key
 from goldens.spec.keys import Key
 
@@ -191,7 +192,7 @@ def _guiding(chain: _Turn, rounds: bool) -> Callable[[nn.Module, Any, Any], Any]
         guided = turn.wide.to(own.device, own.dtype if rounds else torch.float32, copy=True)
         if own.requires_grad:
             guided = guided + (own - own.detach()).nan_to_num()
-        return _replaced(output, own, guided)
+        return with_each_tensor(lambda tensor: guided if tensor is own else tensor, output)
 
     return hook
 
@@ -235,7 +236,7 @@ def _counts_positions(sizes: list[int]) -> bool:
 def _scores_in(output: Any) -> Tensor | None:
     """The tensor named "logits", or else the first floating one."""
     # torch.compile can follow the usual forms without the general walk.
-    usual = output[0] if type(output) in (tuple, list) and output else output
+    usual = output[0] if isinstance(output, (tuple, list)) and len(output) and not hasattr(output, "logits") else output
     usual = output.get("logits") if isinstance(output, dict) else usual
     if _may_be_scores(usual):
         return usual
@@ -253,10 +254,3 @@ def _copy(tensor: Tensor) -> Tensor:
         return tensor.detach().clone()
     with without_modes():
         return tensor.detach().clone()
-
-
-def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
-    if isinstance(value, Tensor):
-        return new if value is old else value
-    children = children_of(value)
-    return value if children is None else map_children(lambda _, child: _replaced(child, old, new), value, children)

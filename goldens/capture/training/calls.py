@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
 from goldens.base.torch_private import never_a_frame, uncompiled_module
+from goldens.capture.traceable import with_each_tensor
 from goldens.capture.training.sketches import unobserved
-from goldens.capture.trees import children_of, map_children
 from goldens.capture.weights import parameters_of, plain_name
 from goldens.spec.lanes import Lane
 
@@ -102,7 +102,7 @@ class CallWatch:
     def _wrapped(self, call: Callable[..., Any]) -> Callable[..., Any]:
         """`Module.__call__` under watch. Where torch.compile traces it, it breaks no graph."""
         current, casts, device, dtype = self._current, self._autocast, self._lane.device_type, self._lane.dtype
-        kinds = frozenset(map(type, self.model.modules()))
+        kinds = tuple(set(map(type, self.model.modules())) - {nn.Module})
         begin, end = torch.compiler.disable(self._begin), torch.compiler.disable(self._end)
 
         @never_a_frame
@@ -114,7 +114,7 @@ class CallWatch:
                 return call(module, *args, **kwargs)
             is_traced = torch.compiler.is_compiling()
             began = None if is_traced else begin(module)
-            if not (type(module) in kinds if is_traced else began):
+            if not (isinstance(module, kinds) if is_traced else began):
                 return call(module, *args, **kwargs)
             current.is_open = True
             current.saw_autocast = torch.get_autocast_dtype(device) == dtype if is_on else casts
@@ -182,7 +182,4 @@ class _Begun:
 
 def _in_fp32(value: Any) -> Any:
     """The loss is computed outside our autocast, so it gets fp32 outputs."""
-    if isinstance(value, Tensor):
-        return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
-    children = children_of(value)
-    return value if children is None else map_children(lambda _, child: _in_fp32(child), value, children)
+    return with_each_tensor(lambda each: each.float() if each.dtype in (torch.float16, torch.bfloat16) else each, value)

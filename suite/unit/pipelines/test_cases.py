@@ -168,7 +168,7 @@ class Tasks(PipelineCase, FolderTest):
         goldens.record(task_case(Watched, cartpole_policy), self.path)
         self.assertTrue(goldens.check(task_case(Watched, cartpole_policy), self.path, dtype=torch.bfloat16).ok)
         self.assertEqual([weight.dtype for weight in policies], [torch.float32] * 3)
-        self.assertTrue(torch.equal(*policies))
+        self.assertTrue(torch.equal(policies[0], policies[-1]))
         self.assertEqual(goldens.check(task_case(Gravity, cartpole_policy), self.path).verdict, "setup")
 
 
