@@ -64,6 +64,11 @@ class Subject:
     wide_tables: list[str] = field(default_factory=list)
     """The non-persistent buffers that are still wide, and that `model.half()` would round."""
 
+    @property
+    def seeded(self) -> list[str]:
+        """The names of the weights that were seeded."""
+        return [key.name for key, t in self.setup.items() if key.kind == Kind.WEIGHT and t is not None and t.is_meta]
+
 
 def with_subject(
     case: Case, lane: Lane, action: Callable[[Subject], T], *, reference: bool = False, jitter: Jitter | None = None

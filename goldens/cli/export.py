@@ -48,7 +48,10 @@ def _folder(text: str) -> Path:
 
 
 def _export(emit: Emit, found: Found, options: argparse.Namespace) -> list[str]:
+    seeded: list[str] = []
+
     def write(subject: Subject) -> list[Path]:
+        seeded.extend(subject.seeded)
         model = FlatModel(subject)
         return write_program(model, model.example_inputs, options.target, options.out, file_stem(subject.case.name))
 
@@ -57,8 +60,9 @@ def _export(emit: Emit, found: Found, options: argparse.Namespace) -> list[str]:
     lines = [f"wrote {short_path(file)}" for file in files]
     if found.declared.case.train:
         lines.append("The case trains, but the program is its forward pass in eval mode.")
-    if found.declared.case.weights == "seeded":
+    if seeded:
         lines.append(
-            'The weights are the seeded test weights. To export those that model() builds, set weights="keep".'
+            f"{seeded[0]} and any other weight that model() did not load hold seeded test values. "
+            'To export those that model() builds, set weights="keep".'
         )
     return lines

@@ -14,10 +14,10 @@ from tqdm import tqdm
 from goldens.base.errors import GoldenError
 from goldens.base.wording import counted
 from goldens.cli import arguments
-from goldens.spec.lanes import PRECISIONS, Precision, require_device
+from goldens.report.software import software_versions
+from goldens.spec.lanes import PRECISIONS, Precision, has_device, require_device
 from goldens.timing.hardware import hardware_kind
-from goldens.workflows.qualifying import Ending, Trial, qualify
-from goldens.workflows.qualifying_models import SPECIMENS
+from goldens.workflows.qualifying import SPECIMENS, Ending, Trial, qualify
 
 FORMAT = 1
 _HONEST = (Ending.PASSED, Ending.ALARM)
@@ -26,7 +26,9 @@ _PROBLEMS = (Ending.ALARM, Ending.MISS, Ending.ERROR)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"only these of {', '.join(SPECIMENS)}")
-    parser.add_argument("--device", type=arguments.device, help="the device to test; by default cuda, if there is one")
+    parser.add_argument(
+        "--device", type=arguments.device, help="the device to test; by default the accelerator, if there is one"
+    )
     parser.add_argument("--dtype", action="append", type=arguments.precision, help="only this dtype; may be repeated")
     parser.add_argument("--json", action="store_true", help="print every trial as JSON, and the summary to stderr")
 
@@ -35,21 +37,31 @@ def run(options: argparse.Namespace) -> int:
     """Return 0 if the device can be trusted, 1 after an alarm or a miss, and 2 if a trial could not run."""
     if unknown := [name for name in options.models if name not in SPECIMENS]:
         raise GoldenError(f"qualify has no model {unknown[0]!r}. Its models are {', '.join(SPECIMENS)}.")
-    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = options.device or _default_device()
     require_device(device)
     precisions = [precision for precision in PRECISIONS if precision in (options.dtype or PRECISIONS)]
     names = tqdm(dict.fromkeys(options.models or SPECIMENS), unit="model", leave=False, disable=None)
     trials = [trial for name in names for trial in qualify(SPECIMENS[name], device, precisions)]
-    hardware = hardware_kind(device) if torch.device(device).type in ("cpu", "cuda") else device
+    hardware, software = hardware_kind(device), software_versions(device)
     endings = Counter(trial.ending for trial in trials)
-    heading = f"{device}: {hardware}, torch {torch.__version__}"
+    heading = f"{device}: {hardware}\n" + ", ".join(f"{name} {version}" for name, version in software.items())
     parts = [heading, _table(trials, precisions), _remarks(trials), *_problems(trials), _totals(endings, device)]
     print("\n\n".join(filter(None, parts)), file=sys.stderr if options.json else sys.stdout)
     if options.json:
-        about = {"format": FORMAT, "device": device, "hardware": hardware, "torch_version": str(torch.__version__)}
+        about: dict[str, Any] = {
+            "format": FORMAT,
+            "device": device,
+            "hardware": hardware,
+            "torch_version": str(torch.__version__),
+        }
+        about["software"] = software
         counts = {ending.value: endings[ending] for ending in Ending}
         print(json.dumps(about | {"counts": counts, "trials": list(map(_as_data, trials))}, indent=1, allow_nan=False))
     return _status(endings)
+
+
+def _default_device() -> str:
+    return next((name for name in ("cuda", "xpu", "mps") if has_device(name)), "cpu")
 
 
 def _status(endings: Counter[Ending]) -> int:

@@ -20,6 +20,7 @@ from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, Lane, require_device
 from goldens.workflows.observing import observe
+from goldens.workflows.refusals import WithinLimits
 
 _MOST_NAMED = 4
 _MOST_SMALL_OUTPUTS = 8
@@ -42,10 +43,8 @@ class _Build:
 
     @classmethod
     def of(cls, subject: Subject) -> "_Build":
-        seeded = [
-            key.name for key, t in subject.setup.items() if key.kind == Kind.WEIGHT and t is not None and t.is_meta
-        ]
-        return cls(subject.kept, seeded, subject.held, subject.in_eval, any(True for _ in padding_rows(subject.module)))
+        has_padding = any(True for _ in padding_rows(subject.module))
+        return cls(subject.kept, subject.seeded, subject.held, subject.in_eval, has_padding)
 
 
 def new_golden(case: Case, measure: Callable[[Case], Golden]) -> Golden:
@@ -115,7 +114,9 @@ def _with_balanced_outputs(case: Case) -> Case:
 def _run(case: Case, silenced: Collection[str]) -> dict[Key, Summary]:
     """The results of an eager fp32 run in which some outputs send no gradient back. There are none if it raises."""
     case = replace(case, budget=0).under(replace(case.rules, upstream=dict.fromkeys(silenced, 0.0)))
-    run = partial(observe, case, Lane(case.truth_device, FP32), None, probes=[Probe()], draws=True, reference=True)
+    run = partial(
+        observe, case, Lane(case.truth_device, FP32), None, WithinLimits(), [Probe()], draws=True, reference=True
+    )
     found = attempt(case, run)
     return {} if isinstance(found, CannotRun) else found.tensors
 

@@ -14,19 +14,22 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from goldens.base.enums import TextEnum
-from goldens.base.errors import ImpossibleLane, ModelError
+from goldens.base.errors import ImpossibleLane, ModelError, Unavailable
 from goldens.base.wording import module_label
 from goldens.capture import planting
+from goldens.capture.device_errors import BrokenDevice
 from goldens.capture.environment import overridden
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, FP64, Lane, Precision, require_device
 from goldens.store.files import load
 from goldens.workflows.checking import check
-from goldens.workflows.qualifying_models import BATCH, HEADS, LENGTH, WIDTH, Specimen, attend
+from goldens.workflows.qualifying_habits import HABIT_SPECIMENS
+from goldens.workflows.qualifying_models import BATCH, HEADS, KERNEL_SPECIMENS, LENGTH, WIDTH, Specimen, attend
 from goldens.workflows.recording import record
 from goldens.workflows.stepwise import stepped_run
 
-FAULT_SIZES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
+SPECIMENS = {specimen.case.name: specimen for specimen in (*KERNEL_SPECIMENS, *HABIT_SPECIMENS)}
+FAULT_SIZES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 """The relative size of a planted fault, by the lane's dtype. The CPU catches each with room to spare."""
 
 _ATTENTION_KERNELS = {
@@ -78,18 +81,27 @@ class _Condition:
 def qualify(specimen: Specimen, device: str, precisions: Collection[Precision]) -> Iterator[Trial]:
     """Record one model on the CPU, and yield its trials on `device`. Raises Unavailable if there is no such device."""
     require_device(device)
-    lanes = [Lane(device, precision) for precision in precisions]
-    dtypes = None if len(lanes) == len(Precision) else {FP64.dtype, *(lane.dtype for lane in lanes)}
+    lanes = [Lane(device, precision) for precision in precisions if _has_lane(specimen, precision)]
+    if not lanes:
+        return
+    dtypes = None if len(precisions) == len(Precision) else {FP64.dtype, *(lane.dtype for lane in lanes)}
     case = replace(specimen.case, dtypes=dtypes, autocast=any(lane.autocast for lane in lanes))
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "golden.h5")
         record(case, path)
         for lane in lanes:
             for condition in (*_kernels(specimen, lane), *_faults(specimen, lane)):
-                yield _trial(case, path, lane, condition, specimen.site)
+                yield _trial(case, path, lane, condition, specimen)
 
 
-def _trial(case: Case, path: Path, lane: Lane, condition: _Condition, site: str) -> Trial:
+def _has_lane(specimen: Specimen, precision: Precision) -> bool:
+    """A loop's half lanes are under autocast already. fp64 is never compiled, and each compilation takes seconds."""
+    if specimen.compiled:
+        return precision != FP64 and not precision.autocast
+    return not (specimen.case.loop and precision.autocast)
+
+
+def _trial(case: Case, path: Path, lane: Lane, condition: _Condition, specimen: Specimen) -> Trial:
     def build() -> Any:
         model: Any = case.model()
         condition.change(model)
@@ -101,18 +113,19 @@ def _trial(case: Case, path: Path, lane: Lane, condition: _Condition, site: str)
     tried = replace(case, model=build)
     try:
         with condition.context():
-            result = check(tried, path, lane.device, lane.dtype, autocast=lane.autocast)
+            result = check(tried, path, lane.device, lane.dtype, autocast=lane.autocast, compiled=specimen.compiled)
             shares = {str(finding.key): finding.excess for finding in result.findings}
-            if result.stepped and not condition.faulty:
+            if result.stepped and not condition.faulty and not result.notes:  # A note may tell of a second look.
                 shares |= _worst_step(tried, path, lane)
-    except ImpossibleLane as error:
+    except (ImpossibleLane, Unavailable) as error:
         return ended(Ending.SKIPPED, str(error))
-    except ModelError as error:
+    except (ModelError, BrokenDevice) as error:
         return ended(Ending.ERROR, str(error))
     if not condition.faulty:
         if result.ok:
             return ended(Ending.PASSED, "; ".join(result.notes), shares)
         return ended(Ending.ALARM, str(result), shares)
+    site = specimen.site
     if result.ok:
         return ended(Ending.MISS, f"the fault in {site} passed", shares)
     if result.culprit != site:
@@ -133,7 +146,7 @@ def _worst_step(case: Case, path: Path, lane: Lane) -> dict[str, float]:
 def _kernels(specimen: Specimen, lane: Lane) -> Iterator[_Condition]:
     """The ways of running the correct model, all of which must pass."""
     yield _Condition("default kernels")
-    if lane.precision == FP32:
+    if lane.precision == FP32 and not specimen.compiled:
         yield _Condition("model() turns TF32 on", lambda model: torch.set_float32_matmul_precision("high"))
     if specimen.masked is not None:
         for name, backend in _ATTENTION_KERNELS.items():
@@ -181,6 +194,8 @@ def _faults(specimen: Specimen, lane: Lane) -> Iterator[_Condition]:
     # Away from the device that recorded it, a golden lets fp64 err as much as fp32 does.
     size = FAULT_SIZES[FP32.dtype if lane.precision == FP64 and lane.device_type != "cpu" else lane.dtype]
     yield planted(f"output wrong by {size:g}", partial(planting.scaled, size))
+    if specimen.compiled or specimen.decodes:
+        return
     yield planted(f"gradient wrong by {size:g}", partial(planting.scaled_gradient, size))
-    if lane.precision == FP32:  # fp16 has the ten bits that TF32 keeps.
+    if lane.precision == FP32 and not specimen.case.loop:  # fp16 has the ten bits that TF32 keeps.
         yield planted("rounded as TF32 is", lambda output: output.half().to(output.dtype))

@@ -1,4 +1,4 @@
-"""The small models that `goldens qualify` runs. Between them they reach the kernels that differ most on a GPU."""
+"""The models of `goldens qualify` that reach the common kernels, each in all of its variants."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -53,9 +53,12 @@ class _Embedding(nn.Module):
         self.mix, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 50, bias=False)
         self.head.weight = self.tokens.weight
 
-    def forward(self, ids: Tensor) -> dict[str, Tensor]:
-        logits = self.head(self.mix(self.tokens(ids) + self.positions(torch.arange(LENGTH, device=ids.device))))
-        return {"logits": logits, "loss": functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())}
+    def forward(self, tokens: Tensor) -> dict[str, Tensor]:
+        logits = self.head(self.mix(self.tokens(tokens) + self.positions(torch.arange(LENGTH, device=tokens.device))))
+        return {
+            "logits": logits,
+            "loss": functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten()),
+        }
 
 
 class _Experts(nn.Module):
@@ -76,13 +79,13 @@ class _Experts(nn.Module):
         return self.out(mixed)
 
 
-def _stack(**layers: nn.Module) -> nn.Module:
+def stack(**layers: nn.Module) -> nn.Module:
     return nn.Sequential(OrderedDict(layers))
 
 
 def _convolution() -> nn.Module:
     """cuDNN may choose Winograd or FFT for the wide 3x3 layers."""
-    return _stack(
+    return stack(
         stem=nn.Conv2d(8, 64, 3, padding=1),
         first=nn.GELU(),
         wide=nn.Conv2d(64, 64, 3, padding=1),
@@ -94,7 +97,7 @@ def _convolution() -> nn.Module:
 
 
 def _norms() -> nn.Module:
-    return _stack(
+    return stack(
         rms=nn.RMSNorm(12, eps=1e-5),
         stem=nn.Conv2d(8, 16, 1, bias=False),
         batch=nn.BatchNorm2d(16),
@@ -107,7 +110,7 @@ def _norms() -> nn.Module:
 
 
 def _dropout() -> nn.Module:
-    return _stack(
+    return stack(
         up=nn.Linear(WIDTH, WIDTH),
         elements=nn.Dropout(0.2),
         block=nn.TransformerEncoderLayer(WIDTH, HEADS, WIDTH, 0.1, "gelu", batch_first=True),
@@ -116,7 +119,7 @@ def _dropout() -> nn.Module:
     )
 
 
-def _sequences() -> Tensor:
+def sequences() -> Tensor:
     return torch.randn(BATCH, LENGTH, WIDTH)
 
 
@@ -124,7 +127,7 @@ def _images() -> Tensor:
     return torch.randn(BATCH, 8, 12, 12)
 
 
-def _ids() -> Tensor:
+def ids() -> Tensor:
     return torch.randint(0, 50, (BATCH, LENGTH))
 
 
@@ -145,23 +148,23 @@ class Specimen:
     """Whether it has two memory formats."""
     library: bool = False
     """Whether cuDNN, or oneDNN on the CPU, has kernels for it."""
+    decodes: bool = False
+    compiled: bool = False
+    """Whether it is checked through torch.compile."""
 
 
-def _case(name: str, model: Callable[[], nn.Module], inputs: Callable[[], Any], train: bool = False) -> Case:
+def case_of(name: str, model: Callable[[], nn.Module], inputs: Callable[[], Any], train: bool = False) -> Case:
     return Case(name, model, inputs, train=train, autocast=True)
 
 
-SPECIMENS = {
-    specimen.case.name: specimen
-    for specimen in (
-        Specimen(_case("attention", partial(_Attention, False), _sequences), "out", masked=False),
-        Specimen(_case("masked_attention", partial(_Attention, True), _sequences), "out", masked=True),
-        Specimen(_case("convolution", _convolution, _images), "wide", images=True, library=True),
-        # cuDNN's RNNs have a backward pass in training mode only.
-        Specimen(_case("recurrence", _Recurrence, _sequences, train=True), "bridge", library=True),
-        Specimen(_case("embedding", _Embedding, _ids), "mix"),
-        Specimen(_case("norms", _norms, _images, train=True), "layer", images=True, library=True),
-        Specimen(_case("dropout", _dropout, _sequences, train=True), "down"),
-        Specimen(_case("experts", _Experts, _routed), "out"),
-    )
-}
+KERNEL_SPECIMENS = (
+    Specimen(case_of("attention", partial(_Attention, False), sequences), "out", masked=False),
+    Specimen(case_of("masked_attention", partial(_Attention, True), sequences), "out", masked=True),
+    Specimen(case_of("convolution", _convolution, _images), "wide", images=True, library=True),
+    # cuDNN's RNNs have a backward pass in training mode only.
+    Specimen(case_of("recurrence", _Recurrence, sequences, train=True), "bridge", library=True),
+    Specimen(case_of("embedding", _Embedding, ids), "mix"),
+    Specimen(case_of("norms", _norms, _images, train=True), "layer", images=True, library=True),
+    Specimen(case_of("dropout", _dropout, sequences, train=True), "down"),
+    Specimen(case_of("experts", _Experts, _routed), "out"),
+)

@@ -4,8 +4,9 @@
     python -m suite.pretend_cuda goldens check --device cuda
 
 It shows plumbing faults: a CPU tensor that meets a CUDA one, `.numpy()` on the device, a read of `torch.empty`, code
-behind `is_cuda`. It shows nothing of a GPU's speed or rounding, and has no cuDNN, Triton, CUDA graphs or NCCL. A run
-on it is never a run on a GPU.
+behind `is_cuda`. It also plays the known habits of torch's CUDA kernels: see startup/pretend_kernels.py. With
+PRETEND_CUDA_NO_FP64=1 it has no fp64, and PRETEND_CUDA_BYTES limits its memory. It shows nothing of a GPU's speed, and
+has no cuDNN, Triton, CUDA graphs or NCCL. A run on it is never a run on a GPU.
 
 It changes the whole process, so the tests that need it are in suite/on_pretend_cuda/. They are ordinary TestCases,
 which suite/test_stand_in_device.py runs in one child process.

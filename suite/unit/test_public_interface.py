@@ -1,7 +1,7 @@
 """Nothing that a release offered is lost: names, arguments, attributes, flags and JSON fields.
 
 `public_interface.txt` lists them, one to a line. Add what is new with `python -m suite.unit.test_public_interface`.
-Never remove a line.
+Change a line only with an upgrade step in the changelog.
 """
 
 import argparse

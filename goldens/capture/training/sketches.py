@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from goldens.base.devices import as_fp64, has_fp64
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
 from goldens.numerics.sketch import scrambled
@@ -56,7 +57,7 @@ def sketched_starts(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
 def kept(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
     """Summarise the values that a loop yields. Small ones are kept whole."""
     with unobserved():
-        real = {name: _real(_inexact(tensor)).double() for name, tensor in tensors.items()}
+        real = {name: as_fp64(_real(_inexact(tensor))) for name, tensor in tensors.items()}
         found = summarise_all(
             {name: Request(t, WHOLE if t.numel() <= _YIELD_BUCKETS else _YIELD_BUCKETS) for name, t in real.items()}
         )
@@ -95,8 +96,8 @@ def comparable(tensor: Tensor) -> Tensor:
     with unobserved():
         tensor = _real(_gathered(tensor).to_dense())
         if not tensor.is_floating_point():
-            return scrambled(tensor)
-        wide = tensor.double()
+            return scrambled(tensor if has_fp64(tensor.device) else tensor.cpu())
+        wide = as_fp64(tensor)
         return wide.masked_fill(~(wide.abs() < _MASK_LEVEL), 1.0)
 
 
@@ -106,7 +107,7 @@ def _gathered(tensor: Any) -> Tensor:
 
 def _inexact(tensor: Tensor) -> Tensor:
     tensor = _gathered(tensor)
-    return tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
+    return tensor if tensor.is_floating_point() or tensor.is_complex() else as_fp64(tensor)
 
 
 def _real(tensor: Tensor) -> Tensor:

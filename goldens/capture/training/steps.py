@@ -126,7 +126,7 @@ class StepWatch:
 
     def yielded(self, value: Any) -> None:
         self._calls.catch_up()
-        found, opaque = flatten(value)
+        found, opaque = flatten(value, self._case.rules.as_written)
         self.log.opaque |= opaque
         for name, summary in sketches.kept({name: t for name, t in found.items() if t is not None}).items():
             unused, repeat = name, 1

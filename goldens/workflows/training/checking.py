@@ -8,6 +8,7 @@ from typing import Protocol
 
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import has_compiled
+from goldens.capture.fp64_device import where_fp64_fits
 from goldens.capture.probes import Probe
 from goldens.capture.training.steps import LoopLog
 from goldens.capture.user_code import CannotRun, attempt
@@ -152,8 +153,9 @@ def _explained(
         found = attempt(case, partial(run, own.lane, probes=[Probe()]))
         return not isinstance(found, CannotRun) and judgement(case, golden, own.lane, found).ok
 
-    wide = Lane(own.lane.device, FP64)
-    exact = with_clues(wide) if golden.truth == FP64 else None
+    exact = None
+    if golden.truth == FP64:
+        exact = where_fp64_fits(own.lane.device, lambda device: with_clues(Lane(device, FP64)))
     if exact and exact.departure and not exact.run.facts.narrow:
         verdict, evidence = Verdict.MATH, exact
         result.notes.extend(["the errors are those of the fp64 run"] * (own.lane.precision != FP64))

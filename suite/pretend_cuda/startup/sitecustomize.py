@@ -4,6 +4,7 @@ import contextlib
 import os
 import unittest
 
+import pretend_kernels
 import torch
 
 _kernels = torch.library.Library("aten", "IMPL")
@@ -19,20 +20,6 @@ class _Event:
 
     def synchronize(self):
         pass
-
-
-def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
-    gates = from_input + from_hidden + (0 if input_bias is None else input_bias + hidden_bias)
-    enter, forget, new, leave = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
-    return leave.sigmoid() * cell.tanh(), cell, gates
-
-
-def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None):
-    a = (from_input + (0 if input_bias is None else input_bias)).chunk(3, 1)
-    b = (from_hidden + (0 if hidden_bias is None else hidden_bias)).chunk(3, 1)
-    new = (a[2] + (a[0] + b[0]).sigmoid() * b[2]).tanh()
-    return new + (a[1] + b[1]).sigmoid() * (hidden - new), from_input
 
 
 def _install():
@@ -51,12 +38,14 @@ def _install():
         "get_rng_state_all": [state],
         "device": contextlib.nullcontext(),
     }
-    quiet = "_lazy_init init synchronize set_device manual_seed manual_seed_all set_rng_state set_rng_state_all"
+    quiet = "_lazy_init init set_device manual_seed manual_seed_all set_rng_state set_rng_state_all"
     for name, answer in (answers | dict.fromkeys([*quiet.split(), "current_stream", "empty_cache"])).items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
     torch.cuda.Event = _Event
-    _kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")  # These have no CPU kernel to borrow.
-    _kernels.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")
+    torch.cuda.synchronize = pretend_kernels.synchronize
+    pretend_kernels.register(_kernels)
+    torch.ops.pretend_cuda.set_fp64("PRETEND_CUDA_NO_FP64" not in os.environ)
+    torch.ops.pretend_cuda.set_free_bytes(int(os.environ.get("PRETEND_CUDA_BYTES", -1)))
     for library in ("cudnn", "miopen"):
         for overload in ("", ".Tensor"):
             if hasattr(torch.ops.aten, f"_use_{library}_ctc_loss"):

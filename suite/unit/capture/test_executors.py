@@ -51,7 +51,7 @@ class CompiledTest(CoreTest):
     def test_a_graph_runs_in_the_cases_mode_even_after_a_dispatch_mode(self):
         self.verdict("ok", self.case, torch.float64)
         self.assertIn("compiled", str(self.verdict("ok", self.case, compiled=True)))
-        self.assertEqual((self.modes, self.graphs_run), (["max-autotune"], 3))
+        self.assertEqual((self.modes, self.graphs_run), (["max-autotune"] * 2, 6))  # With gradients, and without.
 
     def test_a_fault_in_compiled_code_alone_is_blamed_on_its_module(self):
         self.fault = lambda result: scaled_gradient(result, 1.01)

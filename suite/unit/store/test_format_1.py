@@ -122,7 +122,8 @@ class Format1(unittest.TestCase):
             for dtype, autocast in lanes:
                 with self.subTest(name, dtype=dtype, autocast=autocast):
                     result = goldens.check(build(), HERE / f"{name}.h5", dtype=dtype, autocast=autocast)
-                    self.assertEqual((result.verdict, result.notes), ("ok", []), str(result))
+                    self.assertEqual((result.verdict, len(result.notes)), ("ok", 1), str(result))
+                    self.assertRegex(result.notes[0], "older rules.* To add them: .*force=True")
 
     def test_their_traces_still_name_a_culprit(self):
         for name, (build, verdict, culprit) in CASES.items():

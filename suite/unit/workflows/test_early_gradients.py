@@ -93,7 +93,7 @@ class EarlyGradientsTest(CoreTest):
             with warnings.catch_warnings():
                 warnings.simplefilter("error")
                 self.verdict("ok", case_of(built), FP16)
-            self.assertEqual(built.call_count, 2)
+            self.assertEqual(built.call_count, 3)  # The lane, its fp64 shadow, and the lane under no_grad.
 
     def test_a_small_fault_fails_in_a_row_that_was_read_and_in_one_that_was_not(self):
         def spoil(rows, net):

@@ -14,8 +14,10 @@ from suite.unit.support.cases import CoreTest, applied
 
 
 class Sealed:
+    """It holds its tensor where only its own code can reach it."""
+
     def __init__(self, tensor):
-        self._tensor = tensor
+        self.read = lambda: tensor
 
 
 class Unopened(CoreTest):
@@ -56,21 +58,21 @@ class LanesThatCouldNotRun(CoreTest):
 
 
 class Limits(CoreTest):
-    def assert_refused_after_one_run(self, message, function, **options):
+    def assert_refused_early(self, message, function, runs_needed=1, **options):
         runs = []
         case = applied(lambda x: runs.append(1) or function(x), **options)
         self.assertRaisesRegex(GoldenError, message, self.record, case)
-        self.assertEqual(len(runs), 1)
+        self.assertEqual(len(runs), runs_needed)
 
     def test_too_many_dimensions(self):
-        self.assert_refused_after_one_run("output 1 has 32 dimensions.* 31", lambda x: (x, x.view(32, *[1] * 31)))
+        self.assert_refused_early("output 1 has 32 dimensions.* 31", lambda x: (x, x.view(32, *[1] * 31)))
 
     def test_too_many_tensors(self):
-        self.assert_refused_after_one_run("at most 250,000 tensors.*up to output 250000", lambda x: [x] * 250_001)
+        self.assert_refused_early("at most 250,000 tensors.*up to output 250000", lambda x: [x] * 250_001)
 
     def test_too_many_bytes(self):
         with mock.patch.object(limits, "MAX_FILE_BYTES", 1000):
-            self.assert_refused_after_one_run("1,000 bytes, and output alone", lambda x: x.repeat(9, 1), budget=None)
+            self.assert_refused_early("1,000 bytes, and output alone", lambda x: x.repeat(9, 1), 2, budget=None)
 
     def test_a_tensor_inside_the_model_may_have_any_shape(self):
         model = partial(nn.Sequential, nn.Unflatten(1, (8, *[1] * 30)), nn.Tanh(), nn.Flatten())

@@ -331,7 +331,7 @@ class EndToEndOnly(CoreTest):
 
         self.addCleanup(torch.compiler.reset)
         self.record(case_of(model), LANES)
-        result = self.verdict("precision", case_of(partial(model, wrong_backend)), FP16)
+        result = self.verdict("math", case_of(partial(model, wrong_backend)), FP16)
         self.assertIn("end to end only: the model compiles code of its own", str(result))
 
     def test_it_can_be_turned_off(self):
