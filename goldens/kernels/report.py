@@ -93,7 +93,7 @@ def _advice_on_numbers(mismatch: Mismatch, diagnosis: Diagnosis) -> str:
     own = mismatch.comparison.pair.own_weights
     if diagnosis.only_compiled:
         return "Try backend='aot_eager' and backend='eager' to find the stage of the compiler that is at fault."
-    if diagnosis.verdict == Verdict.PRECISION or diagnosis.rounds_inside:
+    if diagnosis.verdict == Verdict.PRECISION or diagnosis.looks_like_rounding:
         return "Look for sums and statistics in a narrow dtype. If they are intended, give the reference the same."
     if own and own.differing:
         return (

@@ -30,8 +30,8 @@ _ERRATIC = 0.02
 class Diagnosis:
     verdict: Verdict
     note: str | None = None
-    rounds_inside: bool = False
-    """Whether the candidate computes in less than the dtype that it is given."""
+    looks_like_rounding: bool = False
+    """Whether the evidence points to lost precision, though no fp64 run proves it."""
     only_compiled: bool = False
 
 
@@ -40,21 +40,23 @@ def diagnosis_of(mismatch: Mismatch) -> Diagnosis:
     comparison, failed = mismatch.comparison, mismatch.failed
     lane, wide = comparison.pair.lane, comparison.truth_lane
     only_compiled = has_compiled() and _passes_eagerly(mismatch)
-    # An fp64 run is eager. For a kernel that refuses fp64, and for compiled code, fp32 is the widest there is.
     in_fp64 = _wider_run(mismatch, wide) if wide.precision == FP64 else "the reference has none"
-    judge = None if only_compiled or isinstance(in_fp64, str) else (wide, in_fp64)
-    if judge is None and lane.half and isinstance(in_fp32 := _wider_run(mismatch, Lane(lane.device, FP32)), Run):
-        judge = (Lane(lane.device, FP32), in_fp32)
-    kept = list(_kept_errors(mismatch, judge[1])) if judge else []
-    if judge and kept and not _are_erratic(mismatch, judge[0], judge[1], kept):
+    has_fp64 = isinstance(in_fp64, Run)
+    # An fp64 run is eager. For a kernel that refuses fp64, and for compiled code, fp32 is the widest there is.
+    widest, run = wide, in_fp64
+    if only_compiled or not has_fp64:
+        widest = Lane(lane.device, FP32) if lane.half else lane
+        run = _wider_run(mismatch, widest) if lane.half else mismatch.found
+    kept = list(_kept_errors(mismatch, run)) if isinstance(run, Run) else []
+    if isinstance(run, Run) and kept and not _are_erratic(mismatch, widest, run, kept):
         return Diagnosis(verdict_on_numbers(True, failed), only_compiled=only_compiled)
-    if judge and kept and not only_compiled:
-        note = f"given {judge[0].precision}, it computes in less: its error stays, and is as erratic as rounding"
-        return Diagnosis(verdict_on_numbers(None, failed), note, rounds_inside=True)
-    if not isinstance(in_fp64, str):
+    if has_fp64 and kept and not only_compiled:
+        note = "it takes fp64 but computes in less: its error stays there, and is as erratic as rounding"
+        return Diagnosis(verdict_on_numbers(None, failed), note, looks_like_rounding=True)
+    if has_fp64:
         return Diagnosis(verdict_on_numbers(False, failed, only_compiled), only_compiled=only_compiled)
     note = f"there is no fp64 run to say why: {in_fp64}"
-    return Diagnosis(verdict_on_numbers(None, failed, only_compiled), note, judge is not None, only_compiled)
+    return Diagnosis(verdict_on_numbers(None, failed, only_compiled), note, isinstance(run, Run), only_compiled)
 
 
 def _passes_eagerly(mismatch: Mismatch) -> bool:
@@ -74,7 +76,22 @@ def _wider_run(mismatch: Mismatch, lane: Lane) -> Run | str:
     run = mismatch.comparison.rerun(Variation(lane), candidate=True, strided=mismatch.found.call.strided_upstream)
     if isinstance(run, CannotRun):
         return run.reason
-    return f"it runs {run.facts.narrow}" if run.facts.narrow else run
+    if run.facts.narrow:
+        return f"it runs {run.facts.narrow}"
+    # A kernel may take a dtype that it was never written for, and give nonsense.
+    for key in (finding.key for finding in mismatch.failed if finding.key in mismatch.comparison.floating):
+        expectation, own, exact = mismatch.comparison.floating[key], mismatch.found.tensors[key], run.tensors.get(key)
+        if own is not None and exact is not None and own.shape == exact.shape and not expectation.non_finite(own):
+            further = _SHARE_WHEN_WIDE * _error(expectation, exact) > _error(expectation, own)
+            if further or expectation.non_finite(exact):
+                return f"its {key} is still further off there"
+    return run
+
+
+def _error(expectation: Expectation, found: Tensor) -> float:
+    """In the part of the result that huge elements and leftovers do not drown."""
+    bound = expectation.bounds[-1]
+    return root_mean_square(bound.selected(expectation.comparable_form(found)).double() - bound.truth)
 
 
 def _kept_errors(mismatch: Mismatch, wider: Run) -> Iterator[Key]:
@@ -90,10 +107,9 @@ def _kept_errors(mismatch: Mismatch, wider: Run) -> Iterator[Key]:
         elif expectation.non_finite(exact):
             yield key
         elif not expectation.non_finite(own):
-            in_lane, when_wide = (root_mean_square(expectation.errors(tensor)[0]) for tensor in (own, exact))
             # Weights that were folded or converted keep their rounding in any run.
             excused = own_weights is not None and own_weights.are_other and expectation.judge(exact).ok
-            if when_wide > _SHARE_WHEN_WIDE * in_lane and not excused:
+            if _error(expectation, exact) > _SHARE_WHEN_WIDE * _error(expectation, own) and not excused:
                 yield key
 
 
@@ -106,7 +122,8 @@ def _are_erratic(mismatch: Mismatch, lane: Lane, wider: Run, keys: list[Key]) ->
     runs = [(wider, comparison.truth)]
     for sign in (1, -1):
         disturbance = Disturbance(sign * _STEP, 0)
-        ours, truth = (Variation(each, disturbance, inputs_only=True) for each in (lane, comparison.truth_lane))
+        lanes = (lane if lane != comparison.pair.lane else None, comparison.truth_lane)
+        ours, truth = (Variation(each, disturbance, inputs_only=True) for each in lanes)
         found, true = comparison.rerun(ours, candidate=True, strided=strided), comparison.rerun(truth)
         if isinstance(found, CannotRun) or isinstance(true, CannotRun):
             return False
