@@ -13,9 +13,9 @@ _OUR_MACHINERY = ("goldens.base.", "goldens.capture.", "goldens.numerics.", "gol
 
 @cache
 def _is_model_code(module: str) -> bool:
-    """Libraries such as transformers count as the model's code. torch and Python's own library do not."""
+    """Libraries such as transformers count as the model's code. torch, Triton and Python's own library do not."""
     package = module.partition(".")[0]
-    return package != "torch" and package not in sys.stdlib_module_names and not module.startswith(_OUR_MACHINERY)
+    return package not in ("torch", "triton", *sys.stdlib_module_names) and not module.startswith(_OUR_MACHINERY)
 
 
 def running_lines() -> tuple[Line, ...]:

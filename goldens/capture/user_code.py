@@ -1,6 +1,7 @@
 """Turns an exception in the user's code into one short message."""
 
 import re
+import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
@@ -29,11 +30,11 @@ class OutOfMemory(GoldenError):
 def describe_exception(error: BaseException) -> str:
     """The type, the gist of the message, and the innermost place in the user's own files."""
     stack = traceback.extract_tb(error.__traceback__)
-    # torch.compile wraps a compiler's exception in one that only says that it was raised.
-    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+    while isinstance(inner := _wrapped_by(error), BaseException):
         error = inner
         stack += traceback.extract_tb(error.__traceback__)
     frames = [frame for frame in stack if Path(frame.filename).parent != Path(__file__).parent]
+    frames = [frame for frame in frames if not _is_tritons(frame.filename)] or frames
     own = [frame for frame in frames if not frame.filename.startswith((*_LIBRARIES, "<frozen"))]
     # A dataclass's generated code is in "<string>".
     own = [frame for frame in own if frame.filename != "<string>"] or own or frames
@@ -41,6 +42,19 @@ def describe_exception(error: BaseException) -> str:
     # A golden may store this text, and an address would make equal recordings differ.
     message = re.sub(r" at 0x[0-9a-fA-F]+", "", _gist(str(error)))[:300]
     return f"{type(error).__name__}: {message}{place}"
+
+
+def _wrapped_by(error: BaseException) -> object:
+    """torch.compile and Triton's interpreter wrap an exception in one that only says that it was raised."""
+    if type(error).__name__ == "InterpreterError" and type(error).__module__.startswith("triton."):
+        return error.__cause__
+    return getattr(error, "inner_exception", None)
+
+
+def _is_tritons(file: str) -> bool:
+    """Whether it is a file of Triton itself, and not of a kernel that is written in it."""
+    start = getattr(sys.modules.get("triton"), "__file__", None)
+    return start is not None and Path(start).parent in Path(file).parents
 
 
 def without_place(text: str) -> str:
