@@ -11,6 +11,7 @@ from goldens.kernels.integers import IntegerExpectation
 from goldens.report.places import slices_of
 
 _NARROWEST_BLOCK = 4
+_NEARLY_ALL = 1000
 _NAMES = {
     1: ("element",),
     2: ("row", "column"),
@@ -29,13 +30,26 @@ def wrong_regions(expectation: Expectation | IntegerExpectation, found: Tensor) 
     place = f", at {list(index)}," if index else ""
     yield f"the worst element of {expectation.key}{place} is {_number(value)}, not {_number(truth)}"
     with np.errstate(over="ignore"):
-        confined = confined_slices(np.square(errors), allowed**2)
+        squares = np.square(errors)
+        confined = dict(sorted((dict(_runs(squares, allowed**2)) | confined_slices(squares, allowed**2)).items()))
     if confined:
         patterns = [_pattern(dim, indices, errors.shape) for dim, indices in confined.items()]
         words = "; ".join(filter(None, patterns))
         yield f"errors lie only in {slices_of(confined, errors.ndim)} of {list(errors.shape)}" + (
             words and f": {words}"
         )
+
+
+def _runs(squares: np.ndarray, allowed: float) -> Iterator[tuple[int, list[int]]]:
+    """The dimensions in which slices in a row hold nearly all the error, though some of them would pass alone."""
+    for dim, size in enumerate(squares.shape):
+        sums = np.moveaxis(squares, dim, 0).reshape(size, -1).sum(1)
+        over = np.flatnonzero(sums > allowed / size)
+        if len(over) > 1:
+            run = range(over[0], over[-1] + 1)
+            rest = np.delete(sums, run)
+            if len(rest) and 2 * len(over) > len(run) and _NEARLY_ALL * rest.sum() < sums[run].sum():
+                yield dim, list(run)
 
 
 def _number(value: float) -> str:

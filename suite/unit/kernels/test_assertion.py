@@ -52,6 +52,10 @@ class AssertionTest(unittest.TestCase):
         self.assertNotIn("record", str(caught.exception))
         self.assertLessEqual(len(str(caught.exception).splitlines()), 25)
 
+    def tells_apart(self, right, wrong, *arguments, **options):
+        self.passes(right, *arguments, **options)
+        self.fails("the (math|numbers) changed|precision was lost", wrong, *arguments, **options)
+
 
 class ValuesTest(AssertionTest):
     def test_the_docstrings_example_runs(self):
