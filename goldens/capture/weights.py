@@ -1,15 +1,14 @@
 """A model's parameters and buffers: their names, their seeded values, and jitter."""
 
 import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from goldens.base.torch_private import is_persistent, own_buffers, own_parameters
+from goldens.base.torch_private import is_persistent, own_buffers
 from goldens.numerics import stream
 from goldens.numerics.draws import draw_into, float32
 
@@ -96,39 +95,6 @@ class Jitter:
             block += change
             np.clip(block, -1, 1, out=block, where=below_one)  # A probability must stay a probability.
         return dense if tensor.is_cpu and tensor.is_contiguous() else torch.empty_like(tensor).copy_(dense)
-
-
-@contextmanager
-def borrowed(model: nn.Module, overwritten: set[int]) -> Iterator[None]:
-    """Puts a model back as it was, since a builder may return one that the user still holds.
-
-    Tensors whose address is in `overwritten` were just initialised, so holding them would only cost memory.
-    """
-    tables = [table for module in model.modules() for table in (own_parameters(module), own_buffers(module))]
-    contents = [dict(table.items()) for table in tables]
-    tensors = {id(t): t for content in contents for t in content.values() if t is not None}.values()
-    states = [
-        (t, None if type(t) is nn.Parameter and t.data_ptr() in overwritten else t.data, t.grad)
-        for t in tensors
-        if t.is_leaf
-    ]
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for tensor, _, _ in states:
-            tensor.grad = None
-            if not isinstance(tensor, nn.Parameter):
-                tensor.data = tensor.data.clone()
-        yield
-    finally:
-        for table, content in zip(tables, contents, strict=True):
-            for name, tensor in content.items():
-                if name in table and table[name] is not tensor:
-                    table[name] = tensor
-        for tensor, data, grad in states:
-            if data is not None:
-                tensor.data, tensor.grad = data, grad
-        for module, training in modes:
-            module.training = training
 
 
 def origins_of(tensors: Collection[Tensor]) -> list[Tensor]:
