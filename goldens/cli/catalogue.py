@@ -1,12 +1,12 @@
 """A project's cases as plain data. Only workers import test files, since an import can crash or print."""
 
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from goldens.base.errors import GoldenError
+from goldens.base.paths import relative_path
 from goldens.base.wording import counted, printable, printable_lines
 from goldens.cli import stopping
 from goldens.cli.worker import Crashed, Emit, Worker
@@ -85,7 +85,7 @@ def read_catalogue(worker: Worker, root: Path, patterns: Sequence[str] | None) -
         try:
             return worker.call(_catalogue, source, patterns, list(crashes.values()), on_event=imported.append)
         except (Crashed, KeyboardInterrupt) as crash:
-            label = os.path.relpath(imported[-1], root) if imported else None
+            label = relative_path(imported[-1], root) if imported else None
             if isinstance(crash, KeyboardInterrupt) or stopping.received():
                 stopping.say_where(f"importing {printable(label or 'torch')}")
                 raise KeyboardInterrupt from None

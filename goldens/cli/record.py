@@ -1,12 +1,12 @@
 """`goldens record`: record the goldens that are missing or out of date."""
 
 import argparse
-import os
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
 from goldens.base.errors import GoldenError
+from goldens.base.paths import relative_path
 from goldens.base.wording import PytestAdvice
 from goldens.cli import arguments
 from goldens.cli.catalogue import read_catalogue, read_requirements
@@ -58,6 +58,6 @@ def _record_case(emit: Emit, found: Found, flags: RecordFlags) -> Recording:
     file, name = found.places[0]
     if recording.status == "unchanged" or not may_have_fixtures(file):
         return recording
-    command = PytestAdvice(f"{os.path.relpath(file)}::{name}").record(recording.case, ())
+    command = PytestAdvice(f"{relative_path(file)}::{name}").record(recording.case, ())
     remark = f"pytest's fixtures did not run. If the model depends on them, use: {command}"
     return replace(recording, details=[*recording.details, remark])

@@ -5,6 +5,7 @@ import os
 import pickle
 import queue
 import socket
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,18 @@ from goldens.harness.process import Inbox, Process, describe_exit
 from goldens.workflows.checking import Result
 
 
+def loopback_interface() -> str:
+    """The name under which gloo finds the interface that no other machine can reach."""
+    if sys.platform == "win32":
+        return "Loopback Pseudo-Interface 1"
+    return "lo0" if any(name == "lo0" for _, name in socket.if_nameindex()) else "lo"
+
+
 class _Ranks:
     def __init__(self, count: int) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="goldens-ranks-")
         self._inbox: Inbox = queue.SimpleQueue()
-        loopback = "lo0" if any(name == "lo0" for _, name in socket.if_nameindex()) else "lo"
+        loopback = loopback_interface()
         environment = (
             {"OMP_NUM_THREADS": "1"}
             | os.environ

@@ -1,7 +1,6 @@
 """What is known about each GoldenCase class: where it was made, its cases, and its test methods."""
 
 import inspect
-import os
 import sys
 import weakref
 from collections import defaultdict
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from goldens.base.errors import CaseError
+from goldens.base.paths import relative_path
 from goldens.base.wording import CommandAdvice
 from goldens.harness.declared import Check, Declared
 from goldens.harness.importing import is_found_by_commands, is_test_name
@@ -130,7 +130,7 @@ def command_advice(cls: type) -> CommandAdvice:
         if holds and is_found_by_commands(_file_of(name)):
             return CommandAdvice()
     held = any(file == info.file for file, _ in places_of(cls))
-    return CommandAdvice(os.path.relpath(info.file) if held else None)
+    return CommandAdvice(relative_path(info.file) if held else None)
 
 
 def _describe_place(places: list[tuple[Path, str]], cls: type) -> str:

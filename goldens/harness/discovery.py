@@ -1,6 +1,5 @@
 """Finds the cases that a project's test files declare: the same ones that unittest would run."""
 
-import os
 import unittest
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 
 from goldens.base.errors import CaseError, GoldenError
+from goldens.base.paths import relative_path
 from goldens.capture.user_code import describe_exception
 from goldens.harness.classes import declared_by, info_of, require_own_file, tests_of
 from goldens.harness.declared import Declared
@@ -96,7 +96,7 @@ def _classes_of(tests: unittest.TestSuite | unittest.TestCase) -> Iterator[type[
 
 
 def _note_failure(project: Project, file: Path, error: BaseException) -> None:
-    label = os.path.relpath(file, project.root)
+    label = relative_path(file, project.root)
     if isinstance(error, unittest.SkipTest) or type(error).__name__ == "Skipped":
         project.skipped.append(f"{label} skipped itself: {error}")
         return

@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from goldens.base.errors import GoldenError
+from goldens.base.paths import relative_path
 from goldens.base.wording import PytestAdvice, advising
 from goldens.harness.classes import CaseClass, LaneTest, info_of, original_of, places_of
 from goldens.harness.declared import Check
@@ -158,7 +159,7 @@ class Plugin:
         # A class with variants has other goldens too, so only this test is named. Any test records its whole case.
         elif info and _LANE_TEST in item.stash and len(info.cases) == 1:
             names.pop()
-        file = os.path.relpath(path, self.config.invocation_params.dir)
+        file = relative_path(path, self.config.invocation_params.dir)
         return PytestAdvice("::".join([file, *names]), program_of(self.config))
 
 

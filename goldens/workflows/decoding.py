@@ -9,6 +9,7 @@ import numpy as np
 from goldens.base.errors import ModelError
 from goldens.base.torch_private import has_compiled
 from goldens.capture.decoding import ScoreGuide, Scores, ScoreWatch
+from goldens.capture.fp64_device import where_fp64_fits
 from goldens.capture.probes import Probe
 from goldens.capture.run import RunFacts, execute
 from goldens.capture.sampler_faults import SamplerFault, sampler_fault
@@ -18,7 +19,7 @@ from goldens.numerics.summary import Summary, gap, identical
 from goldens.spec.case import Case
 from goldens.spec.decoding import is_scores, scores_key
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import FP32, FP64, Lane
+from goldens.spec.lanes import FP32, FP64, Lane, Precision
 
 _FAR = 0.25
 """How far a number that the decoder returns may be from the guided run's, relative to its norm."""
@@ -46,12 +47,18 @@ def score_probe(case: Case, lane: Lane, truth: Mapping[Key, Summary], *, draws: 
         execute(subject, probes=[watch], draws=draws)
         return watch.scores
 
+    def scores_on(precision: Precision, device: str) -> Scores | CannotRun | None:
+        return attempt(case, partial(with_subject, case, Lane(device, precision), scores_of, reference=reference))
+
     # With no wider run, fp32 guides itself, since the search for the scores would make compiled code eager.
     for precision in (FP64, FP32) if truth[scores_key(0)].dtype == "float64" else (FP32,):
         if lane.precision == FP64:
             break
-        wider = Lane(lane.device, precision)
-        scores = attempt(case, partial(with_subject, case, wider, scores_of, reference=reference))
+        scores = (
+            where_fp64_fits(lane.device, partial(scores_on, FP64))
+            if precision == FP64
+            else scores_on(FP32, lane.device)
+        )
         if isinstance(scores, Scores):
             return ScoreGuide(scores)
     return ScoreWatch()

@@ -31,6 +31,8 @@ from goldens.workflows.stepwise import stepped_run
 SPECIMENS = {specimen.case.name: specimen for specimen in (*KERNEL_SPECIMENS, *HABIT_SPECIMENS)}
 FAULT_SIZES = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
 """The relative size of a planted fault, by the lane's dtype. The CPU catches each with room to spare."""
+_WITHOUT_STEPS = 3
+"""A half lane that is judged end to end only is given a fault this many times as large."""
 
 _ATTENTION_KERNELS = {
     "math attention": SDPBackend.MATH,
@@ -184,15 +186,21 @@ def _has_fused_attention(backend: SDPBackend, lane: Lane, masked: bool) -> bool:
 
 def _faults(specimen: Specimen, lane: Lane) -> Iterator[_Condition]:
     """The faults that must fail, and be blamed on the module that they are planted in."""
+    # A fault that fp64 shares is fp32's to find. What only a half lane can find is one in half precision alone.
+    spares_fp64 = lane.half and not (specimen.case.loop or specimen.decodes or specimen.compiled)
 
     def planted(name: str, fault: planting.Fault) -> _Condition:
+        def hook(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+            return output if spares_fp64 and output.dtype is torch.float64 else fault(output)
+
         def plant(model: nn.Module) -> None:
-            model.get_submodule(specimen.site).register_forward_hook(lambda module, args, output: fault(output))
+            model.get_submodule(specimen.site).register_forward_hook(hook)
 
         return _Condition(name, plant, faulty=True)
 
     # Away from the device that recorded it, a golden lets fp64 err as much as fp32 does.
     size = FAULT_SIZES[FP32.dtype if lane.precision == FP64 and lane.device_type != "cpu" else lane.dtype]
+    size *= _WITHOUT_STEPS if lane.half and not spares_fp64 else 1
     yield planted(f"output wrong by {size:g}", partial(planting.scaled, size))
     if specimen.compiled or specimen.decodes:
         return

@@ -115,16 +115,3 @@ class LanesThatCanRun(CoreTest):
             faulty = case_of(partial(LikeTriton, every, half_scale=1.02))
             self.assertEqual(self.verdict("precision", faulty, FP16, device="cuda").culprit, "1")
             self.assertEqual(self.verdict("math", case_of(nn.Sigmoid), FP64, device="cuda").culprit, "1")
-
-    def test_atomic_sums_in_half_precision_are_named(self):
-        def pooled(x):
-            index = torch.zeros(len(x), dtype=torch.int64, device=x.device)
-            total = x.new_zeros(1, x.shape[1]).scatter_add(0, index[:, None].expand_as(x), x)
-            if x.is_cuda and x.dtype is FP16:  # As a GPU adds: one term at a time, rounding each sum.
-                rounded = x.detach().cpu().numpy().cumsum(0)[-1:]
-                total = total + (torch.from_numpy(rounded).to(x.device) - total.detach())
-            return total
-
-        case = goldens.Case("Pool", lambda: pooled, lambda: torch.rand(2048, 32))
-        self.record(case, [FP64, FP16])
-        self.assertIn("scatter_add adds up to 2,048 terms", str(self.verdict("precision", case, FP16, device="cuda")))

@@ -1,0 +1,166 @@
+"""Correct models pass where a GPU's kernels differ from the CPU's by design, and faults beside them still fail."""
+
+import os
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import goldens
+from goldens.base.errors import ImpossibleLane
+from goldens.capture import casting, sensitivity
+from goldens.capture.gpu_habits import OPERATORS, Habit, looking_for_habits, watched_habits
+from goldens.numerics.summary import identical, summarise
+from goldens.spec.lanes import Lane, Precision
+from goldens.workflows import stepwise
+from goldens.workflows.qualifying import SPECIMENS, Ending, qualify
+from suite.pretend_cuda.tools import playing, stand_in_only, surviving_asserts
+from suite.unit.support.cases import CoreTest, applied
+
+FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
+no_second_look = partial(mock.patch, "goldens.workflows.checking.second_look", return_value=None)
+
+
+def flash_in_fp64():
+    return mock.patch("goldens.capture.run.math_attention", nullcontext)
+
+
+def undisturbed_kernels():
+    return mock.patch.object(sensitivity.DisturbedKernels, "attached", lambda _, subject: nullcontext(subject))
+
+
+@stand_in_only
+class QualifyTest(CoreTest):
+    def assert_needs(self, name, precision, *undone):
+        """The model qualifies. With the remedy undone, it has an alarm or an error."""
+        trials = partial(qualify, SPECIMENS[name], "cuda", [Precision(precision)])
+        self.assertEqual([each for each in trials() if each.ending not in (Ending.PASSED, Ending.CAUGHT)], [])
+        with ExitStack() as stack:
+            for context in undone:
+                stack.enter_context(context)
+            self.assertTrue(any(each.ending in (Ending.ALARM, Ending.ERROR) for each in trials()))
+
+    def test_attention(self):
+        self.assert_needs("deep_bert", "fp16", flash_in_fp64(), undisturbed_kernels())
+
+    def test_fused_adamw(self):
+        self.assert_needs("fused_adamw", "fp32", no_second_look())
+
+    def test_capturable_adamw(self):
+        self.assert_needs("capturable_adamw", "fp32", no_second_look())
+
+    def test_upsampling(self):
+        self.assert_needs("upsampling", "bf16", no_second_look())
+
+    def test_running_sum(self):
+        self.assert_needs("running_sum", "fp16", no_second_look())
+
+    def test_long_recurrence(self):
+        self.assert_needs("long_recurrence", "fp16", no_second_look())
+
+    def test_the_encoders_gelu(self):
+        self.assert_needs("encoder", "fp32", no_second_look())
+
+    def test_masked_rows(self):
+        self.assert_needs("masked_rows", "fp32", no_second_look())
+
+    def test_a_float_mask(self):
+        self.assert_needs("float_mask", "fp16", mock.patch.object(casting, "_loses_nothing", return_value=False))
+
+    def test_probabilities(self):
+        on_device = mock.patch.object(stepwise, "has_fp64", lambda device: device != "cpu")
+        past_one = mock.patch.object(sensitivity, "_SHARE_OF_GAP", 1e9)
+        with surviving_asserts():
+            self.assert_needs("probabilities", "bf16", on_device, past_one, undisturbed_kernels())
+
+
+def pooled(x, wide=False):
+    places = torch.zeros(len(x), dtype=torch.int64, device=x.device)
+    terms = x.float() if wide and x.element_size() == 2 else x
+    return terms.new_zeros(1, x.shape[1]).index_add(0, places, terms).to(x.dtype)
+
+
+@stand_in_only
+class SecondLookTest(CoreTest):
+    def test_a_sum_that_the_device_ruins_fails_and_is_named(self):
+        case = goldens.Case("Total", lambda: partial(torch.cumsum, dim=0), lambda: torch.rand(2048, 16))
+        self.record(case, [BF16])
+        self.assertIn("cumsum keeps its running total", str(self.verdict("precision", case, BF16, device="cuda")))
+
+    def test_a_golden_that_was_calibrated_on_the_device_gets_no_second_look(self):
+        def case(wide):
+            def total(x):
+                return (x.float() if wide and x.element_size() == 2 else x).cumsum(0).to(x.dtype)
+
+            return goldens.Case("Total", lambda: total, lambda: torch.randn(1024, 16), dtypes=[FP16])
+
+        self.record(case(wide=True), [FP16])
+        self.assertIn("Apart from that", str(self.verdict("ok", case(wide=False), FP16, device="cuda")))
+        goldens.record(case(wide=True), self.path, calibrate="cuda")
+        self.verdict("precision", case(wide=False), FP16, device="cuda")
+
+    def test_a_golden_with_the_errors_of_flash_attention_in_fp64_passes(self):
+        case = replace(SPECIMENS["deep_bert"].case, autocast=False)
+        with flash_in_fp64():
+            self.record(case, [FP16])
+        self.assertTrue(self.verdict("ok", case, FP16, device="cuda").stepped)
+
+    def test_every_operator_in_the_table_exists(self):
+        self.assertEqual([n for n in OPERATORS if not any(hasattr(torch.ops.aten, n + end) for end in ("", "_"))], [])
+
+    def test_avoiding_a_habit_keeps_each_result_and_each_write(self):
+        def results(x):
+            image, written = x.view(2, 2, 4, 4), x.clone()
+            written.index_put_((torch.tensor([0, 0], device=x.device),), x, accumulate=True)
+            values = [
+                pooled(x),
+                written,
+                x.cumsum(0),
+                x.cumsum(0, dtype=FP32),
+                x.logcumsumexp(0),
+                x.clone().cumprod_(0),
+            ]
+            values += [functional.interpolate(image, scale_factor=2, mode=mode) for mode in ("bilinear", "bicubic")]
+            values += [functional.pad(image, [1] * 4, "reflect"), functional.adaptive_avg_pool2d(image, 3)]
+            return [*values, *torch.autograd.grad(sum(value.float().sum() for value in values), x)]
+
+        x = torch.rand(2, 32, generator=torch.Generator().manual_seed(0)).to("cuda", FP16).requires_grad_()
+        with looking_for_habits(frozenset(Habit)) as habits, watched_habits(nn.Identity(), Lane.of("cuda", FP16)):
+            avoided = results(x)
+        self.assertEqual(set(habits.met), {Habit.ATOMICS, Habit.SCAN})
+        for found, expected in zip(avoided, results(x), strict=True):
+            torch.testing.assert_close(found.cpu(), expected.cpu(), rtol=0.01, atol=0.01)
+
+
+class ByDesignTest(CoreTest):
+    def test_a_lane_that_cuda_autocast_bans_is_skipped_with_the_remedy(self):
+        def loss(x):
+            return functional.binary_cross_entropy(x.sigmoid(), torch.ones_like(x), reduction="none")
+
+        case = applied(loss, autocast=True)
+        self.record(case, [BF16])
+        with self.assertRaisesRegex(ImpossibleLane, "binary_cross_entropy_with_logits"):
+            goldens.check(case, self.path, "cuda", BF16, autocast=True)
+        self.verdict("ok", case, BF16, device="cuda")
+
+    def test_triton_multiplies_in_fp32_during_a_run_only(self):
+        seen = set()
+        with mock.patch.dict(os.environ, TRITON_F32_DEFAULT="tf32"):
+            self.record(applied(lambda x: seen.add(os.environ["TRITON_F32_DEFAULT"]) or x.tanh()))
+            self.assertEqual((seen, os.environ["TRITON_F32_DEFAULT"]), ({"ieee"}, "tf32"))
+
+    def test_a_sketch_has_the_same_bits_in_every_call(self):
+        values = torch.randn(300_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).cuda()
+        for buckets in (16, 256):
+            self.assertTrue(identical(summarise(values, buckets), summarise(values, buckets)))
+
+    @stand_in_only
+    def test_a_fault_in_a_kernel_that_is_not_in_the_table_gets_no_excuse(self):
+        case = applied(lambda x: x.cumsum(0).tanh())
+        self.record(case, [FP16])
+        with playing({"tanh": lambda x: (x.cpu().tanh() * (1.02 if x.dtype is FP16 else 1)).cuda()}):
+            self.assertIn("That is not the cause", str(self.verdict("precision", case, FP16, device="cuda")))
