@@ -55,10 +55,10 @@ def case_of(name: str, seed: int) -> goldens.Case:
     return goldens.Case(name, ARCHITECTURES[name].builder(), ARCHITECTURES[name].inputs, seed=seed)
 
 
-def lane_alarms(case: goldens.Case, path: Path) -> list[str]:
+def lane_alarms(case: goldens.Case, path: Path, device: str = "cpu") -> list[str]:
     """One entry per recorded lane: empty for a pass."""
     try:
-        results = [goldens.check(case, path, dtype=DTYPES[lane]) for lane in load(path).precisions]
+        results = [goldens.check(case, path, device, DTYPES[lane]) for lane in load(path).precisions]
     except goldens.GoldenError as error:
         return [str(error)]
     return ["" if result.ok else str(result) for result in results]
@@ -181,13 +181,16 @@ def main() -> int:
     parser.add_argument("--keep", type=Path, help="keep the goldens in this folder")
     parser.add_argument("--seed", type=int, default=0, help="chooses the weights, the inputs and the faulty modules")
     parser.add_argument("--check-only", action="store_true", help="check the kept goldens, and print JSON")
+    parser.add_argument("--device", default="cpu", help="where --check-only checks them")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         paths = {name: folder / f"{name}.h5" for name in options.names}
         if options.check_only:
-            report = {name: lane_alarms(case_of(name, options.seed), path) for name, path in paths.items()}
+            report = {
+                name: lane_alarms(case_of(name, options.seed), path, options.device) for name, path in paths.items()
+            }
             print(json.dumps(report | {"torch": torch.__version__}))
             return 0
         rows = {
