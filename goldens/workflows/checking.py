@@ -30,13 +30,14 @@ from goldens.workflows.binding import bound
 from goldens.workflows.decoder_checks import allowing_near_ties, with_sampler
 from goldens.workflows.explaining import Failure, explained
 from goldens.workflows.half_tables import with_rounded_tables
+from goldens.workflows.hidden_rounding import with_hidden_rounding
 from goldens.workflows.hints import hints
 from goldens.workflows.input_writes import with_input_writes
 from goldens.workflows.no_grad import has_no_grad_run, no_grad_case, no_grad_excuse, no_grad_golden
 from goldens.workflows.observing import Observation, observe
 from goldens.workflows.refusals import unopened_outputs
 from goldens.workflows.rename_trial import tried_rename
-from goldens.workflows.runnable import require_recorded, skip_if_too_wide, skipping_what_autocast_bans
+from goldens.workflows.runnable import require_recorded, skip_if_too_wide, skipping_what_autocast_bans, why_not
 from goldens.workflows.second_look import second_look, with_habits
 from goldens.workflows.stepwise import SteppedRun, stepped_run
 from goldens.workflows.training.checking import LoopRunner, judge_loop
@@ -159,6 +160,15 @@ def _check_as_declared(case: Case, golden: Golden, lane: Lane, executor: Executo
         if executor.eager:
             skip_if_too_wide(case, golden, lane, result)
         raise result.error
+    if case.same_as and not result.ok:  # Recording never saw whether this model has a true fp64 form.
+        if lane.precision == FP64 and not case.lists(FP64) and (reason := why_not(case, golden, lane)):
+            raise ImpossibleLane(f"{case.name} has no {lane} lane: {reason}")
+        if (
+            result.verdict == Verdict.MATH
+            and (lenient := with_hidden_rounding(case, golden, lane.device)) is not golden
+        ):
+            result = judge(case, lenient, lane, executor, run)
+            result.notes.append(lenient.notes[-1])
     return result
 
 

@@ -63,6 +63,8 @@ def skip_if_too_wide(case: Case, golden: Golden, lane: Lane, raised: CannotRun) 
         golden.model_ran and lane.device_type == torch.device(case.home_device).type
     )
     may_lack = lane.precision == FP64 or (lane.precision == FP32 and not golden.model_ran)
+    if case.same_as:  # The golden knows only the other model's lanes.
+        tried_here, may_lack = False, lane.precision in (FP64, FP32)
     if tried_here or not may_lack or case.lists(lane.precision):
         return
     narrower = (Lane(lane.device, each) for each in golden.precisions if each.dtype.itemsize < lane.dtype.itemsize)

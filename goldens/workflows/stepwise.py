@@ -19,6 +19,7 @@ from goldens.capture.half_sums import HalfSums
 from goldens.capture.probes import FastHalfBackward, Probe
 from goldens.capture.run import execute
 from goldens.capture.sensitivity import Disturbance, DisturbedKernels
+from goldens.capture.stand_in import StandIn
 from goldens.capture.stepping import LaneValues, Shadow, in_fp64
 from goldens.capture.subject import Subject, with_subject
 from goldens.capture.tensor_memo import is_plain
@@ -131,6 +132,11 @@ class SteppedRun:
             shadow = self._shadow(probes=probes)
         if isinstance(shadow, str) and self.case.reference and not self.of_reference:
             self._shadow_is_reference = not self._shadow_is_reference
+            shadow = self._shadow(probes=probes)
+        if isinstance(shadow, str) and isinstance(self.case.reference, StandIn) and (other := self.case.same_as):
+            # A stand-in only holds weights. A port with no fp64 form needs the other model itself.
+            self.case = replace(self.case, reference=other.reference or other.model)
+            self._shadow_is_reference = True
             shadow = self._shadow(probes=probes)
         if isinstance(shadow, str):
             return f"there is no fp64 run to follow it: {shadow}"
