@@ -19,7 +19,7 @@ def with_each_tensor(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     if type(value) is list or type(value) is dict:
         places = list(value) if type(value) is dict else range(len(value))
         changed = [with_each_tensor(change, value[place]) for place in places]
-        if all([new is value[place] for place, new in zip(places, changed, strict=True)]):
+        if all(new is value[place] for place, new in zip(places, changed, strict=True)):
             return value  # It may be a cache that its owner goes on filling.
         return dict(zip(places, changed, strict=True)) if type(value) is dict else changed
     children = children_of(value)
