@@ -115,7 +115,10 @@ class _TensorState:
         tensor = self.tensor
         tensor.data = self._data if self._values is None else self._data.copy_(self._values)
         if self._gradient and tensor.is_leaf:
-            tensor.requires_grad, tensor.grad = self._gradient
+            requires_grad, gradient = self._gradient
+            if tensor.requires_grad != requires_grad:  # An inference tensor refuses even the value that it has.
+                tensor.requires_grad = requires_grad
+            tensor.grad = gradient
         self._restore_version()
 
 
