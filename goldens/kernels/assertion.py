@@ -156,16 +156,11 @@ def _refuse_blind_outputs(comparison: Comparison) -> None:
 def _stress_failure(pair: Pair, given: Trial) -> str | None:
     """The report on the first other inputs that the reference copes with and the candidate does not."""
     for trial in stress_trials(given):
-        try:
-            comparison = Comparison(pair, trial)
-        except (ModelError, Refused):
-            continue
-        if (trial.scales or trial.may_be_refused) and not comparison.reference_copes:
-            continue
-        mismatch = attempt(pair.case, partial(_mismatch, comparison))
+        mismatch = _stress_mismatch(pair, trial)
         if isinstance(mismatch, Mismatch):
-            return report(mismatch)
-        if isinstance(mismatch, CannotRun) and not trial.may_be_refused:
+            if not (trial.control and isinstance(_stress_mismatch(pair, trial.control), Mismatch)):
+                return report(mismatch)
+        elif mismatch and not trial.control:  # A candidate may refuse a width.
             lines = (
                 f"{pair.case.name} [{pair.lane}]: {mismatch.reason}",
                 f"the given inputs match, but not with {trial.description}",
@@ -175,9 +170,20 @@ def _stress_failure(pair: Pair, given: Trial) -> str | None:
     return None
 
 
-def _mismatch(comparison: Comparison) -> Mismatch | None:
-    found = comparison.pair.run(comparison.trial, candidate=True)
-    return comparison.mismatch(found) or comparison.strided_mismatch(found, found.tensors)
+def _stress_mismatch(pair: Pair, trial: Trial) -> Mismatch | CannotRun | None:
+    """None if the candidate matches, or if the reference does not cope with these inputs."""
+    try:
+        comparison = Comparison(pair, trial)
+    except (ModelError, Refused):
+        return None
+    if (trial.scales or trial.control) and not comparison.reference_copes:
+        return None
+
+    def mismatch() -> Mismatch | None:
+        found = pair.run(trial, candidate=True)
+        return comparison.mismatch(found) or comparison.strided_mismatch(found, found.tensors)
+
+    return attempt(pair.case, mismatch)
 
 
 def _unjudged(comparison: Comparison) -> Iterator[str]:

@@ -19,6 +19,7 @@ from goldens.kernels.bound import Bound
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.integers import Choices, IntegerExpectation, Nudge
 from goldens.kernels.pair import Pair, Run, Trial, Variation
+from goldens.kernels.parts import Given, has_huge_elements
 from goldens.kernels.scratch import Write
 from goldens.kernels.tensors import differ
 from goldens.kernels.zeros import Zeros
@@ -71,6 +72,7 @@ class Comparison:
             self.usual = pair.run(trial)
         inputs = tensors_of(trial.inputs)
         leftovers = [inputs[key.name].detach() for key in self.usual.tensors if key.kind == Kind.INPUT]
+        given = Given(leftovers, bool(trial.scales), has_huge_elements(inputs.values()))
         self.floating: dict[Key, Expectation] = {}
         self.integers: dict[Key, IntegerExpectation] = {}
         for key, usual in self.usual.tensors.items():
@@ -78,8 +80,7 @@ class Comparison:
                 continue
             truth = self._truth_of(key, usual)
             if usual.is_floating_point() or usual.is_complex() or usual.is_quantized:
-                # In scaled inputs, nothing is of ordinary size.
-                self.floating[key] = Expectation(key, truth, usual, pair.lane, leftovers, split=not trial.scales)
+                self.floating[key] = Expectation(key, truth, usual, pair.lane, given)
             else:
                 self.integers[key] = IntegerExpectation(key, truth, usual)
         self.expectations: dict[Key, Expectation | IntegerExpectation] = {**self.floating, **self.integers}
@@ -188,10 +189,12 @@ class Comparison:
 
     def _finding(self, key: Key, tensor: Tensor) -> Finding:
         expectation = self.expectations[key]
-        hopeless = self.trial.scales and expectation.noise > _HOPELESS
-        if hopeless and not (isinstance(expectation, Expectation) and expectation.non_finite(tensor)):
-            return Finding(key, 0.0, 0.0)
-        return expectation.judge(tensor)
+        finding = expectation.judge(tensor)
+        if finding.ok or not self.trial.scales or (key in self.floating and self.floating[key].non_finite(tensor)):
+            return finding
+        # Scaled inputs may saturate a softmax, whose gradient is then the rounding of terms that are huge.
+        vanishes = key.kind in GRADIENTS and self.zeros.is_zero(key)
+        return Finding(key, 0.0, 0.0) if vanishes or expectation.noise > _HOPELESS else finding
 
     def _undeclared_writes(self, found: Run) -> list[Write]:
         writes = (write for write in found.call.writes if write not in self.usual.call.writes)

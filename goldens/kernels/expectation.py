@@ -1,7 +1,7 @@
 """Judges one floating result of a candidate, with the truth and the reference's own result at hand."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -10,34 +10,21 @@ from torch import Tensor
 
 from goldens.judge.compare import Finding
 from goldens.kernels.bound import Bound
+from goldens.kernels.parts import ORDINARY, Given, parts_of
 from goldens.kernels.tensors import as_real, root_mean_square
 from goldens.numerics.row_norms import MASKED, comparable
 from goldens.spec.keys import GRADIENTS, Key
 from goldens.spec.lanes import Lane
 
-_HUGE = (2.0**6, 2.0**10, 2.0**16)
-"""The sizes above which some elements may drown the others, as masks of -100, -1e4 and -1e9 do."""
-_FAR_BELOW = 8
-_FEWEST_ORDINARY = 8
-_RESIDUE = 1e-8
-"""Beside huge elements, one of this size may be all that fp64 leaves of a zero."""
-
 
 class Expectation:
     """What one floating result should be. Elements that others would drown are also judged on their own."""
 
-    def __init__(
-        self, key: Key, truth: Tensor, usual: Tensor, lane: Lane, leftovers: Sequence[Tensor] = (), split: bool = True
-    ) -> None:
-        """`usual` is what the reference gives in the lane.
-
-        `leftovers` are the earlier values of the inputs that it writes to. With `split`, huge elements are set apart.
-        """
+    def __init__(self, key: Key, truth: Tensor, usual: Tensor, lane: Lane, given: Given = ORDINARY) -> None:
+        """`usual` is what the reference gives in the lane."""
         self.key, self.dtype = key, usual.dtype.to_real()
         self.truth, self.usual = as_real(truth).to(usual.device), as_real(usual)
-        written = _written_elements(self.truth, leftovers)
-        ordinary = _ordinary_elements(self.truth, written) if split else None
-        parts = [None, *(part for part in (written, ordinary) if part is not None)]
+        parts = [None, *parts_of(self.truth, self.usual, self.dtype, given)]
         self.bounds = [Bound(key, self.truth, self.usual, self.dtype, lane, part) for part in parts]
 
     @property
@@ -59,7 +46,7 @@ class Expectation:
 
     @property
     def zeros_would_pass(self) -> bool:
-        """Whether zeros would pass under the bounds as they now stand, for the whole result or its written part."""
+        """Whether zeros would pass under the bounds as they now stand, even in the part that nothing drowns."""
         zeros = torch.zeros_like(self.usual)
         return not self.non_finite(zeros) and self.bounds[-1].judge(zeros).ok
 
@@ -112,36 +99,3 @@ class Expectation:
         if self.key.kind in GRADIENTS:  # Where there is no derivative, each formula has its own answer.
             excused |= ~truth.isfinite()
         return ~comparable(truth, found) & ~excused
-
-
-def _written_elements(truth: Tensor, leftovers: Sequence[Tensor]) -> Tensor | None:
-    """The new elements, if the result is a buffer in which others still hold what they held before the call."""
-    for before in map(as_real, leftovers):
-        if before.shape == truth.shape:
-            written = (truth != before.to(truth)) & ~truth.isnan()
-            if truth[written].any() and not written.all():
-                return written
-    return None
-
-
-def _ordinary_elements(truth: Tensor, among: Tensor | None) -> Tensor | None:
-    """The elements of ordinary size, if some huge ones hold nearly all of the norm."""
-    least, most = torch.aminmax(truth)
-    if least > -_HUGE[0] and most < _HUGE[0]:
-        return None
-    sizes = truth.abs().nan_to_num(0.0, 0.0)
-    sizes = sizes.where(sizes < MASKED if among is None else among & (sizes < MASKED), 0)
-    limit = next(_limits_of_ordinary(sizes), None)
-    if limit is None:
-        return None
-    return truth.abs() < limit if among is None else among & (truth.abs() < limit)
-
-
-def _limits_of_ordinary(sizes: Tensor) -> Iterator[float]:
-    for limit in _HUGE:
-        below = sizes[(sizes < limit) & (sizes > _RESIDUE * limit)]
-        # The small elements of a tensor that is large throughout are spread evenly up to the limit. They are small
-        # because terms cancel, and so cannot be judged on their own.
-        apart = len(below) >= _FEWEST_ORDINARY and below.median() < limit / _FAR_BELOW
-        if apart and _FAR_BELOW * below.norm() < sizes.norm():
-            yield limit

@@ -44,8 +44,8 @@ class Trial:
     """What to look for if only these inputs fail."""
     scales: Mapping[str, float] = field(default_factory=dict)
     """The factor that each input was multiplied by."""
-    may_be_refused: bool = False
-    """Whether the candidate may raise on them."""
+    control: "Trial | None" = None
+    """For an odd width, inputs of another even one. If the sides differ there too, one has the width built in."""
     after_another_call: bool = False
     """Whether a call on other values comes first, with no state put back in between."""
     other_values: bool = False

@@ -53,10 +53,10 @@ def _odd_widths(given: Trial, tensors: Mapping[str, Tensor]) -> Iterator[Trial]:
     dims = 1 if any(_is_index(tensor) for tensor in dense) else 2
     widths = {size for tensor in dense if tensor.is_floating_point() for size in tensor.shape[-dims:]}
     for width in sorted((size for size in widths if size >= _NARROWEST and size % 2 == 0), reverse=True):
-        inputs = _with_number(_mapped(given.inputs, partial(_narrowed, width)), width)
+        inputs, doubled = (_with_width(given.inputs, width, other) for other in (width - 1, 2 * width))
         if all(map(_stays_distinct, tensors.values(), tensors_of(inputs).values())):
             advice = "Mask the last, partial block, or raise an error for such widths."
-            yield Trial(inputs, f"a width of {width - 1} in place of {width}", advice, may_be_refused=True)
+            yield Trial(inputs, f"a width of {width - 1} in place of {width}", advice, control=Trial(doubled))
 
 
 def _other_scales(given: Trial, tensors: Mapping[str, Tensor]) -> Iterator[Trial]:
@@ -118,31 +118,35 @@ def _is_index(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64) and is_dense(tensor) and tensor.numel() > 0
 
 
-def _narrowed(width: int, _: str, tensor: Tensor) -> Tensor:
+def _with_width(inputs: Any, width: int, other: int) -> Any:
+    """Give the inputs another width, also where it is passed as a number or in a shape."""
+
+    def renumbered(value: Any) -> Any:
+        if type(value) in (tuple, list, torch.Size):
+            return type(value)([renumbered(each) for each in value])
+        return other if type(value) is int and value == width else value
+
+    inputs = _mapped(inputs, partial(_resized, width, other))
+    if isinstance(inputs, Mapping):
+        return {keyword: renumbered(value) for keyword, value in inputs.items()}
+    return tuple(map(renumbered, inputs))
+
+
+def _resized(width: int, other: int, _: str, tensor: Tensor) -> Tensor:
+    """Cut or repeat a tensor along every dimension of that width."""
     if not is_dense(tensor):
         return tensor
-    cut = tensor[tuple(slice(width - 1 if size == width else size) for size in tensor.shape)].clone()
+    resized = tensor
+    for dim in (dim for dim, size in enumerate(tensor.shape) if size == width):
+        resized = torch.cat([resized, resized], dim).narrow(dim, 0, other).clone(memory_format=torch.contiguous_format)
     if _is_index(tensor) and (most := int(tensor.max())) <= width:  # They may be indices into it, or its length.
-        return cut.clamp(max=width - 1 if most == width else width - 2)
-    return cut if cut.shape == tensor.shape else renormalised(cut, tensor)
+        return resized.where(resized != width, other) if most == width else resized.clamp(max=other - 1)
+    return resized if resized is tensor else renormalised(resized, tensor)
 
 
 def _stays_distinct(before: Tensor, after: Tensor) -> bool:
     """A kernel that scatters may rely on indices that do not repeat."""
     return not _is_index(before) or len(before.unique()) < before.numel() or len(after.unique()) == after.numel()
-
-
-def _with_number(inputs: Any, width: int) -> Any:
-    """Shorten the width where it is also passed as a number or in a shape."""
-
-    def shortened(value: Any) -> Any:
-        if type(value) in (tuple, list, torch.Size):
-            return type(value)([shortened(each) for each in value])
-        return width - 1 if type(value) is int and value == width else value
-
-    if isinstance(inputs, Mapping):
-        return {keyword: shortened(value) for keyword, value in inputs.items()}
-    return tuple(map(shortened, inputs))
 
 
 def _scaled_part(name: str, kind: Range) -> str:

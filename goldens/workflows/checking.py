@@ -163,10 +163,8 @@ def _check_as_declared(case: Case, golden: Golden, lane: Lane, executor: Executo
     if case.same_as and not result.ok:  # Recording never saw whether this model has a true fp64 form.
         if lane.precision == FP64 and not case.lists(FP64) and (reason := why_not(case, golden, lane)):
             raise ImpossibleLane(f"{case.name} has no {lane} lane: {reason}")
-        if (
-            result.verdict == Verdict.MATH
-            and (lenient := with_hidden_rounding(case, golden, lane.device)) is not golden
-        ):
+        lenient = with_hidden_rounding(case, golden, lane.device) if result.verdict == Verdict.MATH else golden
+        if lenient is not golden:
             result = judge(case, lenient, lane, executor, run)
             result.notes.append(lenient.notes[-1])
     return result

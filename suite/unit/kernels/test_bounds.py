@@ -25,6 +25,14 @@ class HugeElementsTest(AssertionTest):
                 with self.subTest(plain.__name__, dtype=dtype, size=size):
                     self.tells_apart(partial(plain), partial(plain, scale=0.55), plain, inputs)
 
+    def test_rows_that_are_masked_throughout_hide_nothing_in_the_others(self):
+        def weights(x, mask, scale=0.5):
+            return (x * scale + mask).softmax(-1)
+
+        for dtype in DTYPES:
+            inputs = randn(12, 24, dtype=dtype), -3e4 * (torch.arange(12) >= 8).to(dtype)[:, None]
+            self.tells_apart(partial(weights), partial(weights, scale=0.53), weights, inputs)
+
     def test_one_huge_element_or_row_hides_nothing_in_the_others(self):
         for place in ((3, 3), 3):
             x = randn(16, 32, dtype=torch.float32).detach()

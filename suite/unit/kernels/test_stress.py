@@ -62,6 +62,9 @@ class LayoutsTest(AssertionTest):
         self.passes(partial(scaled, refuse=True), plain, inputs, stress=True)
         self.fails("last partial block of columns.*width of 31", scaled, plain, inputs, stress=True)
 
+    def test_a_width_that_one_side_has_built_in_is_left_out(self):
+        self.passes(lambda x: x.mean(-1), lambda x: x.sum(-1) / 16, randn(3, 16, dtype=torch.float32), stress=True)
+
     def test_a_permutation_is_not_cut(self):
         trials = stress_trials(Trial((torch.randn(4, 16), torch.arange(16).flip(0))))
         self.assertEqual({trial.inputs[1].unique().numel() for trial in trials}, {16})
