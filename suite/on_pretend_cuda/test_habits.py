@@ -72,7 +72,10 @@ class QualifyTest(CoreTest):
         self.assert_needs("float_mask", "fp16", mock.patch.object(casting, "_loses_nothing", return_value=False))
 
     def test_probabilities(self):
-        on_device = mock.patch.object(stepwise, "has_fp64", lambda device: device != "cpu")
+        def shadow(run, keep=(), disturbance=None, probes=(), early=False):
+            return run._shadow_on(run.lane.device, keep, disturbance, probes, early)
+
+        on_device = mock.patch.object(stepwise.SteppedRun, "_shadow", shadow)
         past_one = mock.patch.object(sensitivity, "_SHARE_OF_GAP", 1e9)
         with surviving_asserts():
             self.assert_needs("probabilities", "bf16", on_device, past_one, undisturbed_kernels())

@@ -12,7 +12,7 @@ WORKFLOWS = {*FOUNDATION, "capture", "judge", "store", "report", "timing"}
 HARNESS = {*WORKFLOWS, "workflows"}
 MAY_IMPORT = {
     "base": set(),
-    "numerics": set(),
+    "numerics": {"base"},
     "spec": {"base"},
     "export": {"base"},
     "models": {"base"},
