@@ -30,6 +30,7 @@ class ExampleTest(CoreTest):
         source = re.search(rf"^class {name}\(.*?(?=```)", PAGE, re.DOTALL | re.MULTILINE)[0]
         self.assertLessEqual(len(source.splitlines()), 15)
         names = {"__name__": __name__, "goldens": goldens, "torch": torch, "nn": nn, **given}
+        exec(PAGE[: PAGE.index(source)].rpartition("```python\n")[2], names)  # What its block has above it.
         exec(source.replace(*edit), names)
         return names[name]
 
