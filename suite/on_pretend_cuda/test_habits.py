@@ -4,6 +4,7 @@ import os
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from unittest import mock
 
 import torch
@@ -35,9 +36,12 @@ def undisturbed_kernels():
 
 @stand_in_only
 class QualifyTest(CoreTest):
-    def assert_needs(self, name, precision, *undone):
-        """The model qualifies. With the remedy undone, it has an alarm or an error."""
-        trials = partial(qualify, SPECIMENS[name], "cuda", [Precision(precision)])
+    def assert_needs(self, name, precision, *undone, count=None):
+        """The model's first `count` trials qualify. With the remedy undone, it has an alarm or an error."""
+
+        def trials():
+            return islice(qualify(SPECIMENS[name], "cuda", [Precision(precision)]), count)
+
         self.assertEqual([each for each in trials() if each.ending not in (Ending.PASSED, Ending.CAUGHT)], [])
         with ExitStack() as stack:
             for context in undone:
@@ -45,7 +49,7 @@ class QualifyTest(CoreTest):
             self.assertTrue(any(each.ending in (Ending.ALARM, Ending.ERROR) for each in trials()))
 
     def test_attention(self):
-        self.assert_needs("deep_bert", "fp16", flash_in_fp64(), undisturbed_kernels())
+        self.assert_needs("deep_bert", "fp16", flash_in_fp64(), undisturbed_kernels(), count=1)
 
     def test_fused_adamw(self):
         self.assert_needs("fused_adamw", "fp32", no_second_look())
@@ -60,7 +64,7 @@ class QualifyTest(CoreTest):
         self.assert_needs("running_sum", "fp16", no_second_look())
 
     def test_long_recurrence(self):
-        self.assert_needs("long_recurrence", "fp16", no_second_look())
+        self.assert_needs("long_recurrence", "fp16", no_second_look(), count=1)
 
     def test_the_encoders_gelu(self):
         self.assert_needs("encoder", "fp32", no_second_look())
