@@ -30,7 +30,7 @@ from goldens.harness.classes import declared_by
 from goldens.models import GPT, GPTConfig
 from goldens.spec.lanes import DTYPES
 from goldens.store.files import load
-from goldens.workflows.checking import Result
+from goldens.workflows.judging import Result
 from suite import test_training
 from suite.unit.support import loops
 from suite.unit.workflows.test_decoding import WAYS, llama

@@ -46,8 +46,9 @@ from goldens.store import seal
 from goldens.store.reader import decode
 from goldens.store.writer import encode
 from goldens.workflows.binding import bound
-from goldens.workflows.checking import Result, precheck
+from goldens.workflows.checking import precheck
 from goldens.workflows.device_calibration import calibrated
+from goldens.workflows.judging import Result
 from goldens.workflows.measuring import measure
 from goldens.workflows.observing import observe
 from goldens.workflows.stepwise import SteppedRun, stepped_run

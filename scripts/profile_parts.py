@@ -16,7 +16,7 @@ _PARTS = {
     "seeding and casting": [
         "capture.subject._Builder.set_weights",
         "capture.subject._Builder.cast",
-        "workflows.stepwise.in_fp64",
+        "workflows.shadows.in_fp64",
     ],
     "forward and backward": ["capture.run.forward_and_backward"],
     "sketches": ["workflows.observing.summarise_all", "capture.trace.Tracer.crossed"],
@@ -28,7 +28,7 @@ _PARTS = {
     ],
     "fingerprints": ["capture.value_log.fingerprint"],
     "comparing": [
-        "workflows.checking.compare_on_device",
+        "workflows.judging.compare_on_device",
         "workflows.calibration.gap",
         "workflows.calibration.measured_bounds",
         "workflows.stepwise.step_errors",

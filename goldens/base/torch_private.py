@@ -217,6 +217,8 @@ def compiling_everything(draws: bool) -> Iterator[None]:
     from torch._dynamo import config, convert_frame
     from torch._inductor import config as inductor_config
 
+    for function in (UncompiledMode.__torch_dispatch__, _uncompiled.__wrapped__):
+        never_a_frame(function)
     limit = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
     for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
         # Code that has once hit the limit stays eager, and earlier graphs have their own draws built in.

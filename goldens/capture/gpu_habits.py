@@ -201,7 +201,8 @@ def _capturable_steps(habits: Habits) -> Iterator[None]:
     changed: list[dict[str, Any]] = []
 
     def before(optimizer: Optimizer, *_: Any) -> None:
-        for group in optimizer.param_groups:
+        # In the user's own optimiser, the capturable branch is code under test.
+        for group in optimizer.param_groups if type(optimizer).__module__.startswith("torch.optim.") else ():
             if group.get("capturable") and habits.meets(Habit.BETAS, f"capturable {type(optimizer).__name__}"):
                 group["capturable"] = False
                 changed.append(group)

@@ -18,7 +18,8 @@ from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
 from goldens.spec.training import Stage
 from goldens.workflows.binding import bound
-from goldens.workflows.checking import Result, check_lane, check_loop, judge
+from goldens.workflows.checking import check_lane, check_loop
+from goldens.workflows.judging import Result, judge
 from goldens.workflows.observing import Observation
 from goldens.workflows.training.checking import refuse_dropout
 

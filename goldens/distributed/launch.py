@@ -14,7 +14,7 @@ from goldens.base.errors import GoldenError
 from goldens.distributed.rank import Job, Stopped, serve
 from goldens.distributed.world import ABORTED, require_devices
 from goldens.harness.process import Inbox, Process, describe_exit
-from goldens.workflows.checking import Result
+from goldens.workflows.judging import Result
 
 
 def loopback_interface() -> str:

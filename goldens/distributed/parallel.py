@@ -15,7 +15,8 @@ from goldens.distributed.splitting import BatchDim
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane
-from goldens.workflows.checking import Result, precheck, refuse_draws
+from goldens.workflows.checking import precheck, refuse_draws
+from goldens.workflows.judging import Result
 
 
 class Parallel(abc.ABC):

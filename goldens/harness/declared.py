@@ -13,7 +13,8 @@ from goldens.judge.golden import Golden
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.timing.cases import TimingResult, check_timing, timed
-from goldens.workflows.checking import Result, check_lane
+from goldens.workflows.checking import check_lane
+from goldens.workflows.judging import Result
 
 
 @dataclass(frozen=True)

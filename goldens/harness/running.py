@@ -12,7 +12,8 @@ from goldens.harness.declared import Check, Declared
 from goldens.harness.requirements import device_words, required_words, way_words
 from goldens.judge.checked import FAILED, PASSED, SKIPPED, Checked
 from goldens.spec.lanes import require_device
-from goldens.workflows.checking import Result, load_golden
+from goldens.workflows.checking import load_golden
+from goldens.workflows.judging import Result
 from goldens.workflows.recording import Recording, record
 
 

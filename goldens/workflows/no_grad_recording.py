@@ -10,7 +10,7 @@ from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane, Precision
-from goldens.workflows.checking import judge_under_no_grad
+from goldens.workflows.judging import judge_under_no_grad
 from goldens.workflows.no_grad import no_grad_case, no_grad_excuse, with_no_grad_truth
 from goldens.workflows.observing import Observation
 

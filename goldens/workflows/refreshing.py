@@ -21,7 +21,8 @@ from goldens.spec.lanes import FP64, Column, Lane, Precision, has_device
 from goldens.spec.rules import Rules
 from goldens.workflows import upgrading
 from goldens.workflows.binding import bound
-from goldens.workflows.checking import check_lane, judge_further_runs, passed
+from goldens.workflows.checking import check_lane
+from goldens.workflows.judging import judge_further_runs, passed
 from goldens.workflows.measuring import measure
 from goldens.workflows.observing import Observation, observe
 from goldens.workflows.preparation import new_golden

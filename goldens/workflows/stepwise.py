@@ -1,7 +1,7 @@
 """Judges a half-precision lane step by step. docs/half-precision.md describes the method."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
@@ -12,16 +12,13 @@ from torch import Tensor
 
 from goldens.base.devices import has_fp64
 from goldens.capture.choices import ChoiceGuide, ChoiceLog
-from goldens.capture.early_gradients import EarlyGradients
-from goldens.capture.environment import math_attention
 from goldens.capture.executors import EAGER, Executor
 from goldens.capture.half_sums import HalfSums
 from goldens.capture.probes import FastHalfBackward, Probe
-from goldens.capture.run import execute
-from goldens.capture.sensitivity import Disturbance, DisturbedKernels
+from goldens.capture.sensitivity import Disturbance
 from goldens.capture.stand_in import StandIn
-from goldens.capture.stepping import LaneValues, Shadow, in_fp64
-from goldens.capture.subject import Subject, with_subject
+from goldens.capture.stepping import LaneValues
+from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import is_plain
 from goldens.capture.user_code import CannotRun, OutOfMemory, attempt
 from goldens.judge.blame import owner
@@ -35,6 +32,7 @@ from goldens.spec.events import Event, Step, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane, require_device
 from goldens.workflows.observing import Observation, observe
+from goldens.workflows.shadows import Shadows
 
 _DISTURBANCE = 4
 """In machine epsilons. It is twenty times a rounding, so that it flips whatever a rounding might."""
@@ -69,20 +67,15 @@ class SteppedRun:
     """Whether the model that ran is the reference."""
     errors: dict[Step, StepError] = field(default_factory=dict)
     """Each step's error: the boundaries in the order of the run, and then the results. `measure` fills it."""
-    _shadow_is_reference: bool = False
     _sums: HalfSums | None = None
     """What has been learnt of torch's own half-precision sums, if anything."""
-    _early: Collection[Step] = ()
-    """The gradients that were measured and freed before the backward pass had ended, which makes a check cheaper."""
     _probes: Sequence[Probe] = ()
     """What the lane's run was given."""
     _fast: bool = False
-    _guides: Sequence[Probe] = ()
-    """What makes each fp64 run rank and round as the lane did, if anything must."""
-    _chose: bool = False
     _other_integers: Collection[Step] = ()
-    _unfit_devices: set[str] = field(default_factory=set)
-    """Where a shadow ran out of memory or raised, though it ran on another device."""
+
+    def __post_init__(self) -> None:
+        self._shadows = Shadows(self.case, self.golden, self.lane, self.values, self.of_reference)
 
     @classmethod
     def of(
@@ -125,19 +118,19 @@ class SteppedRun:
         # A model's own fp64 run has more steps in common with it. Where it is all one step, its reference's is as
         # good, and does not share its mistakes.
         one_step = not any(isinstance(step, Event) and step.call.module for step in self.values)
-        self._shadow_is_reference = self.of_reference or (one_step and self.case.reference is not None)
-        shadow = self._shadow(probes=probes, early=not with_sums)
-        if isinstance(shadow, str) and self._early:
-            self._early = ()
-            shadow = self._shadow(probes=probes)
+        self._shadows.are_reference = self.of_reference or (one_step and self.case.reference is not None)
+        shadow = self._shadows.run(probes=probes, early=not with_sums)
+        if isinstance(shadow, str) and self._shadows.early:
+            self._shadows.early = ()
+            shadow = self._shadows.run(probes=probes)
         if isinstance(shadow, str) and self.case.reference and not self.of_reference:
-            self._shadow_is_reference = not self._shadow_is_reference
-            shadow = self._shadow(probes=probes)
+            self._shadows.are_reference = not self._shadows.are_reference
+            shadow = self._shadows.run(probes=probes)
         if isinstance(shadow, str) and isinstance(self.case.reference, StandIn) and (other := self.case.same_as):
             # A stand-in only holds weights. A port with no fp64 form needs the other model itself.
             self.case = replace(self.case, reference=other.reference or other.model)
-            self._shadow_is_reference = True
-            shadow = self._shadow(probes=probes)
+            self._shadows.are_reference = True
+            shadow = self._shadows.run(probes=probes)
         if isinstance(shadow, str):
             return f"there is no fp64 run to follow it: {shadow}"
         errors = step_errors(shadow.meter.norms(), self.lane.dtype)
@@ -145,19 +138,19 @@ class SteppedRun:
         self.errors |= {step: errors[step] for step in self.values if isinstance(step, Key) and step in errors}
         self._other_integers = shadow.other_integers() if self.case.rules.as_written else ()
         may_have_flipped = self._other_integers or not all(map(_is_below_floor, self.errors.values()))
-        return self.measure(with_sums) if self._chose and may_have_flipped and self._log_choices() else ""
+        return self.measure(with_sums) if self._shadows.chose and may_have_flipped and self._log_choices() else ""
 
     def _log_choices(self) -> bool:
         """Run the lane again, to learn how it ranks and rounds. False if that is known already, or cannot be."""
-        if self._guides:
+        if self._shadows.guides:
             return False
         log, dtype = ChoiceLog(), self.lane.dtype
         run = partial(self.of, self.case, self.golden, self.lane, reference=self.of_reference, fast=self._fast)
         again = attempt(self.case, partial(run, [*self._probes, log]))
         if isinstance(again, CannotRun):  # Some operators refuse to run under a mode.
             return False
-        self.values = again.values
-        self._guides = [
+        self.values = self._shadows.values = again.values
+        self._shadows.guides = [
             ChoiceGuide(log, lambda own, theirs: all(map(le, step_error(own, theirs, dtype), _SAME_ARGUMENT)))
         ]
         return True
@@ -165,13 +158,13 @@ class SteppedRun:
     def wrong_integers(self, recorded: RecordedSteps) -> list[StepFinding]:
         """The steps whose integers differ from the fp64 run's in elements that no disturbance moves."""
         suspects = [step for step in self._other_integers if recorded.errors.get(name_of(step)) != ANY_ERROR]
-        truths = self._kept(suspects) if suspects else {}
+        truths = self._shadows.kept(suspects) if suspects else {}
         wrong = {step: truth != self.values[step].to(truth.device) for step, truth in truths.items()}
         size = _DISTURBANCE * torch.finfo(self.lane.dtype).eps
         for draw, sign in product(range(_DRAWS_FOR_INTEGERS), (1, -1)):
             if not (wrong := {step: places for step, places in wrong.items() if places.any()}):
                 break
-            moved = self._kept(wrong, Disturbance(sign * size, draw))
+            moved = self._shadows.kept(wrong, Disturbance(sign * size, draw))
             wrong = {step: places & (moved[step] == truths[step]) for step, places in wrong.items() if step in moved}
         return [WrongIndices.of(step, int(places.sum())) for step, places in wrong.items() if places.any()]
 
@@ -195,16 +188,16 @@ class SteppedRun:
         sums, truths = self._sums, None
         if sums is None:
             sums = HalfSums()
-            truths = self._kept(suspects, probes=[sums])
-            for step in truths.keys() & self._early:  # The model may change a gradient once backward has ended.
+            truths = self._shadows.kept(suspects, probes=[sums])
+            for step in truths.keys() & self._shadows.early:  # The model may change a gradient once backward has ended.
                 self.errors[step] = step_error(truths[step], self.values[step].to(truths[step].device), self.lane.dtype)
         responses = {step: Response(known=self._torchs_own_error(step, sums.allowed)) for step in suspects}
         suspects = [step for step in suspects if not self._finding(step, recorded, responses[step]).ok]
         for draw in range(_DRAWS):
             if suspects:
-                truths = self._kept(suspects) if truths is None else truths
+                truths = self._shadows.kept(suspects) if truths is None else truths
                 size = _DISTURBANCE * torch.finfo(self.lane.dtype).eps
-                up, down = (self._kept(suspects, Disturbance(sign * size, draw)) for sign in (1, -1))
+                up, down = (self._shadows.kept(suspects, Disturbance(sign * size, draw)) for sign in (1, -1))
                 for step in suspects:
                     new, old = self._response(truths.get(step), up.get(step), down.get(step)), responses[step]
                     responses[step] = Response(*map(largest, old, new))
@@ -257,7 +250,7 @@ class SteppedRun:
     def _torchs_own_error(self, step: Step, allowed: Mapping[str, float]) -> StepError:
         if isinstance(step, Event) or step.kind != Kind.GRAD or self.lane.device_type != "cpu":
             return NO_ERROR
-        names = [step.name] if self._shadow_is_reference else self.found.facts.users.get(step.name, [step.name])
+        names = [step.name] if self._shadows.are_reference else self.found.facts.users.get(step.name, [step.name])
         error = max(allowed.get(name, 0.0) for name in names)
         return StepError(error, 0.0, error)
 
@@ -266,83 +259,6 @@ class SteppedRun:
             return Response(jumps=ANY_ERROR)
         moves = ((up - down) / (2 * _DISTURBANCE), (up - truth) + (down - truth))
         return Response(*(step_error(truth, truth + move, self.lane.dtype) for move in moves))
-
-    def _kept(
-        self, steps: Collection[Step], disturbance: Disturbance | None = None, probes: Collection[Probe] = ()
-    ) -> dict[Step, Tensor]:
-        shadow = self._shadow(set(steps), disturbance, probes)
-        return {} if isinstance(shadow, str) else shadow.kept
-
-    def _shadow(
-        self,
-        keep: Collection[Step] = (),
-        disturbance: Disturbance | None = None,
-        probes: Collection[Probe] = (),
-        early: bool = False,
-    ) -> Shadow | str:
-        """Make one fp64 run that follows the lane. Gives its probe, or why there is no such run.
-
-        With `early`, it measures large gradients as they are made, and fails if the model cannot bear that.
-        """
-        # A disturbed value that an operator refuses is an exception on the CPU, and the end of a GPU's process.
-        order = ("cpu", self.lane.device) if disturbance else (self.lane.device, "cpu")
-        *first, last = [each for each in dict.fromkeys(order) if has_fp64(each) and each not in self._unfit_devices]
-        run = partial(self._shadow_on, keep=keep, disturbance=disturbance, probes=probes, early=early)
-        if not first:
-            return run(last)
-        shadow = None
-        with suppress(OutOfMemory):
-            shadow = run(first[0])
-            if not isinstance(shadow, str) or (disturbance and not isinstance(run(first[0], disturbance=None), str)):
-                return shadow
-        if isinstance(other := run(last), str):
-            return shadow or other
-        self._unfit_devices.add(first[0])
-        return other
-
-    def _shadow_on(
-        self,
-        device: str,
-        keep: Collection[Step],
-        disturbance: Disturbance | None,
-        probes: Collection[Probe],
-        early: bool,
-    ) -> Shadow | str:
-        other_model = self._shadow_is_reference and not self.of_reference
-        shadow = Shadow(self.values, other_model=other_model, keep=keep, disturbance=disturbance)
-
-        def measure(key: Key, own: Tensor | None) -> None:
-            if own is not None and shadow.follows(key, own) and (not own.is_floating_point() or self._has_signal(key)):
-                shadow.measure(key, own)
-
-        def follow(subject: Subject) -> str | None:
-            gradients = EarlyGradients(measure)
-            attached = [*probes, *self._guides, shadow, *([gradients] if early else [])]
-            attached += [DisturbedKernels(disturbance)] if disturbance else []
-            try:
-                with nullcontext() if self.lane.device_type == "cpu" else math_attention():
-                    capture = execute(in_fp64(subject, disturbance), probes=attached, draws=self.golden.draws)
-                if early and not gradients.took_all(capture.tensors):
-                    return "backward more than once for a weight"
-                subject.module.zero_grad()  # So that each gradient is freed once it has been measured.
-                for key in list(capture.tensors):
-                    measure(key, capture.tensors.pop(key))
-                self._chose = capture.facts.chose
-                return capture.facts.narrow
-            finally:
-                self._early = gradients.watched or self._early
-                shadow.undo()
-
-        lane = replace(self.lane, device=device)
-        narrow = attempt(self.case, partial(with_subject, self.case, lane, follow, reference=self._shadow_is_reference))
-        if isinstance(narrow, CannotRun):
-            return narrow.reason
-        return f"it runs {narrow}" if narrow else shadow
-
-    def _has_signal(self, key: Key) -> bool:
-        """False for a gradient that is mathematically zero, such as a key bias's. It is all rounding."""
-        truth = self.golden.tensors.get(key)
-        return truth is not None and truth.norm > self.golden.truth_bounds[key].distance
 
 
 def _is_below_floor(error: StepError) -> bool:

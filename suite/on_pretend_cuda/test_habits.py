@@ -17,13 +17,16 @@ from goldens.capture import casting, sensitivity
 from goldens.capture.gpu_habits import OPERATORS, Habit, looking_for_habits, watched_habits
 from goldens.numerics.summary import identical, summarise
 from goldens.spec.lanes import Lane, Precision
-from goldens.workflows import stepwise
 from goldens.workflows.qualifying import SPECIMENS, Ending, qualify
+from goldens.workflows.shadows import Shadows
 from suite.pretend_cuda.tools import playing, stand_in_only, surviving_asserts
 from suite.unit.support.cases import CoreTest, applied
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
-no_second_look = partial(mock.patch, "goldens.workflows.checking.second_look", return_value=None)
+
+
+def no_second_look():
+    return mock.patch("goldens.capture.run.watched_habits", lambda *_: nullcontext())
 
 
 def flash_in_fp64():
@@ -76,10 +79,10 @@ class QualifyTest(CoreTest):
         self.assert_needs("float_mask", "fp16", mock.patch.object(casting, "_loses_nothing", return_value=False))
 
     def test_probabilities(self):
-        def shadow(run, keep=(), disturbance=None, probes=(), early=False):
-            return run._shadow_on(run.lane.device, keep, disturbance, probes, early)
+        def run(shadows, keep=(), disturbance=None, probes=(), early=False):
+            return shadows.run_on(shadows.lane.device, keep, disturbance, probes, early)
 
-        on_device = mock.patch.object(stepwise.SteppedRun, "_shadow", shadow)
+        on_device = mock.patch.object(Shadows, "run", run)
         past_one = mock.patch.object(sensitivity, "_SHARE_OF_GAP", 1e9)
         with surviving_asserts():
             self.assert_needs("probabilities", "bf16", on_device, past_one, undisturbed_kernels())

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from goldens.base.devices import has_fp64
 from goldens.base.errors import Refused
 from goldens.base.wording import record_command
 from goldens.capture.user_code import CannotRun, attempt
@@ -22,8 +23,6 @@ from goldens.workflows.training.measuring import lane_bounds, measure_loop, own_
 def refreshed_loop(case: Case, stored: Golden, force: bool, accept_precision: bool, details: list[str]) -> Golden:
     """The stored golden itself if it is up to date, and otherwise a new one. `details` gains the reasons."""
     case, old = bound(case, stored)
-    if force:
-        case = case.under(Rules(seed_names=case.rules.seed_names))
     held = replace(old, options=case.stored_options)
     truth = _judged(case, held, Lane(case.home_device, old.truth))
     truth_stands = truth is not None and truth.ok
@@ -40,6 +39,8 @@ def refreshed_loop(case: Case, stored: Golden, force: bool, accept_precision: bo
         reason = _why_stale(case, old, truth)
     if reason is None:
         return old
+    if force:
+        case = case.under(Rules(seed_names=case.rules.seed_names))
     new = new_golden(case, measure_loop)
     lost = [precision for precision in old.precisions if precision in new.impossible and precision in case.precisions]
     if lost and not accept_precision:
@@ -47,7 +48,7 @@ def refreshed_loop(case: Case, stored: Golden, force: bool, accept_precision: bo
         raise Refused(f"{case.name}: its {lost[0]} lane would be lost: {why}. If that is intended: {flag}")
     details.append(f"recorded again because {reason}")
     for column in old.calibrated:
-        if truth_stands and (general := new.bounds.get(column.general)):
+        if truth_stands and new.rules == old.rules and (general := new.bounds.get(column.general)):
             new.bounds[column] = {key: wider(each, old.bounds[column].get(key, each)) for key, each in general.items()}
         else:
             details.append(f"dropped the calibration of {column}; measure it again with --calibrate")
@@ -58,6 +59,8 @@ def calibrated_loop(case: Case, golden: Golden, device: str, accept_precision: b
     """The golden with the loop's own errors on a device added to that device's tolerances."""
     new = replace(golden, bounds=dict(golden.bounds))
     for precision in golden.precisions:
+        if precision == FP64 and not has_fp64(device):
+            continue
         lane = Lane(device, precision)
         own = own_run(case, golden, lane)
         refuse_overflow(case, golden, lane, own)
