@@ -33,6 +33,11 @@ def holds_whole_numbers(tensor: Tensor) -> bool:
 
 def differ(before: Tensor, now: Tensor) -> bool:
     """Compare values and not version counters, since a kernel that writes through a pointer leaves those alone."""
-    if before.layout is not torch.strided or before.is_nested or torch.equal(before, now):
+    if before.layout is not torch.strided or before.is_nested:
+        return False
+    if before.is_floating_point() and before.element_size() == now.element_size() == 1:  # Few operations take these.
+        before, now = before.view(torch.uint8), now.view(torch.uint8)
+    before, now = as_real(before), as_real(now)
+    if torch.equal(before, now):
         return False
     return before.shape != now.shape or bool(((before != now) & ~(before.isnan() & now.isnan())).any())
