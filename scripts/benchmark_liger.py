@@ -17,7 +17,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -71,8 +70,8 @@ def loaded(kernel: Kernel, edits: Sequence[tuple[str, str]], folder: Path) -> Ca
     launched = [name for name in vars(module) if name.endswith("_kernel") and name in launcher]
 
     def call(*inputs: Any) -> Any:
-        with mock.patch.dict(launcher, {name: vars(module)[name] for name in launched}):
-            result = function.apply(*inputs, *kernel.arguments)
+        launcher.update({name: vars(module)[name] for name in launched})
+        result = function.apply(*inputs, *kernel.arguments)
         # The losses also return statistics that were not asked for.
         return result[0] if isinstance(result, tuple) and result[-1] is None else result
 

@@ -193,9 +193,9 @@ KERNELS = {
     "group norm": Kernel(
         "group_norm",
         "LigerGroupNormFunction",
-        (6, 2, EPS),
+        (48, 2, EPS),
         upcast(lambda x, weight, bias: functional.group_norm(x, 2, weight, bias, EPS)),
-        normal((3, 6, WIDTH), (6,), (6,)),
+        normal((2, 48, 20), (48,), (48,)),
         {
             "variance keeps the mean": ("- (m * m)", ""),
             "store in place of an atomic sum": ("tl.atomic_add(DB_ptr", "tl.store(DB_ptr"),

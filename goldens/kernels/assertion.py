@@ -14,6 +14,7 @@ from goldens.capture.environment import isolated
 from goldens.capture.trees import tensors_of
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.kernels.comparison import Comparison, Mismatch
+from goldens.kernels.halves import HalvedWidths
 from goldens.kernels.history import mismatch_after_another_call
 from goldens.kernels.pair import Pair, Trial
 from goldens.kernels.report import report
@@ -155,7 +156,9 @@ def _refuse_blind_outputs(comparison: Comparison) -> None:
 
 def _stress_failure(pair: Pair, given: Trial) -> str | None:
     """The report on the first other inputs that the reference copes with and the candidate does not."""
-    for trial in stress_trials(given):
+    halved = HalvedWidths()
+    attempt(pair.case, partial(pair.run, given, probes=[halved]))
+    for trial in stress_trials(given, halved.widths):
         mismatch = _stress_mismatch(pair, trial)
         if isinstance(mismatch, Mismatch):
             if not (trial.control and isinstance(_stress_mismatch(pair, trial.control), Mismatch)):

@@ -10,7 +10,7 @@ from torch import Tensor
 from goldens.base.errors import Refused
 from goldens.capture.other_kernels import OtherKernels
 from goldens.capture.probes import Probe
-from goldens.capture.stepping import Disturbance
+from goldens.capture.sensitivity import Disturbance
 from goldens.capture.trees import tensors_of
 from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import Finding

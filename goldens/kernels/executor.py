@@ -10,7 +10,7 @@ from torch import Tensor
 from goldens.base.torch_private import without_modes
 from goldens.capture.executors import Executor, Forward, upstream_gradient
 from goldens.capture.layouts import storage_of, with_strides
-from goldens.capture.stepping import Disturbance
+from goldens.capture.sensitivity import Disturbance
 from goldens.capture.subject import Subject
 from goldens.capture.trees import tensors_of
 from goldens.capture.weights import origins_of

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of
 from goldens.capture.probes import Probe
-from goldens.capture.stepping import Disturbance
+from goldens.capture.sensitivity import Disturbance
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import is_plain
 from goldens.capture.weights import Jitter

@@ -18,7 +18,7 @@ from goldens.capture.guard import Snapshot, guarded
 from goldens.capture.probes import Probe
 from goldens.capture.reference import ReferenceLink
 from goldens.capture.run import RunFacts, execute
-from goldens.capture.stepping import Disturbance
+from goldens.capture.sensitivity import Disturbance
 from goldens.capture.subject import Subject
 from goldens.capture.tensor_memo import is_plain
 from goldens.capture.trees import map_tensors, tensors_of

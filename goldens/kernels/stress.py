@@ -1,6 +1,6 @@
 """The other inputs that `assert_matches(..., stress=True)` tries."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,11 +26,11 @@ _NARROWEST = 8
 _UNLESS = "If such inputs cannot occur, leave out stress=True."
 
 
-def stress_trials(given: Trial) -> Iterator[Trial]:
-    """Inputs in other layouts, then of odd widths, then of other sizes."""
+def stress_trials(given: Trial, halved: Collection[int] = ()) -> Iterator[Trial]:
+    """Inputs in other layouts, then of odd widths, then of other sizes. The `halved` widths stay even."""
     tensors = tensors_of(given.inputs)
     yield from _other_layouts(given, tensors)
-    yield from _odd_widths(given, tensors)
+    yield from _odd_widths(given, tensors, halved)
     yield from _other_scales(given, tensors)
 
 
@@ -46,17 +46,18 @@ def _other_layouts(given: Trial, tensors: Mapping[str, Tensor]) -> Iterator[Tria
         yield Trial(_mapped(given.inputs, partial(_relaid, change)), description, advice)
 
 
-def _odd_widths(given: Trial, tensors: Mapping[str, Tensor]) -> Iterator[Trial]:
-    """For each even width, the inputs with every dimension of that size one shorter."""
+def _odd_widths(given: Trial, tensors: Mapping[str, Tensor], halved: Collection[int]) -> Iterator[Trial]:
+    """For each even width, the inputs with every dimension of that size one shorter, or each of its halves."""
     dense = [tensor for tensor in tensors.values() if is_dense(tensor)]
     # Integers may be the lengths of groups of rows, which would no longer add up.
     dims = 1 if any(_is_index(tensor) for tensor in dense) else 2
     widths = {size for tensor in dense if tensor.is_floating_point() for size in tensor.shape[-dims:]}
     for width in sorted((size for size in widths if size >= _NARROWEST and size % 2 == 0), reverse=True):
-        inputs, doubled = (_with_width(given.inputs, width, other) for other in (width - 1, 2 * width))
+        shorter = width - 2 if width in halved else width - 1
+        inputs, doubled = (_with_width(given.inputs, width, other) for other in (shorter, 2 * width))
         if all(map(_stays_distinct, tensors.values(), tensors_of(inputs).values())):
             advice = "Mask the last, partial block, or raise an error for such widths."
-            yield Trial(inputs, f"a width of {width - 1} in place of {width}", advice, control=Trial(doubled))
+            yield Trial(inputs, f"a width of {shorter} in place of {width}", advice, control=Trial(doubled))
 
 
 def _other_scales(given: Trial, tensors: Mapping[str, Tensor]) -> Iterator[Trial]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from goldens.base.torch_private import has_compiled
 from goldens.capture.probes import Probe
-from goldens.capture.stepping import Disturbance
+from goldens.capture.sensitivity import Disturbance
 from goldens.capture.user_code import CannotRun
 from goldens.judge.outcome import Verdict
 from goldens.judge.verdicts import verdict_on_numbers

@@ -65,6 +65,16 @@ class LayoutsTest(AssertionTest):
     def test_a_width_that_one_side_has_built_in_is_left_out(self):
         self.passes(lambda x: x.mean(-1), lambda x: x.sum(-1) / 16, randn(3, 16, dtype=torch.float32), stress=True)
 
+    def test_a_width_that_the_reference_cuts_in_two_stays_even(self):
+        def swapped(x, block=1):
+            return x.roll(x.shape[-1] // 2, -1) * (torch.arange(x.shape[-1]) < x.shape[-1] // block * block)
+
+        def plain(x):
+            return torch.cat([x[:, x.shape[1] // 2 :], x[:, : x.shape[1] // 2]], 1)
+
+        self.passes(swapped, plain, randn(3, 16), stress=True)
+        self.fails("width of 14", partial(swapped, block=8), plain, randn(3, 16), stress=True)
+
     def test_a_permutation_is_not_cut(self):
         trials = stress_trials(Trial((torch.randn(4, 16), torch.arange(16).flip(0))))
         self.assertEqual({trial.inputs[1].unique().numel() for trial in trials}, {16})
