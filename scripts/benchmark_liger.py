@@ -99,7 +99,7 @@ def score(name: str, args: argparse.Namespace, folder: Path) -> Counter[str]:
         print(f"{name}, {label}: {shown or otherwise}", flush=True)
 
     if kernel.fault:
-        report = failure(loaded(kernel, [], folder), kernel, kernel.fault.dtype, 0, args.stress)
+        report = failure(loaded(kernel, [], folder), kernel, kernel.fault.dtype, 0, stress=True)
         counts.update({"real faults": 1, "real faults found": report is not None})
         show(f"REAL FAULT: {kernel.fault.what}", report, "MISSED")
     correct = loaded(kernel, mends, folder)

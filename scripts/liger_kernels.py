@@ -18,7 +18,7 @@ Inputs = Callable[[torch.dtype], tuple[Any, ...]]
 
 @dataclass(frozen=True)
 class Fault:
-    """A real bug. The kernel should fail as it is, and pass once that is mended."""
+    """A real bug. The kernel should fail as it is under stress, and pass once that is mended."""
 
     dtype: torch.dtype
     what: str
@@ -251,6 +251,11 @@ KERNELS = {
             "smoothing divided by n - 1": ("label_smoothing / n_cols", "label_smoothing / (n_cols - 1)"),
         },
         scratch=[0],
+        fault=Fault(
+            torch.float32,
+            "logits whose last stride is not 1 get themselves as their gradient",
+            ("_input = _input.contiguous()", "_input = _input.contiguous().requires_grad_(_input.requires_grad)"),
+        ),
     ),
     "linear and cross-entropy": Kernel(
         "fused_linear_cross_entropy",

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from goldens.capture.modes import Args, KernelMode, Kwargs, name_of, tensors_in
+from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 from goldens.capture.probes import Probe
 from goldens.capture.subject import Subject
 
@@ -32,7 +32,8 @@ class _Cuts(KernelMode):
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = func(*args, **kwargs)
-        for part in tensors_in(result) if name_of(func) in _CUTS else ():
+        cuts = name_of(func) in _CUTS and bind(func, args, kwargs).get("step", 1) == 1
+        for part in tensors_in(result) if cuts else ():
             self._widths.update(
                 whole for whole, size in zip(args[0].shape, part.shape, strict=True) if whole == 2 * size
             )

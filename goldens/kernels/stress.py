@@ -53,8 +53,9 @@ def _odd_widths(given: Trial, tensors: Mapping[str, Tensor], halved: Collection[
     dims = 1 if any(_is_index(tensor) for tensor in dense) else 2
     widths = {size for tensor in dense if tensor.is_floating_point() for size in tensor.shape[-dims:]}
     for width in sorted((size for size in widths if size >= _NARROWEST and size % 2 == 0), reverse=True):
-        shorter = width - 2 if width in halved else width - 1
-        inputs, doubled = (_with_width(given.inputs, width, other) for other in (shorter, 2 * width))
+        parts = 2 if width in halved else 1
+        shorter = width - parts
+        inputs, doubled = (_with_width(given.inputs, width, other, parts) for other in (shorter, 2 * width))
         if all(map(_stays_distinct, tensors.values(), tensors_of(inputs).values())):
             advice = "Mask the last, partial block, or raise an error for such widths."
             yield Trial(inputs, f"a width of {shorter} in place of {width}", advice, control=Trial(doubled))
@@ -119,7 +120,7 @@ def _is_index(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64) and is_dense(tensor) and tensor.numel() > 0
 
 
-def _with_width(inputs: Any, width: int, other: int) -> Any:
+def _with_width(inputs: Any, width: int, other: int, parts: int) -> Any:
     """Give the inputs another width, also where it is passed as a number or in a shape."""
 
     def renumbered(value: Any) -> Any:
@@ -127,19 +128,20 @@ def _with_width(inputs: Any, width: int, other: int) -> Any:
             return type(value)([renumbered(each) for each in value])
         return other if type(value) is int and value == width else value
 
-    inputs = _mapped(inputs, partial(_resized, width, other))
+    inputs = _mapped(inputs, partial(_resized, width, other, parts))
     if isinstance(inputs, Mapping):
         return {keyword: renumbered(value) for keyword, value in inputs.items()}
     return tuple(map(renumbered, inputs))
 
 
-def _resized(width: int, other: int, _: str, tensor: Tensor) -> Tensor:
-    """Cut or repeat a tensor along every dimension of that width."""
+def _resized(width: int, other: int, parts: int, _: str, tensor: Tensor) -> Tensor:
+    """Cut or repeat a tensor along every dimension of that width, in each of its equal parts."""
     if not is_dense(tensor):
         return tensor
     resized = tensor
     for dim in (dim for dim, size in enumerate(tensor.shape) if size == width):
-        resized = torch.cat([resized, resized], dim).narrow(dim, 0, other).clone(memory_format=torch.contiguous_format)
+        pieces = [torch.cat([piece, piece], dim).narrow(dim, 0, other // parts) for piece in resized.chunk(parts, dim)]
+        resized = torch.cat(pieces, dim).contiguous()
     if _is_index(tensor) and (most := int(tensor.max())) <= width:  # They may be indices into it, or its length.
         return resized.where(resized != width, other) if most == width else resized.clamp(max=other - 1)
     return resized if resized is tensor else renormalised(resized, tensor)

@@ -72,6 +72,8 @@ class LayoutsTest(AssertionTest):
         def plain(x):
             return torch.cat([x[:, x.shape[1] // 2 :], x[:, : x.shape[1] // 2]], 1)
 
+        twice = randn(3, 8).detach().repeat(1, 2)  # As a table of cosines is.
+        self.passes(torch.clone, plain, twice, stress=True)
         self.passes(swapped, plain, randn(3, 16), stress=True)
         self.fails("width of 14", partial(swapped, block=8), plain, randn(3, 16), stress=True)
 
