@@ -100,7 +100,7 @@ def score(name: str, args: argparse.Namespace, folder: Path) -> Counter[str]:
 
     if kernel.fault:
         report = failure(loaded(kernel, [], folder), kernel, kernel.fault.dtype, 0, stress=True)
-        counts.update({"real faults": 1, "real faults found": report is not None})
+        counts.update({"real faults": 1, "real faults found": int(report is not None)})
         show(f"REAL FAULT: {kernel.fault.what}", report, "MISSED")
     correct = loaded(kernel, mends, folder)
     for label, dtype in DTYPES.items():
@@ -111,7 +111,7 @@ def score(name: str, args: argparse.Namespace, folder: Path) -> Counter[str]:
         buggy = loaded(kernel, [*mends, edit], folder)
         for label, dtype in DTYPES.items():
             report = failure(buggy, kernel, dtype, 0, args.stress)
-            counts.update({"bugs": 1, "caught": report is not None})
+            counts.update({"bugs": 1, "caught": int(report is not None)})
             show(f"{label}: {bug}", report, "MISSED")
     return counts
 

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from goldens.base.devices import as_fp64, has_fp64
 from goldens.base.errors import Refused
 from goldens.capture.other_kernels import OtherKernels
 from goldens.capture.probes import Probe
@@ -157,7 +158,7 @@ class Comparison:
 
     def _find_truth(self) -> tuple[Lane, Run]:
         pair, reasons = self.pair, []
-        lanes = [Lane(pair.lane.device, FP64), Lane("cpu", FP64)]
+        lanes = [Lane(device, FP64) for device in (pair.lane.device, "cpu") if has_fp64(device)]
         for lane in dict.fromkeys([*lanes, Lane(pair.lane.device, FP32)] if pair.lane.half else lanes):
             run = self.rerun(Variation(lane))
             if isinstance(run, Run) and not run.facts.narrow:
@@ -173,7 +174,7 @@ class Comparison:
         if truth is not None and truth.shape == usual.shape:
             return truth
         # The fp64 run took another course, as when a threshold selects other elements.
-        return usual.to(torch.promote_types(usual.dtype, torch.float64)) if usual.is_floating_point() else usual
+        return as_fp64(usual) if usual.is_floating_point() else usual
 
     def _judged_tensors(self, found: Run) -> dict[Key, Tensor]:
         return {key: tensor for key in self.expectations if (tensor := found.tensors.get(key)) is not None}

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from goldens.base.devices import as_fp64
 from goldens.base.torch_private import without_modes
 from goldens.capture.executors import Executor, Forward, upstream_gradient
 from goldens.capture.layouts import storage_of, with_strides
@@ -83,9 +83,10 @@ class KernelCall(Executor):
                 if form not in self._drawn:
                     self._drawn[form] = upstream_gradient(name, root, subject.case.seed)
                 drawn = self._drawn[form]
-                values = drawn.to(root.device, root.dtype, memory_format=torch.contiguous_format).contiguous()
+                values = drawn.to(root.device).to(root.dtype).contiguous()
                 if self._disturbance and not root.is_complex():
-                    values = self._disturbance.applied(values.double(), f"upstream {name}").to(root.dtype)
+                    moved = self._disturbance.applied(as_fp64(values), f"upstream {name}")
+                    values = moved.to(root.dtype).to(root.device)
                 self.given_upstream[name] = values
                 self._handed[name] = with_strides(values, drawn if self.strided_upstream else values)
         return list(self._handed.values())

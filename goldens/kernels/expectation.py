@@ -23,7 +23,8 @@ class Expectation:
     def __init__(self, key: Key, truth: Tensor, usual: Tensor, lane: Lane, given: Given = ORDINARY) -> None:
         """`usual` is what the reference gives in the lane."""
         self.key, self.dtype = key, usual.dtype.to_real()
-        self.truth, self.usual = as_real(truth).to(usual.device), as_real(usual)
+        self.usual = as_real(usual)
+        self.truth = self.comparable_form(truth)
         parts = [None, *parts_of(self.truth, self.usual, self.dtype, given)]
         self.bounds = [Bound(key, self.truth, self.usual, self.dtype, lane, part) for part in parts]
 

@@ -86,7 +86,8 @@ def _gap(found: Results, usual: Results, key: Key) -> float:
     ours, theirs = found.get(key), usual.get(key)
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return 0.0
-    ours, theirs = as_real(ours).to(theirs.device).double(), as_real(theirs).double()
+    theirs = as_real(theirs).double()
+    ours = as_real(ours).to(theirs.device).double()
     if math.isfinite(distance := float((ours - theirs).norm())):
         size = float(theirs.norm())
     elif (theirs.isfinite() & ~ours.isfinite()).any():

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of
+from goldens.capture.modes import Args, KernelMode, Kwargs, bind, is_choice, name_of
 from goldens.capture.probes import Probe
 from goldens.capture.sensitivity import Disturbance
 from goldens.capture.subject import Subject
@@ -19,8 +19,7 @@ from goldens.judge.compare import Finding
 from goldens.kernels.tensors import holds_whole_numbers
 from goldens.spec.keys import Key
 
-_RANKINGS = frozenset({"topk", "sort", "argmax", "argmin", "kthvalue", "max", "min"})
-_THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "round", "floor", "ceil", "trunc", "bucketize", "searchsorted"})
+_THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "bucketize", "searchsorted"})
 _MASK = 1e4
 """A score of this size is a mask's entry, and says nothing of how much the others are rounded."""
 
@@ -31,7 +30,8 @@ class Nudge(Disturbance):
     def applied(self, tensor: Tensor, name: str) -> Tensor:
         if holds_whole_numbers(tensor):
             return tensor
-        return Jitter(self.size, self.draw).applied(tensor / math.pi, name) * math.pi  # Jitter spares whole numbers.
+        moved = Jitter(self.size, self.draw).applied(tensor / math.pi, name) * math.pi  # Jitter spares whole numbers.
+        return moved.clamp(-1, 1) if tensor.abs().max() <= 1 else moved  # They may be probabilities.
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class _ChoiceMode(KernelMode):
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = name_of(func)
         truncates = name == "_to_copy" and not (kwargs.get("dtype") or torch.float64).is_floating_point
-        chooses = name in _RANKINGS or name in _THRESHOLDS or truncates
+        chooses = (is_choice(func, args) and not name.endswith("_")) or name in _THRESHOLDS or truncates
         if not chooses or not is_plain(args[0].detach()) or not args[0].is_floating_point():
             return func(*args, **kwargs)
         self.count += 1
@@ -106,7 +106,7 @@ class _ChoiceMode(KernelMode):
             scores = self.probe.nudge.applied(scores, f"choice {self.count}")
         result = func(scores, *args[1:], **kwargs)
         indices = result[-1] if isinstance(result, tuple) else result
-        if name in _RANKINGS and not indices.is_floating_point() and scores.dim():
+        if is_choice(func, args) and not indices.is_floating_point() and scores.dim():
             given = bind(func, args, kwargs)
             scores, dim = (scores.flatten(), 0) if given.get("dim") is None else (scores, given["dim"] % scores.dim())
             indices = indices.reshape(*scores.shape[:dim], -1, *scores.shape[dim + 1 :])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from goldens.base.devices import as_fp64
 from goldens.base.errors import CaseError
 from goldens.capture import layouts, weights
 from goldens.capture.device_errors import device_errors
@@ -79,11 +80,11 @@ class Variation:
         dtype = tensor.dtype
         if lane := self.promoted:
             wide = torch.promote_types(lane.dtype, torch.complex64) if tensor.is_complex() else lane.dtype
-            tensor = tensor.to(lane.device, wide if weights.is_inexact(tensor) else None)
+            tensor = tensor.to(lane.device).to(wide if weights.is_inexact(tensor) else dtype)
         if disturbance and tensor.is_floating_point() and is_plain(tensor):
             # Whole numbers are left alone, and scaling up makes every number whole.
-            moved = disturbance.applied(tensor.double() / scale, name) * scale
-            tensor = torch.empty_like(tensor).copy_(moved.to(dtype) if self.rounded else moved)
+            moved = disturbance.applied(as_fp64(tensor) / scale, name) * scale
+            tensor = torch.empty_like(tensor).copy_(moved.to(dtype if self.rounded else tensor.dtype))
         return tensor
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from goldens.base.devices import as_fp64
 from goldens.kernels.tensors import holds_whole_numbers, is_dense
 from goldens.spec.lanes import DTYPES
 
@@ -40,12 +41,12 @@ def range_of(tensor: Tensor) -> Range:
 def renormalised(part: Tensor, whole: Tensor) -> Tensor:
     """Make a part of some distributions or unit vectors into such again. Other tensors stay as they are."""
     normalise = _normaliser(whole) if whole.dtype in DTYPES.values() else None
-    return normalise(part.double()).to(part.dtype) if normalise else part
+    return normalise(as_fp64(part)).to(part.dtype).to(part.device) if normalise else part
 
 
 def _normaliser(tensor: Tensor) -> Callable[[Tensor], Tensor] | None:
     """What makes probabilities, log probabilities or unit vectors, if the tensor holds one of these."""
-    values = tensor.double()
+    values = as_fp64(tensor)
     slack = min(max(_SLACK * torch.finfo(tensor.dtype).eps, _LEAST_SLACK), _MOST_SLACK)
 
     def are_ones(totals: Tensor) -> bool:

@@ -5,12 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+from goldens.base.devices import has_fp64
 from goldens.numerics.row_norms import MASKED
 
 
 def as_real(tensor: Tensor) -> Tensor:
-    """A dense tensor of real numbers with the same values, in a dtype that every operation takes."""
+    """A dense tensor of real numbers with the same values, in a dtype that every operation takes.
+
+    It is on the CPU if its own device has no fp64, which all measuring needs.
+    """
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    tensor = tensor if has_fp64(tensor.device) else tensor.cpu()
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 
+from goldens.base.devices import as_fp64
 from goldens.capture.layouts import storage_of
 from goldens.capture.weights import buffers_of, parameters_of, plain_name
 from goldens.kernels.tensors import differ
@@ -76,5 +76,5 @@ def _equal(first: Tensor, second: Tensor) -> bool:
     if first.dtype is not second.dtype:
         if not first.is_floating_point() or not second.is_floating_point():
             return False
-        first, second = first.to(torch.float64), second.to(torch.float64)
+        first, second = as_fp64(first), as_fp64(second)
     return not differ(first, second)

@@ -55,7 +55,9 @@ class Zeros:
                 output = self._expectations.get(Key(Kind.OUTPUT, name))
                 alike = output is not None and output.truth.shape == gradient.shape == expectation.truth.shape
                 if output and alike and output.truth.abs().max() <= 1:
-                    expectation.allow_absolute(eps / 2 * root_mean_square(gradient * output.truth))
+                    expectation.allow_absolute(
+                        eps / 2 * root_mean_square(gradient.to(output.truth.device) * output.truth)
+                    )
 
     def _typical_size(self, key: Key) -> float:
         return self._typical_gradient if key.kind in GRADIENTS else self._ordinary_input

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from suite.pretend_cuda.tools import stand_in_only, without_fp64
 from suite.unit.kernels import test_assertion as on_cpu
 from suite.unit.kernels.test_assertion_modules import network
 
@@ -32,6 +33,18 @@ class CudaAssertionTest(on_cpu.AssertionTest):
         self.passes(on_cpu.norm, reference, randn(9, 33))
         self.fails("missing epsilon", lambda x: on_cpu.norm(x, 0), reference, randn(9, 33), stress=True)
         self.assertEqual(devices, {"cpu"})
+
+    @stand_in_only
+    def test_a_device_that_cannot_hold_fp64_is_measured_on_the_cpu(self):
+        def chosen(x):
+            return x.softmax(-1).topk(2).indices
+
+        with without_fp64():
+            for dtype in on_cpu.DTYPES[:2]:
+                x, reference = randn(24, 16, dtype=dtype), network(nn.functional.silu, dtype).cuda()
+                right, wrong = (network(f, dtype).cuda() for f in (lambda x: x * x.sigmoid(), nn.functional.gelu))
+                self.tells_apart(right, wrong, reference, x, weight_map=dict, stress=True)
+                self.tells_apart(lambda x: chosen(x.float()), lambda x: chosen(-x), chosen, x)
 
     def test_the_devices_generator_is_left_as_it_was(self):
         x, before = randn(16, 16), torch.cuda.get_rng_state()
