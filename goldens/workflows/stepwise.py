@@ -128,7 +128,7 @@ class SteppedRun:
             shadow = self._shadows.run(probes=probes)
         if isinstance(shadow, str) and isinstance(self.case.reference, StandIn) and (other := self.case.same_as):
             # A stand-in only holds weights. A port with no fp64 form needs the other model itself.
-            self.case = replace(self.case, reference=other.reference or other.model)
+            self._shadows.case = replace(self.case, reference=other.reference or other.model)
             self._shadows.are_reference = True
             shadow = self._shadows.run(probes=probes)
         if isinstance(shadow, str):
