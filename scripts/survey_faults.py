@@ -57,7 +57,7 @@ class Faulty(torch.autograd.Function):
 
 def first_tensor(output: Any) -> Tensor | None:
     value = output[0] if isinstance(output, tuple) else output
-    return value if isinstance(value, Tensor) and value.requires_grad and value.numel() > 1 else None
+    return value if isinstance(value, Tensor) and value.numel() > 1 else None
 
 
 def with_first(output: Any, tensor: Tensor) -> Any:
@@ -71,7 +71,7 @@ def live_modules(case: goldens.Case) -> list[str]:
     for name, module in model.eval().named_modules():
 
         def watch(module: nn.Module, args: Any, output: Any, name: str = name) -> Any:
-            if not name or (tensor := first_tensor(output)) is None:
+            if not name or (tensor := first_tensor(output)) is None or not tensor.requires_grad:
                 return None
             # A copy, since a router also uses its logits itself while its caller drops them.
             copy = tensor.clone()
