@@ -28,6 +28,12 @@ def one_collection() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
+def collect_recent() -> None:
+    """Free the cycles that were made since the last collection, unless the user has turned collection off."""
+    if gc.isenabled():
+        gc.collect(0)
+
+
 def release_freed_memory() -> None:
     """glibc keeps freed tensors of up to 32 MB for reuse, though the larger ones of a wider dtype never fit there."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
+from goldens.base.memory import collect_recent
 from goldens.base.torch_private import own_buffers, own_parameters
 from goldens.capture import deferred_draws, weights
 from goldens.capture.child_processes import inherited_by_children
@@ -80,6 +81,7 @@ def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded:
     if lane.precision == FP64 and (id(case), hook) not in _built_plainly:
         # A cached loader keeps the first model that it builds, which must not be one that was promoted to fp64.
         attempt(case, lambda: _build_once(case, Lane(lane.device, FP32), hook, inputs, DrawLedger(), defers=True))
+        collect_recent()
     _built_plainly[id(case), hook] = case
     ledger = DrawLedger()
     built = _build_once(case, lane, hook, inputs, ledger, to_be_seeded)

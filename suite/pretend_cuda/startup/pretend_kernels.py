@@ -143,6 +143,26 @@ def _cumsum(terms, dim, *, dtype=None):
     return sums
 
 
+def _in_fp32(operator):
+    """These sum in fp32 on a GPU, and in half precision on the CPU."""
+
+    def kernel(grad, *args):
+        if grad.element_size() > 2:
+            return operator(grad, *args)
+        wide = tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype is grad.dtype else t, (grad, *args))
+        return tree_map_only(torch.Tensor, lambda t: t.to(grad.dtype), operator(*wide))
+
+    return kernel
+
+
+def _softmax(operator):
+    return lambda x, dim, half_to_float: operator(x.float() if half_to_float else x, dim, False)
+
+
+def _softmax_backward(operator):
+    return lambda grad, output, dim, dtype: operator(grad, output, dim, output.dtype).to(dtype)
+
+
 def _cell(formula):
     """A fused cell computes in fp32. The products around it stay in the weights' dtype, at every step."""
 
@@ -205,6 +225,12 @@ def register(library):
         "index_add": _out_of_place(_index_add_),
         "upsample_bilinear2d_backward": _bilinear_backward,
         "cumsum": _cumsum,
+        "native_layer_norm_backward": _in_fp32(aten.native_layer_norm_backward),
+        "embedding_dense_backward": _in_fp32(aten.embedding_dense_backward),
+        "_softmax": _softmax(aten._softmax),
+        "_softmax_backward_data": _softmax_backward(aten._softmax_backward_data),
+        "_log_softmax": _softmax(aten._log_softmax),
+        "_log_softmax_backward_data": _softmax_backward(aten._log_softmax_backward_data),
         "_transformer_encoder_layer_fwd": _encoder_layer,
         "binary_cross_entropy": _binary_cross_entropy,
     }

@@ -10,6 +10,10 @@ import torch
 _kernels = torch.library.Library("aten", "IMPL")
 
 
+class _Device(contextlib.nullcontext):
+    """torch asks whether a value is one of these, so it must be a class."""
+
+
 class _Event:
     def __init__(self, enable_timing=False, **_):
         if enable_timing:
@@ -36,12 +40,11 @@ def _install():
         "is_current_stream_capturing": False,
         "get_rng_state": state,
         "get_rng_state_all": [state],
-        "device": contextlib.nullcontext(),
     }
     quiet = "_lazy_init init set_device manual_seed manual_seed_all set_rng_state set_rng_state_all"
     for name, answer in (answers | dict.fromkeys([*quiet.split(), "current_stream", "empty_cache"])).items():
         setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
-    torch.cuda.Event = _Event
+    torch.cuda.Event, torch.cuda.device = _Event, _Device
     torch.cuda.synchronize = pretend_kernels.synchronize
     pretend_kernels.register(_kernels)
     torch.ops.pretend_cuda.set_fp64("PRETEND_CUDA_NO_FP64" not in os.environ)

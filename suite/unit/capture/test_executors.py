@@ -34,9 +34,10 @@ class CompiledTest(CoreTest):
     def setUp(self):
         super().setUp()
         self.case, self.modes, self.graphs_run, self.fault = applied(torch.sin, compile="max-autotune"), [], 0, None
-        patch = mock.patch("goldens.capture.compiled.inductor_backend", self.backend)
-        patch.start()
-        self.addCleanup(patch.stop)
+        for module in ("compiled", "partly_compiled"):
+            patch = mock.patch(f"goldens.capture.{module}.inductor_backend", self.backend)
+            patch.start()
+            self.addCleanup(patch.stop)
         self.addCleanup(torch.compiler.reset)
         self.record(self.case)
 
