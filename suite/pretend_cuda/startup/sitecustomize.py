@@ -3,6 +3,7 @@
 import contextlib
 import os
 import unittest
+from types import SimpleNamespace
 
 import pretend_kernels
 import torch
@@ -37,6 +38,7 @@ def _install():
         "current_device": 0,
         "get_device_name": "stand-in (not a GPU)",
         "get_device_capability": (9, 0),
+        "get_device_properties": SimpleNamespace(major=9, minor=0, memory_clock_rate=2_600_000, memory_bus_width=5120),
         "is_current_stream_capturing": False,
         "get_rng_state": state,
         "get_rng_state_all": [state],

@@ -57,7 +57,7 @@ class CompiledTest(CoreTest):
     def test_a_fault_in_compiled_code_alone_is_blamed_on_its_module(self):
         self.fault = lambda result: scaled_gradient(result, 1.01)
         self.verdict("ok", self.case)
-        self.assertEqual(self.verdict("math", self.case, compiled=True).culprit, "")
+        self.assertEqual(self.verdict("math", self.case, compiled=True).culprit, "linear")
 
     def test_a_fault_that_only_a_replay_has_fails(self):
         self.fault = lambda result: result * 1.01 if self.graphs_run > 2 else result

@@ -68,9 +68,10 @@ class HardwareKindTest(unittest.TestCase):
         self.assertEqual([model_in_cpuinfo(text) for text in (x86, arm, "")], ["Xeon (6-85)", "(0x41-0xd0c)", ""])
 
     def test_a_gpu_goes_by_its_name(self):
-        with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_name=lambda d: f"Card {d.index}"):
+        two_cards = {"is_available": lambda: True, "device_count": lambda: 2}
+        with mock.patch.multiple(torch.cuda, **two_cards, get_device_name=lambda d: f"Card {d.index}"):
             self.assertEqual(hardware_kind("cuda:1"), "Card 1")
         with mock.patch("torch.cuda.is_available", lambda: False), self.assertRaises(Unavailable):
             hardware_kind("cuda")
-        with self.assertRaisesRegex(ValueError, "meta"):
+        with self.assertRaisesRegex(Unavailable, "meta"):
             hardware_kind("meta")
