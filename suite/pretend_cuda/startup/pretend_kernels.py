@@ -225,6 +225,7 @@ def register(library):
         "index_add": _out_of_place(_index_add_),
         "upsample_bilinear2d_backward": _bilinear_backward,
         "cumsum": _cumsum,
+        "histc": lambda values, *args: aten.histc(values.double(), *args).to(values.dtype),  # It takes integers too.
         "native_layer_norm_backward": _in_fp32(aten.native_layer_norm_backward),
         "embedding_dense_backward": _in_fp32(aten.embedding_dense_backward),
         "_softmax": _softmax(aten._softmax),
