@@ -10,6 +10,7 @@ import goldens
 from goldens import GoldenError
 from goldens.base.errors import ImpossibleLane
 from goldens.store import limits
+from goldens.workflows import judging, refusals
 from suite.unit.support.cases import CoreTest, applied
 
 
@@ -27,7 +28,7 @@ class Unopened(CoreTest):
 
     def test_a_golden_that_was_recorded_so_no_longer_passes(self):
         case = applied(lambda x: (Sealed(x), 3))
-        with mock.patch("goldens.workflows.refusals.unopened_outputs"):
+        with mock.patch.object(judging, "unopened_outputs"), mock.patch.object(refusals, "unopened_outputs"):
             self.record(case)
         self.assertRaisesRegex(GoldenError, "cannot be opened", goldens.check, case, self.path)
 
