@@ -15,7 +15,7 @@ _PARTS = {
     "building the model": ["capture.subject.build_model"],
     "seeding and casting": [
         "capture.subject._Builder.set_weights",
-        "capture.subject._Builder.cast",
+        "capture.subject.cast_model",
         "workflows.shadows.in_fp64",
     ],
     "forward and backward": ["capture.run.forward_and_backward"],
