@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim import SGD, AdamW, Optimizer
 
 from goldens.spec.case import Case
 from goldens.spec.training import LoopLane
 from goldens.workflows.qualifying_models import BATCH, HEADS, LENGTH, WIDTH, Specimen, case_of, ids, sequences, stack
 
 _LONG = 256
+_OptimizerOf = Callable[[Iterator[nn.Parameter], LoopLane], Optimizer]
 
 
 class _SelfAttention(nn.Module):
@@ -128,10 +129,9 @@ class _Decoder(nn.Module):
         return tokens
 
 
-def _train(option: str, model: nn.Module, lane: LoopLane) -> Iterator[Tensor]:
-    options: dict[str, Any] = {option: option == "fused" or lane.device_type == "cuda"}
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, **options)
-    for x in torch.randn(3, 32, WIDTH).to(lane.device):
+def _train(optimizer_of: _OptimizerOf, steps: int, model: nn.Module, lane: LoopLane) -> Iterator[Tensor]:
+    optimizer = optimizer_of(model.parameters(), lane)
+    for x in torch.randn(steps, 32, WIDTH).to(lane.device):
         loss = (model(x) - x).square().sum(-1).mean()
         loss.backward()
         optimizer.step()
@@ -139,8 +139,8 @@ def _train(option: str, model: nn.Module, lane: LoopLane) -> Iterator[Tensor]:
         yield loss
 
 
-def _loop(name: str, option: str) -> Specimen:
-    return Specimen(Case(name, partial(_feed_forward, 4 * WIDTH), loop=partial(_train, option)), "up")
+def _loop(name: str, optimizer_of: _OptimizerOf, width: int = 4 * WIDTH, steps: int = 3) -> Specimen:
+    return Specimen(Case(name, partial(_feed_forward, width), loop=partial(_train, optimizer_of, steps)), "up")
 
 
 HABIT_SPECIMENS = (
@@ -152,8 +152,10 @@ HABIT_SPECIMENS = (
     Specimen(case_of("running_sum", _running_sum, partial(torch.randn, 2 * _LONG, 2, 8)), "stem"),
     Specimen(case_of("long_recurrence", _long_recurrence, partial(torch.randn, _LONG, BATCH, 8)), "stem"),
     Specimen(case_of("probabilities", _Probabilities, sequences), "stem"),
-    _loop("fused_adamw", "fused"),
-    _loop("capturable_adamw", "capturable"),
+    _loop("fused_adamw", lambda weights, _: AdamW(weights, 0.003, fused=True)),
+    _loop("capturable_adamw", lambda weights, lane: AdamW(weights, 0.003, capturable=lane.device_type == "cuda")),
+    # Large and long enough for the order of a sketch's additions to show in fp64.
+    _loop("sgd", lambda weights, _: SGD(weights, 0.001), width=16 * WIDTH, steps=12),
     Specimen(case_of("decoder", _Decoder, ids), "scores.head", decodes=True),
     Specimen(case_of("compiled", _feed_forward, sequences), "up", compiled=True),
 )

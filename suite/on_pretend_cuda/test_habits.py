@@ -15,6 +15,8 @@ import goldens
 from goldens.base.errors import ImpossibleLane
 from goldens.capture import casting, sensitivity
 from goldens.capture.gpu_habits import OPERATORS, Habit, looking_for_habits, watched_habits
+from goldens.numerics import stacked
+from goldens.numerics.sketch import bucket_table, sign_table
 from goldens.numerics.summary import identical, summarise
 from goldens.spec.lanes import Lane, Precision
 from goldens.workflows.qualifying import SPECIMENS, Ending, qualify
@@ -59,6 +61,20 @@ class QualifyTest(CoreTest):
 
     def test_capturable_adamw(self):
         self.assert_needs("capturable_adamw", "fp32", no_second_look())
+
+    def test_an_fp64_loop(self):
+        def by_atomics(stack, values, buckets):
+            columns = torch.arange(values.shape[1], device=values.device)
+            signs = sign_table(values.device)[stack.windows[:, None] + columns]
+            places = bucket_table(buckets, values.device)[stack.offsets[:, None] + columns]
+            return values.new_zeros(len(values), buckets).scatter_add_(1, places, values * signs)
+
+        self.assert_needs("sgd", "fp64", mock.patch.object(stacked._Stack, "sketch", by_atomics), count=2)
+
+    def test_what_autocast_bans(self):
+        with mock.patch("goldens.workflows.checking.skipping_what_autocast_bans", lambda *_: nullcontext()):
+            first = next(qualify(SPECIMENS["probabilities"], "cuda", [Precision.AUTOCAST_BF16]))
+        self.assertEqual(first.ending, Ending.ERROR)
 
     def test_upsampling(self):
         self.assert_needs("upsampling", "bf16", no_second_look())
