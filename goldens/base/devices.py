@@ -28,9 +28,14 @@ def computes_in_place(tensor: Tensor) -> bool:
     return tensor.is_cuda and has_fp64(tensor.device)
 
 
+def on_fp64_device(tensor: Tensor) -> Tensor:
+    """The tensor itself if its device has fp64, and otherwise a copy on the CPU."""
+    return tensor if has_fp64(tensor.device) else tensor.cpu()
+
+
 def as_fp64(tensor: Tensor) -> Tensor:
-    """A real tensor in fp64: on its own device if that has fp64, and otherwise on the CPU."""
-    return (tensor if has_fp64(tensor.device) else tensor.cpu()).double()
+    """A real tensor in fp64, on a device that has it."""
+    return on_fp64_device(tensor).double()
 
 
 def synchronize(device: str) -> None:

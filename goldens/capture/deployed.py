@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError
 from goldens.capture.executors import EAGER, Executor, Forward, call_subject
 from goldens.capture.subject import Subject
-from goldens.capture.trees import map_tensors
+from goldens.capture.trees import map_tensors, tensors_of
 from goldens.capture.user_code import user_code
 from goldens.spec.keys import Kind
 
@@ -31,8 +31,7 @@ class FlatModel(nn.Module):
         super().__init__()
         self.model = subject.module
         self._subject = replace(subject, case=replace(subject.case, gradients="none"))
-        given: dict[str, Tensor] = {}
-        map_tensors(given.setdefault, subject.inputs)
+        given = tensors_of(subject.inputs)
         self._input_names = list(given)
         self.example_inputs = tuple(
             tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in given.values()

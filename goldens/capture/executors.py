@@ -47,6 +47,8 @@ class Executor:
     """The results that a run is meant to give."""
     runs_fp64 = True
     """Whether it can run under the mode that promotes every operation to fp64. If not, eager code stands in."""
+    flags_writes = True
+    """Whether `forward` tells which inputs were written to."""
 
     @property
     def eager(self) -> bool:
@@ -63,7 +65,7 @@ class Executor:
         originals = tensors_of(subject.inputs, private=as_written)
         copies = layouts.copied(originals, keep_memory=as_written)  # Models write to their inputs.
         inputs = map_tensors(lambda name, _: copies[name], subject.inputs, private=as_written)
-        before = flatten(subject.inputs)[0] if as_written else {}
+        before = flatten(subject.inputs)[0] if as_written and self.flags_writes else {}
         autocast = torch.autocast(lane.device_type, lane.dtype) if lane.autocast else nullcontext()
         with torch.set_grad_enabled(case.gradients != "none"), autocast:
             outputs, opaque = call_subject(subject, inputs)

@@ -108,13 +108,14 @@ def _formals(func: Any) -> tuple[list[str], Kwargs]:
 
 
 @cache
-def _written_names(func: Any) -> list[str]:
+def written_names(func: Any) -> list[str]:
+    """The names of the arguments that an operation declares that it writes to."""
     return [formal.name for formal in schema_of(func).arguments if formal.alias_info and formal.alias_info.is_write]
 
 
 def written_by(func: Any, args: Args, kwargs: Kwargs) -> list[Any]:
     """The arguments that an operation writes to."""
-    names = _written_names(func)
+    names = written_names(func)
     if func is torch.ops.aten.native_batch_norm.default and args[5]:
         names = ["running_mean", "running_var"]  # In training it writes to these, and does not declare it.
     return [value for name, value in bind(func, args, kwargs).items() if name in names] if names else []

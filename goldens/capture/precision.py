@@ -12,7 +12,17 @@ from torch import Tensor
 
 from goldens.base.torch_private import schema_of, tree_map_only
 from goldens.capture.cuda_fp64 import FORMULAS, by_formula
-from goldens.capture.modes import ROUNDINGS, Args, KernelMode, Kwargs, bind, is_choice, name_of, tensors_in
+from goldens.capture.modes import (
+    ROUNDINGS,
+    Args,
+    KernelMode,
+    Kwargs,
+    bind,
+    is_choice,
+    name_of,
+    tensors_in,
+    written_names,
+)
 from goldens.capture.randomness import PortableRandomness, may_draw
 
 _WIDE = (torch.float64, torch.complex128)
@@ -38,10 +48,7 @@ def _promoted(value: Any) -> Any:
 @cache
 def _arguments_of(func: Any) -> tuple[list[str], set[str]]:
     """The names of an operation's arguments, and of those that it writes to."""
-    formal = schema_of(func).arguments
-    return [each.name for each in formal], {
-        each.name for each in formal if each.alias_info and each.alias_info.is_write
-    }
+    return [each.name for each in schema_of(func).arguments], set(written_names(func))
 
 
 def _awaits_storage(name: str, args: Args) -> bool:

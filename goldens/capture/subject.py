@@ -181,12 +181,8 @@ def _set_mode(model: nn.Module, case: Case) -> list[str]:
     frozen = {module for module in frozen if module.training}
     for module in frozen:
         module.training = False
-    inner = {child for module in frozen for child in module.children()}
-    return (
-        [weights.plain_name(name) for name, module in model.named_modules() if module in frozen - inner]
-        if frozen
-        else []
-    )
+    outermost = frozen - {child for module in frozen for child in module.children()}
+    return [weights.plain_name(name) for name, module in model.named_modules() if module in outermost] if frozen else []
 
 
 class _Builder:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
 from goldens.capture.subject import Subject
-from goldens.capture.trees import map_tensors
+from goldens.capture.trees import map_tensors, tensors_of
 
 BatchDim = int | Mapping[str, int | None]
 
@@ -18,8 +18,7 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 def split_batch(subject: Subject, batch_dim: BatchDim, rank: int, ranks: int) -> tuple[Subject, float]:
     """The subject with this rank's inputs, and their share of the batch. Gradients still reach the whole inputs."""
     refuse_batch_statistics(subject)
-    tensors: dict[str, Tensor] = {}
-    map_tensors(tensors.setdefault, subject.inputs)
+    tensors = tensors_of(subject.inputs)
     name = subject.case.name
     named = batch_dim if isinstance(batch_dim, Mapping) else dict.fromkeys(tensors, batch_dim)
     if unknown := sorted(map(repr, named.keys() - tensors.keys())):

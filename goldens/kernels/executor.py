@@ -26,6 +26,8 @@ class KernelCall(Executor):
     Its results are copies, so nothing that runs later can change them.
     """
 
+    flags_writes = False  # `results` looks for them, after the backward pass.
+
     def __init__(
         self,
         lane: Lane,

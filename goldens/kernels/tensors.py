@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from goldens.base.devices import has_fp64
+from goldens.base.devices import on_fp64_device
 from goldens.numerics.row_norms import MASKED
 
 
@@ -15,7 +15,7 @@ def as_real(tensor: Tensor) -> Tensor:
     It is on the CPU if its own device has no fp64, which all measuring needs.
     """
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    tensor = tensor if has_fp64(tensor.device) else tensor.cpu()
+    tensor = on_fp64_device(tensor)
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor

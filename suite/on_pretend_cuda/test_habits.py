@@ -104,10 +104,9 @@ class QualifyTest(CoreTest):
             self.assert_needs("probabilities", "bf16", on_device, past_one, undisturbed_kernels())
 
 
-def pooled(x, wide=False):
+def pooled(x):
     places = torch.zeros(len(x), dtype=torch.int64, device=x.device)
-    terms = x.float() if wide and x.element_size() == 2 else x
-    return terms.new_zeros(1, x.shape[1]).index_add(0, places, terms).to(x.dtype)
+    return x.new_zeros(1, x.shape[1]).index_add(0, places, x)
 
 
 @stand_in_only

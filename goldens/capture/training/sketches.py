@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from goldens.base.devices import as_fp64, has_fp64
+from goldens.base.devices import as_fp64, on_fp64_device
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
 from goldens.numerics.sketch import scrambled
@@ -96,7 +96,7 @@ def comparable(tensor: Tensor) -> Tensor:
     with unobserved():
         tensor = _real(_gathered(tensor).to_dense())
         if not tensor.is_floating_point():
-            return scrambled(tensor if has_fp64(tensor.device) else tensor.cpu())
+            return scrambled(on_fp64_device(tensor))
         wide = as_fp64(tensor)
         return wide.masked_fill(~(wide.abs() < _MASK_LEVEL), 1.0)
 
