@@ -1,7 +1,7 @@
 """The pytest plugin of goldens.
 
 pytest loads this module in every project of the environment. So it imports goldens, and with it torch, only once a
-run has a golden test, a --goldens option or GOLDENS_REQUIRE. The work is done in goldens.harness.pytest_plugin.
+run has a golden test, a --goldens option or GOLDENS_REQUIRE. The work is done in goldens.harness.pytest.plugin.
 """
 
 import os
@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from goldens.harness.pytest_fixture import CheckGolden
-    from goldens.harness.pytest_plugin import Plugin
+    from goldens.harness.pytest.fixture import CheckGolden
+    from goldens.harness.pytest.plugin import Plugin
 
 _PLUGIN = pytest.StashKey["Plugin"]()
 _RECORDING_OPTIONS = ("force", "accept_precision", "calibrate", "timings")
@@ -85,7 +85,7 @@ class _Watcher:
 
 def _plugin(config: pytest.Config) -> "Plugin":
     if _PLUGIN not in config.stash:
-        from goldens.harness.pytest_plugin import Plugin
+        from goldens.harness.pytest.plugin import Plugin
 
         config.stash[_PLUGIN] = Plugin(config)
     return config.stash[_PLUGIN]

@@ -20,25 +20,25 @@ __all__ = [
 # Each name is imported when it is first used, so that `goldens --help` does not wait for torch.
 _MODULES = {
     "Case": "goldens.spec.case",
-    "GoldenCase": "goldens.harness.golden_case",
+    "GoldenCase": "goldens.harness.cases.golden_case",
     "GoldenError": "goldens.base.errors",
-    "TrainingCase": "goldens.harness.training_case",
+    "TrainingCase": "goldens.harness.cases.training_case",
     "Unavailable": "goldens.base.errors",
     "assert_matches": "goldens.kernels.assertion",
-    "check": "goldens.workflows.checking",
-    "record": "goldens.workflows.recording",
+    "check": "goldens.checking.lane",
+    "record": "goldens.verbs.record",
     "time_ratio": "goldens.timing.ratio",
 }
 
 if TYPE_CHECKING:
     from goldens.base.errors import GoldenError, Unavailable
-    from goldens.harness.golden_case import GoldenCase
-    from goldens.harness.training_case import TrainingCase
+    from goldens.checking.lane import check
+    from goldens.harness.cases.golden_case import GoldenCase
+    from goldens.harness.cases.training_case import TrainingCase
     from goldens.kernels.assertion import assert_matches
     from goldens.spec.case import Case
     from goldens.timing.ratio import time_ratio
-    from goldens.workflows.checking import check
-    from goldens.workflows.recording import record
+    from goldens.verbs.record import record
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 
     def __getattr__(name: str) -> object:

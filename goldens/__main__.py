@@ -12,19 +12,20 @@ from contextlib import ExitStack
 from goldens import __version__
 from goldens.base.errors import GoldenError
 from goldens.base.wording import printable_lines
-from goldens.cli import head_start, reports, stopping
+from goldens.cli import reports
+from goldens.cli.workers import head_start, signals
 
 # Each module has add_arguments(parser) and run(options) -> exit status. Only the one that is asked for is imported.
 COMMANDS = {
-    "check": ("goldens.cli.check", "compare cases with their goldens"),
-    "record": ("goldens.cli.record", "record the goldens that are missing or out of date"),
-    "show": ("goldens.cli.show", "print a golden"),
-    "diff": ("goldens.cli.diff", "compare two goldens, or the work tree with a git revision"),
-    "prune": ("goldens.cli.prune", "list the goldens that no case owns"),
-    "audit": ("goldens.cli.audit", "plant faults to see what a golden can catch"),
-    "bench": ("goldens.cli.bench", "time the work tree against a git revision"),
-    "export": ("goldens.cli.export", "write a case's model as JSON, C or WebGPU"),
-    "qualify": ("goldens.cli.qualify", "test goldens itself on a device, to learn whether to trust it there"),
+    "check": ("goldens.cli.commands.check", "compare cases with their goldens"),
+    "record": ("goldens.cli.commands.record", "record the goldens that are missing or out of date"),
+    "show": ("goldens.cli.commands.show", "print a golden"),
+    "diff": ("goldens.cli.commands.diff", "compare two goldens, or the work tree with a git revision"),
+    "prune": ("goldens.cli.commands.prune", "list the goldens that no case owns"),
+    "audit": ("goldens.cli.commands.audit", "plant faults to see what a golden can catch"),
+    "bench": ("goldens.cli.commands.bench", "time the work tree against a git revision"),
+    "export": ("goldens.cli.commands.export", "write a case's model as JSON, C or WebGPU"),
+    "qualify": ("goldens.cli.commands.qualify", "test goldens itself on a device, to learn whether to trust it there"),
 }
 _WITH_WORKERS = ("check", "record", "prune", "audit")
 
@@ -32,7 +33,7 @@ _WITH_WORKERS = ("check", "record", "prune", "audit")
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, by default the process's own, and return its exit status."""
     arguments = list(sys.argv[1:] if argv is None else argv)
-    with stopping.handling_signals(restore=argv is not None), ExitStack() as stack:
+    with signals.handling_signals(restore=argv is not None), ExitStack() as stack:
         try:
             if arguments[:1] == ["check"]:
                 reports.discard_early(arguments[1:])
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 stack.enter_context(head_start.spare_process(module))
                 head_start.import_for_good(module)
             options = _parse(arguments)
-            with stopping.responding(stopping.Response.RAISE):
+            with signals.responding(signals.Response.RAISE):
                 status = options.run(options)
         except KeyboardInterrupt:
             status = None
@@ -54,8 +55,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         except Exception:  # Python's own status would be 1, which means that a check failed.
             traceback.print_exc()
             status = 2
-        if status is None or stopping.received():
-            line, status = stopping.farewell()
+        if status is None or signals.received():
+            line, status = signals.farewell()
             print(line, file=sys.stderr)
         return status
 

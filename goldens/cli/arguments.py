@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from goldens.base.errors import GoldenError
-from goldens.cli.catalogue import Entry, Test
-from goldens.harness.selection import is_chosen_lane, precision_named
+from goldens.cli.workers.catalogue import Entry, Test
+from goldens.harness.discovery.selection import is_chosen_lane, precision_named
 from goldens.spec.lanes import Precision, device_name
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from goldens.base.errors import GoldenError
 from goldens.cli.definitions import may_define_elsewhere
-from goldens.harness.importing import own_files
-from goldens.harness.running import short_path
+from goldens.harness.declared_verbs import short_path
+from goldens.harness.discovery.files import own_files
 from goldens.store.files import load
 from goldens.store.paths import file_stem, function_golden_name
 

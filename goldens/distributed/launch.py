@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from goldens.base.errors import GoldenError
+from goldens.checking.model_lane import Result
 from goldens.distributed.rank import Job, Stopped, serve
 from goldens.distributed.world import ABORTED, require_devices
 from goldens.harness.process import Inbox, Process, describe_exit
-from goldens.workflows.judging import Result
 
 
 def loopback_interface() -> str:

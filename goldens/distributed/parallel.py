@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 from goldens.base.errors import CaseError, Unavailable
+from goldens.checking.lane import precheck, refuse_draws
+from goldens.checking.model_lane import Result
 from goldens.distributed import launch, world
-from goldens.distributed.checking import check_on_ranks
+from goldens.distributed.batch_split import BatchDim
 from goldens.distributed.rank import Job
-from goldens.distributed.splitting import BatchDim
+from goldens.distributed.verdict import check_on_ranks
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane
-from goldens.workflows.checking import precheck, refuse_draws
-from goldens.workflows.judging import Result
 
 
 class Parallel(abc.ABC):

@@ -13,15 +13,15 @@ import torch.distributed as dist
 
 from goldens.base.errors import CaseError, GoldenError
 from goldens.base.wording import Advice, advising, current_advice
-from goldens.capture.user_code import describe_exception
 from goldens.distributed import world
-from goldens.harness.classes import declared_by, info_of, places_of
-from goldens.harness.declared import Declared
-from goldens.harness.discovery import Found
+from goldens.harness.cases.classes import declared_by, info_of, places_of
+from goldens.harness.cases.declared import Declared
+from goldens.harness.discovery.files import import_file
+from goldens.harness.discovery.project import Found
 from goldens.harness.fixtures import with_fixtures
-from goldens.harness.importing import import_file
 from goldens.harness.process import Channel
 from goldens.judge.golden import Golden
+from goldens.run.user_code import describe_exception
 from goldens.spec.lanes import Lane
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from goldens.base.errors import CaseError, Unavailable
+from goldens.distributed.batch_split import BatchDim
 from goldens.distributed.parallel import Parallel
-from goldens.distributed.splitting import BatchDim
 from goldens.spec.case import suggestion
 from goldens.spec.lanes import Lane
 

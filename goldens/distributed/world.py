@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from goldens.base.errors import CaseError, GoldenError, Unavailable
-from goldens.capture.user_code import describe_exception
+from goldens.run.user_code import describe_exception
 
 T = TypeVar("T")
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from goldens.base.errors import CaseError, GoldenError
-from goldens.capture.user_code import describe_exception
-from goldens.harness.classes import tests_of
-from goldens.harness.declared import Declared
-from goldens.harness.discovery import Found
-from goldens.harness.marks import marked_skip
+from goldens.harness.cases.classes import tests_of
+from goldens.harness.cases.declared import Declared
+from goldens.harness.cases.marks import marked_skip
+from goldens.harness.discovery.project import Found
 from goldens.harness.session import CallingSession, Session, in_session
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked, Status
+from goldens.run.user_code import describe_exception
 
 T = TypeVar("T")
 _EXPECTED = "expected failure"

@@ -12,8 +12,8 @@ import torch
 
 from goldens.base.errors import GoldenError, Unavailable
 from goldens.base.wording import counted
-from goldens.harness.classes import declared_ways
-from goldens.harness.discovery import discover
+from goldens.harness.cases.classes import declared_ways
+from goldens.harness.discovery.project import discover
 from goldens.harness.process import Channel, Process
 from goldens.judge.checked import ERROR, FAILED, PASSED, Checked
 from goldens.spec.case import suggestion

@@ -10,10 +10,10 @@ from typing import Generic, TypeVar
 from unittest import SkipTest
 
 from goldens.base.errors import GoldenError
-from goldens.harness.declared import Check, Declared
-from goldens.harness.running import RecordFlags, record_case, run_check
+from goldens.harness.cases.declared import Check, Declared
+from goldens.harness.declared_verbs import RecordFlags, record_case, run_check
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
-from goldens.workflows.recording import Recording
+from goldens.verbs.record import Recording
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from unittest import SkipTest
 from goldens.base.errors import GoldenError
 from goldens.base.wording import counted, printable, printable_lines
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
-from goldens.workflows.recording import Recording
+from goldens.verbs.record import Recording
 
 _NAMES_SHOWN = 4
 _WOULD = {"new": "would be new", "changed": "would change"}

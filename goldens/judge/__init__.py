@@ -1,1 +1,1 @@
-"""Sketches, tolerances, comparison and diagnosis: numbers in, plain data out."""
+"""Compares a run with a golden, and gives a verdict and a culprit. It runs nothing."""

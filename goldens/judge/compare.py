@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from goldens.judge.golden import Bounds, Golden
-from goldens.judge.steps import ROUNDING_EXCESS
 from goldens.numerics.summary import Gap, Summary, gap
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
+from goldens.tolerance.segments import ROUNDING_EXCESS
 
 _WRONG_SCALE = "wrong scale"
 _FAR_EXCESS = 100

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from goldens.judge.steps import ANY_ERROR, RecordedSteps
-from goldens.judge.tolerances import fp32_estimate
 from goldens.numerics.summary import Gap, Summary
 from goldens.spec import keys
 from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Column, Lane, Precision
+from goldens.spec.loop_keys import is_judged
 from goldens.spec.options import RecordedOptions
 from goldens.spec.rules import Rules
-from goldens.spec.training import is_judged
+from goldens.tolerance.results import fp32_estimate
+from goldens.tolerance.segments import ANY_ERROR, RecordedSegments
 
 Bounds = Mapping[Key, Gap]
 FORMAT = 3
@@ -47,8 +47,8 @@ class Golden:
     notes: list[str] = field(default_factory=list)
     model_ran: bool = True
     """False if only the reference ran, because the machine lacked the model's device."""
-    steps: dict[Column, RecordedSteps] = field(default_factory=dict)
-    """For each half-precision lane that is judged step by step, or that was meant to be."""
+    segments: dict[Column, RecordedSegments] = field(default_factory=dict)
+    """For each half-precision lane that is judged segment by segment, or that was meant to be."""
     fingerprints: np.ndarray = field(default_factory=lambda: np.empty(0), compare=False)
     """One number for each value that the fp64 run computed, sorted."""
     renames: list[dict[str, str]] = field(default_factory=list)
@@ -89,8 +89,8 @@ class Golden:
             None if self.can_check(lane) else self.impossible.get(lane.column, self.impossible.get(lane.column.general))
         )
 
-    def steps_for(self, lane: Lane) -> RecordedSteps | None:
-        return self.steps.get(lane.column, self.steps.get(lane.column.general))
+    def segments_for(self, lane: Lane) -> RecordedSegments | None:
+        return self.segments.get(lane.column, self.segments.get(lane.column.general))
 
     def column_for(self, lane: Lane) -> Column:
         return lane.column if lane.column in self.bounds else lane.column.general
@@ -134,12 +134,17 @@ class Golden:
         noise, bounds = self.truth_bounds, self.widened(column)
         signal = {key: s.norm for key, s in self.results.items() if s.norm > noise[key].distance}
         blind = [key for key, norm in signal.items() if norm <= min(bounds[key])]
-        steps = self.steps.get(column, self.steps.get(column.general))
-        # A step shows a fault of its own lane. One that the fp64 run shares takes a wider lane to show.
-        if stepwise and steps and not steps.unavailable and not all(precision.half for precision in self.precisions):
-            blind = [key for key in blind if not self._is_stepped(key, steps)]
+        segments = self.segments.get(column, self.segments.get(column.general))
+        # A segment shows a fault of its own lane. One that the fp64 run shares takes a wider lane to show.
+        if (
+            stepwise
+            and segments
+            and not segments.unavailable
+            and not all(precision.half for precision in self.precisions)
+        ):
+            blind = [key for key in blind if not self._has_segment(key, segments)]
         return blind, len(signal)
 
-    def _is_stepped(self, key: Key, steps: RecordedSteps) -> bool:
+    def _has_segment(self, key: Key, segments: RecordedSegments) -> bool:
         is_float = key.kind != Kind.NO_GRAD and self.tensors[key].dtype.startswith("float")
-        return is_float and steps.errors.get(key) != ANY_ERROR
+        return is_float and segments.errors.get(key) != ANY_ERROR

@@ -7,11 +7,11 @@ from goldens.base.enums import TextEnum
 from goldens.base.wording import Advice
 from goldens.judge.blame import Layer
 from goldens.judge.compare import Finding
+from goldens.judge.curve import Curve
 from goldens.judge.elements import WrongElements
-from goldens.judge.steps import StepFinding
-from goldens.judge.training.curve import Curve
 from goldens.spec.lanes import Lane
-from goldens.spec.training import Stage
+from goldens.spec.loop_keys import Stage
+from goldens.tolerance.segments import SegmentFinding
 
 
 class Verdict(TextEnum):
@@ -83,9 +83,9 @@ class Outcome:
     """Where the errors lie in each failing tensor that is stored whole."""
     layers: list[Layer] = field(default_factory=list)
     """Empty unless the check failed."""
-    failed_steps: list[StepFinding] = field(default_factory=list)
-    stepped: int = 0
-    """How many steps of a half-precision run were judged. It is 0 where the lane was judged end to end only."""
+    failed_segments: list[SegmentFinding] = field(default_factory=list)
+    segmented: int = 0
+    """How many segments of a half-precision run were judged. It is 0 where the lane was judged end to end only."""
     blind: int = 0
     """How many of the `judged` tensors zeros would pass for in this lane."""
     judged: int = 0

@@ -10,9 +10,6 @@ from torch import Tensor
 
 from goldens.base.errors import CaseError, ModelError, Refused
 from goldens.base.wording import printable
-from goldens.capture.environment import isolated
-from goldens.capture.trees import tensors_of
-from goldens.capture.user_code import CannotRun, attempt
 from goldens.kernels.comparison import Comparison, Mismatch
 from goldens.kernels.halves import HalvedWidths
 from goldens.kernels.history import mismatch_after_another_call
@@ -20,6 +17,9 @@ from goldens.kernels.pair import Pair, Trial
 from goldens.kernels.report import report
 from goldens.kernels.scratch import declared_scratch
 from goldens.kernels.stress import stress_trials
+from goldens.run.state.environment import isolated
+from goldens.run.trees import tensors_of
+from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.keys import GRADIENTS, Key, Kind
 
 __unittest = True  # unittest leaves this module's frames out of a failure's traceback.

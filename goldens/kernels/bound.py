@@ -8,13 +8,21 @@ import torch
 from torch import Tensor
 
 from goldens.judge.compare import Finding
-from goldens.judge.steps import KERNEL_FLOOR, RECORDED_MARGIN, SMALL_MARGIN, Margins, Response, StepFinding, bound_of
-from goldens.judge.tolerances import FP64_MARGIN, MARGIN
 from goldens.kernels.tensors import root_mean_square
 from goldens.numerics.row_norms import MASKED
-from goldens.numerics.step_error import NO_ERROR, StepError, largest, step_error
+from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest, segment_error
 from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
+from goldens.tolerance.results import FP64_MARGIN, MARGIN
+from goldens.tolerance.segments import (
+    KERNEL_FLOOR,
+    RECORDED_MARGIN,
+    SMALL_MARGIN,
+    Margins,
+    Response,
+    SegmentFinding,
+    bound_of,
+)
 
 _MOST_OWN_ROUNDING = 256
 """In machine epsilons of fp32 or fp64: what another order of operations may lose. A step in TF32 loses 1,700."""
@@ -59,20 +67,20 @@ class Bound:
         return tensor if self._where is None else tensor.where(self._where, 0)
 
     @cached_property
-    def usual_error(self) -> StepError:
+    def usual_error(self) -> SegmentError:
         return self._error(self._usual)
 
     @property
-    def allowed(self) -> StepError:
+    def allowed(self) -> SegmentError:
         """The bound as it now stands, in machine epsilons."""
         recorded = largest(self.usual_error, self._nearby_error)
         return bound_of(recorded, None, self._response, self._effective_size, margins=self._margins)
 
     def judge(self, found: Tensor) -> Finding:
         """Give the error and the bound, relative to the truth."""
-        judged = StepFinding(self.key, self._error(found), self._margins.floor)
+        judged = SegmentFinding(self.key, self._error(found), self._margins.floor)
         if not judged.ok:  # Most results need nothing measured of the reference.
-            judged = StepFinding(self.key, judged.error, self.allowed)
+            judged = SegmentFinding(self.key, judged.error, self.allowed)
         if not judged.ok and self._absolute:
             distance = root_mean_square(self.selected(found).double() - self.truth)
             allowed = self._absolute * self._margins.for_size(self._effective_size)
@@ -128,16 +136,16 @@ class Bound:
         shares = squares / squares.sum()
         return float(1 / shares.square().sum()) if squares.any() else self.truth.numel()
 
-    def _size_of(self, change: Tensor) -> StepError:
+    def _size_of(self, change: Tensor) -> SegmentError:
         return self._error(self.truth + change)
 
-    def _error(self, found: Tensor) -> StepError:
+    def _error(self, found: Tensor) -> SegmentError:
         # The square of fp64's smallest number is zero, which would leave a truth of zeros with no scale.
         unit = torch.float32 if self.dtype is torch.float64 else self.dtype
         truth, found = self.truth, self.selected(found)
-        error = step_error(truth, found, unit)
+        error = segment_error(truth, found, unit)
         if truth.dim() and truth.shape[-1] > 4 * _PIECE:
-            error = error._replace(row=max(error.row, step_error(_in_pieces(truth), _in_pieces(found), unit).row))
+            error = error._replace(row=max(error.row, segment_error(_in_pieces(truth), _in_pieces(found), unit).row))
         return error.times(torch.finfo(unit).eps / torch.finfo(self.dtype).eps)
 
 

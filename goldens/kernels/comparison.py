@@ -9,13 +9,7 @@ from torch import Tensor
 
 from goldens.base.devices import as_fp64, has_fp64
 from goldens.base.errors import Refused
-from goldens.capture.other_kernels import OtherKernels
-from goldens.capture.probes import Probe
-from goldens.capture.sensitivity import Disturbance
-from goldens.capture.trees import tensors_of
-from goldens.capture.user_code import CannotRun, attempt
 from goldens.judge.compare import Finding
-from goldens.judge.tolerances import FP64_MARGIN
 from goldens.kernels.bound import Bound
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.integers import Choices, IntegerExpectation, Nudge
@@ -24,9 +18,15 @@ from goldens.kernels.parts import Given, has_huge_elements
 from goldens.kernels.scratch import Write
 from goldens.kernels.tensors import differ
 from goldens.kernels.zeros import Zeros
+from goldens.recording.calibration import JITTER_ULPS
+from goldens.run.dispatch.disturbance import Disturbance
+from goldens.run.dispatch.other_kernels import OtherKernels
+from goldens.run.probes import Probe
+from goldens.run.trees import tensors_of
+from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane
-from goldens.workflows.calibration import JITTER_ULPS
+from goldens.tolerance.results import FP64_MARGIN
 
 Results = Mapping[Key, Tensor | None]
 

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from goldens.capture.stepping import LaneValues
-from goldens.capture.user_code import CannotRun
-from goldens.capture.weights import plain_name
+from goldens.half.probes import LaneValues
 from goldens.judge.blame import Layer, blame_by_reference
 from goldens.judge.compare import Finding
-from goldens.judge.steps import RECORDED_MARGIN, ROUNDING_EXCESS
 from goldens.kernels.comparison import Mismatch
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.pair import AS_GIVEN, Variation
+from goldens.run.build.weights import plain_name
+from goldens.run.user_code import CannotRun
 from goldens.spec.events import Event
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
+from goldens.tolerance.segments import RECORDED_MARGIN, ROUNDING_EXCESS
 
 
 def culprit_of(mismatch: Mismatch) -> str | None:

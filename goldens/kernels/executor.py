@@ -8,14 +8,14 @@ from torch import Tensor
 
 from goldens.base.devices import as_fp64
 from goldens.base.torch_private import without_modes
-from goldens.capture.executors import Executor, Forward, upstream_gradient
-from goldens.capture.layouts import storage_of, with_strides
-from goldens.capture.sensitivity import Disturbance
-from goldens.capture.subject import Subject
-from goldens.capture.trees import tensors_of
-from goldens.capture.weights import origins_of
 from goldens.kernels.scratch import OUTPUT, UPSTREAM, Write, arguments_by_tensor
 from goldens.kernels.tensors import differ
+from goldens.run.build.subject import Subject
+from goldens.run.build.weights import origins_of
+from goldens.run.dispatch.disturbance import Disturbance
+from goldens.run.executors.eager import Executor, Forward, upstream_gradient
+from goldens.run.state.layouts import storage_of, with_strides
+from goldens.run.trees import tensors_of
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from goldens.capture.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
-from goldens.capture.probes import Probe
-from goldens.capture.subject import Subject
+from goldens.run.build.subject import Subject
+from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
+from goldens.run.probes import Probe
 
 _CUTS = frozenset({"slice", "split", "split_with_sizes"})
 

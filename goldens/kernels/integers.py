@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from goldens.capture.modes import Args, KernelMode, Kwargs, bind, is_choice, name_of
-from goldens.capture.probes import Probe
-from goldens.capture.sensitivity import Disturbance
-from goldens.capture.subject import Subject
-from goldens.capture.tensor_memo import is_plain
-from goldens.capture.weights import Jitter
 from goldens.judge.compare import Finding
 from goldens.kernels.tensors import holds_whole_numbers
+from goldens.run.build.subject import Subject
+from goldens.run.build.weights import Jitter
+from goldens.run.dispatch.disturbance import Disturbance
+from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, is_choice, name_of
+from goldens.run.probes import Probe
+from goldens.run.tensor_memo import is_plain
 from goldens.spec.keys import Key
 
 _THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "bucketize", "searchsorted"})

@@ -11,22 +11,23 @@ from torch import Tensor, nn
 
 from goldens.base.devices import as_fp64
 from goldens.base.errors import CaseError
-from goldens.capture import layouts, weights
-from goldens.capture.device_errors import device_errors
-from goldens.capture.environment import differentiable_rnns, reseed
-from goldens.capture.functions import as_module
-from goldens.capture.guard import Snapshot, guarded
-from goldens.capture.probes import Probe
-from goldens.capture.reference import ReferenceLink
-from goldens.capture.run import RunFacts, execute
-from goldens.capture.sensitivity import Disturbance
-from goldens.capture.subject import Subject
-from goldens.capture.tensor_memo import is_plain
-from goldens.capture.trees import map_tensors, tensors_of
-from goldens.capture.user_code import CannotRun, attempt
 from goldens.kernels.earlier_call import EarlierCall, give_other_values
 from goldens.kernels.executor import KernelCall
 from goldens.kernels.weights import WeightPairs
+from goldens.run.build import weights
+from goldens.run.build.functions import as_module
+from goldens.run.build.reference import ReferenceLink
+from goldens.run.build.subject import Subject
+from goldens.run.device_errors import device_errors
+from goldens.run.dispatch.disturbance import Disturbance
+from goldens.run.execution import RunFacts, execute
+from goldens.run.probes import Probe
+from goldens.run.state import layouts
+from goldens.run.state.environment import differentiable_rnns, reseed
+from goldens.run.state.guard import Snapshot, guarded
+from goldens.run.tensor_memo import is_plain
+from goldens.run.trees import map_tensors, tensors_of
+from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES, FP32, FP64, Lane, Precision

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from goldens.base.errors import CaseError
-from goldens.capture.trees import tensors_of
+from goldens.run.trees import tensors_of
 
 UPSTREAM, OUTPUT = "upstream", "output"
 

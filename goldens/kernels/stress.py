@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from goldens.capture.layouts import with_strides
-from goldens.capture.trees import map_tensors, tensors_of
 from goldens.kernels.pair import Trial
 from goldens.kernels.ranges import Range, range_of, renormalised
 from goldens.kernels.tensors import is_dense
 from goldens.numerics.row_norms import MASKED
+from goldens.run.state.layouts import with_strides
+from goldens.run.trees import map_tensors, tensors_of
 from goldens.spec.keys import Key, Kind
 
 _EXPONENTS = (-10, 4, 8)

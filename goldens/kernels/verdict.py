@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from goldens.base.torch_private import has_compiled
-from goldens.capture.probes import Probe
-from goldens.capture.sensitivity import Disturbance
-from goldens.capture.user_code import CannotRun
 from goldens.judge.outcome import Verdict
 from goldens.judge.verdicts import verdict_on_numbers
 from goldens.kernels.comparison import Mismatch
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.pair import AS_GIVEN, Run, Variation
 from goldens.kernels.tensors import as_real, root_mean_square
+from goldens.run.dispatch.disturbance import Disturbance
+from goldens.run.probes import Probe
+from goldens.run.user_code import CannotRun
 from goldens.spec.keys import Key
 from goldens.spec.lanes import FP32, FP64, Lane
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from goldens.base.devices import as_fp64
-from goldens.capture.layouts import storage_of
-from goldens.capture.weights import buffers_of, parameters_of, plain_name
 from goldens.kernels.tensors import differ
+from goldens.run.build.weights import buffers_of, parameters_of, plain_name
+from goldens.run.state.layouts import storage_of
 from goldens.spec.keys import Key, Kind
 
 

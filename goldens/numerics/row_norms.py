@@ -20,7 +20,7 @@ _FEW_ELEMENTS = 1 << 13
 
 
 class RowNorms(NamedTuple):
-    """All that a step's error is worked out from."""
+    """All that a segment's error is worked out from."""
 
     table: Tensor
     """For each row: the norms of the error, of the found values and of the truth. The shape is [rows, 3]."""

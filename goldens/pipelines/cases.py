@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from goldens.base.errors import CaseError, Refused
 from goldens.base.torch_private import without_modes
-from goldens.capture.environment import isolated
-from goldens.capture.randomness import portable_randomness
-from goldens.capture.subject import Subject, with_subject
-from goldens.capture.trees import flatten
-from goldens.harness.golden_case import GoldenCase
+from goldens.harness.cases.golden_case import GoldenCase
 from goldens.pipelines.batches import task_batches
 from goldens.pipelines.reading import first_samples
 from goldens.pipelines.reinforcement import ReinforcementLearningTask
 from goldens.pipelines.task import State, total_loss
+from goldens.run.build.subject import Subject, with_subject
+from goldens.run.randomness.portable import portable_randomness
+from goldens.run.state.environment import isolated
+from goldens.run.trees import flatten
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, Lane
-from goldens.workflows.recording import RECORDING
+from goldens.verbs.record import RECORDING
 
 Hooks = dict[str, Callable[..., Any]]
 

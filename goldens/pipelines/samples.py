@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from goldens.capture.trees import Children, attributes_of, children_of, map_children, walk
+from goldens.run.trees import Children, attributes_of, children_of, map_children, walk
 
 _ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 _GLIMPSED = 64

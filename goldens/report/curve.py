@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from goldens.judge.curve import CurvePoint
 from goldens.judge.outcome import Outcome
-from goldens.judge.training.curve import CurvePoint
 
 _LEVELS = 4
 _MOST_TICKS = 20

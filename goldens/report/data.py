@@ -10,13 +10,13 @@ from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked, Statu
 from goldens.judge.compare import Finding
 from goldens.judge.elements import WrongElements
 from goldens.judge.outcome import Outcome
-from goldens.judge.steps import StepFinding
-from goldens.report.steps import MEASURES, describe_step
+from goldens.report.segments import MEASURES, describe_segment
+from goldens.tolerance.segments import SegmentFinding
 
 FORMAT = 1
 _COPIED = (
     *("verdict", "culprit", "call", "location", "operation", "step", "stage"),
-    *("changes", "notes", "blind", "judged", "stepped", "recorded_with", "checked_with"),
+    *("changes", "notes", "blind", "judged", "recorded_with", "checked_with"),
 )
 
 
@@ -45,7 +45,8 @@ def _result(outcome: Outcome) -> dict[str, Any]:
         "location_is_certain": outcome.source and not outcome.source.doubt,
         "renamed": outcome.rename and outcome.rename.renames,
         "tensors": [{"name": f.key, **_measured(f), "worst": elements.get(f.key)} for f in outcome.findings],
-        "failed_steps": [_step(finding) for finding in outcome.failed_steps],
+        "stepped": outcome.segmented,
+        "failed_steps": [_segment(finding) for finding in outcome.failed_segments],
         "layers": [_layer(layer) for layer in outcome.layers],
     }
 
@@ -60,10 +61,10 @@ def _elements(wrong: WrongElements) -> dict[str, Any]:
     return {"index": wrong.index, "expected": expected, "found": found, "confined": confined}
 
 
-def _step(finding: StepFinding) -> dict[str, Any]:
+def _segment(finding: SegmentFinding) -> dict[str, Any]:
     error, allowed = (figures[finding.measure] for figures in (finding.error, finding.allowed))
     return {
-        "name": describe_step(finding.step),
+        "name": describe_segment(finding.segment),
         "error": error,
         "allowed": allowed,
         "remark": MEASURES[finding.measure],

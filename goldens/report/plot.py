@@ -11,7 +11,7 @@ from goldens.judge.blame import first_to_differ
 from goldens.judge.compare import Finding
 from goldens.judge.outcome import Outcome
 from goldens.spec.keys import Key, Kind
-from goldens.spec.training import step_key
+from goldens.spec.loop_keys import step_key
 
 _GROUPS = {Kind.OUTPUT: "outputs", Kind.GRAD: "gradients", Kind.INPUT_GRAD: "gradients", Kind.BUFFER: "buffers"}
 _FLOOR = -3

@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping, Sequence
 
 from goldens.base.wording import advising, counted, module_label, printable, record_command
+from goldens.diff.difference import Difference, Widened
 from goldens.judge.compare import Finding
-from goldens.judge.difference import Difference, Widened
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, RenameTrial, Verdict
+from goldens.loops.report import loop_headline
 from goldens.report.places import culprit_words, describe_elements, source_lines
-from goldens.report.steps import steps_table
-from goldens.report.training import loop_headline
+from goldens.report.segments import segments_table
 from goldens.spec import keys
 from goldens.spec.keys import Kind
 
@@ -36,15 +36,15 @@ def describe(outcome: Outcome) -> str:
     failed = [finding for finding in outcome.findings if not finding.ok]
     lines = source_lines(outcome) + _shortened(outcome.changes, _ROWS if outcome.rename else 2 * _ROWS)
     if failed:
-        rows = _ROWS // 2 if outcome.failed_steps or outcome.stage else _ROWS
+        rows = _ROWS // 2 if outcome.failed_segments or outcome.stage else _ROWS
         tally = [] if outcome.stage else [_tally(outcome)]
         lines += [*tally, *findings_table(failed, rows), *_worst_element(outcome, failed)]
     if outcome.rename:
         lines += _rename_lines(outcome.rename)
-    if outcome.failed_steps:
-        lines += steps_table(outcome.failed_steps, _ROWS // 2)
+    if outcome.failed_segments:
+        lines += segments_table(outcome.failed_segments, _ROWS // 2)
     if outcome.verdict == Verdict.PRECISION:
-        excesses = [finding.excess for finding in failed] + [step.excess for step in outcome.failed_steps]
+        excesses = [finding.excess for finding in failed] + [step.excess for step in outcome.failed_segments]
         worst = max(excesses, default=math.inf)
         size = (
             f"the error is up to {worst:,.1f} times the tolerance" if worst < math.inf else "values are lost outright"
@@ -194,7 +194,7 @@ def _next_step(outcome: Outcome) -> str:
     if outcome.verdict == Verdict.PRECISION:
         if device == "cpu" and not outcome.has_reference:
             return f"If this is intended: {record_command(outcome.case, '--accept-precision')}"
-        if any(f.beyond_rounding for f in outcome.findings) or any(s.beyond_rounding for s in outcome.failed_steps):
+        if any(f.beyond_rounding for f in outcome.findings) or any(s.beyond_rounding for s in outcome.failed_segments):
             command = record_command(outcome.case, "--calibrate", device, "--accept-precision")
             return f"That looks like a bug, not like rounding. If it is intended: {command}"
         return f"If this is the kernel's own rounding: {record_command(outcome.case, '--calibrate', device)}"

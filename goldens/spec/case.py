@@ -55,7 +55,7 @@ class Case:
         allow: Any of "nan", "overflow" and "zeros", which recording otherwise refuses.
         budget: How many bytes of tensors to store whole. The rest are sketched. None stores all of them whole.
         seed: Picks other weights, inputs and dropout masks.
-        stepwise: Judge half-precision lanes step by step, as well as end to end.
+        stepwise: Judge half-precision lanes segment by segment, as well as end to end.
         renamed: Old names of modules or parameters, each with its new name. The model keeps its seeded weights, and
             so its golden. `*` stands for one part of a name, as in {"blocks.*.fc1": "blocks.*.up"}.
         same_as: Another case, whose golden this one is held to. It is never recorded itself.

@@ -58,5 +58,5 @@ def parse_trace(key: Key) -> Event | None:
     return match and Event(Call(match[1], int(match[2]), ""), Phase(match[3]), match[4] or "")
 
 
-Step = Event | Key
+Segment = Event | Key
 """The code between two module boundaries, named by the tensor that it ends in: an event, or one of a run's results."""

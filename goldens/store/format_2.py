@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from goldens.judge.golden import Golden
-from goldens.judge.steps import RecordedSteps
-from goldens.numerics.step_error import StepError
+from goldens.numerics.segment_error import SegmentError
 from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column, Precision
+from goldens.spec.loop_keys import step_key
 from goldens.spec.options import RecordedOptions
 from goldens.spec.renames import is_valid
 from goldens.spec.rules import Rules
-from goldens.spec.training import step_key
 from goldens.store import format_1
 from goldens.store.index import fits, parsed, read_array, refuse_unknown, require
+from goldens.tolerance.segments import RecordedSegments
 
 _OPTIONS = format_1.INDEX["options"] | {
     "stepwise": bool,
@@ -62,7 +62,7 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
         rules=rules,
         options=RecordedOptions(**options),
         model_ran=added["model_ran"],
-        steps={parsed(Column.parse, column): _steps(stored) for column, stored in added["steps"].items()},
+        segments={parsed(Column.parse, column): _segments(stored) for column, stored in added["steps"].items()},
         fingerprints=_fingerprints(data, **added["fingerprints"]),
         renames=added["renames"],
         autocast={parsed(Precision, text): names for text, names in added["autocast"].items()},
@@ -78,14 +78,16 @@ def _blueprint(golden: Golden, buffers: dict[str, list[int]], padding: dict[str,
     return Blueprint(buffers, padding)
 
 
-def _steps(stored: dict[str, Any]) -> RecordedSteps:
-    def errors(rows: dict[str, list[float | None]]) -> dict[str, StepError]:
+def _segments(stored: dict[str, Any]) -> RecordedSegments:
+    def errors(rows: dict[str, list[float | None]]) -> dict[str, SegmentError]:
         figures = {name: [math.inf if value is None else value for value in row] for name, row in rows.items()}
-        valid = all(len(row) == len(StepError._fields) and all(value >= 0 for value in row) for row in figures.values())
-        require(valid, "a step's error is malformed")
-        return {name: StepError(*row) for name, row in figures.items()}
+        valid = all(
+            len(row) == len(SegmentError._fields) and all(value >= 0 for value in row) for row in figures.values()
+        )
+        require(valid, "a segment's error is malformed")
+        return {name: SegmentError(*row) for name, row in figures.items()}
 
-    return RecordedSteps(errors(stored["errors"]), errors(stored["own"]), stored["noisy"], stored["unavailable"])
+    return RecordedSegments(errors(stored["errors"]), errors(stored["own"]), stored["noisy"], stored["unavailable"])
 
 
 def _fingerprints(data: bytes, offset: int, count: int) -> np.ndarray:

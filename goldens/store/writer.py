@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from goldens.judge.golden import Golden
-from goldens.judge.steps import RecordedSteps
-from goldens.numerics.step_error import StepError
+from goldens.numerics.segment_error import SegmentError
 from goldens.numerics.summary import UNBOUNDED
 from goldens.spec.keys import Key
 from goldens.spec.options import RecordedOptions
 from goldens.store import seal
+from goldens.tolerance.segments import RecordedSegments
 
 
 def dataset_path(key: Key) -> str:
@@ -51,15 +51,15 @@ def encode(golden: Golden) -> bytes:
     return seal.seal(buffer.getvalue(), index_offset, len(index))
 
 
-def _steps(steps: RecordedSteps) -> dict[str, Any]:
-    def rows(errors: dict[str, StepError]) -> dict[str, list[float | None]]:
+def _segments(segments: RecordedSegments) -> dict[str, Any]:
+    def rows(errors: dict[str, SegmentError]) -> dict[str, list[float | None]]:
         return {name: [value if value < math.inf else None for value in error] for name, error in errors.items()}
 
     return {
-        "errors": rows(steps.errors),
-        "own": rows(steps.own),
-        "noisy": steps.noisy,
-        "unavailable": steps.unavailable,
+        "errors": rows(segments.errors),
+        "own": rows(segments.own),
+        "noisy": segments.noisy,
+        "unavailable": segments.unavailable,
     }
 
 
@@ -91,7 +91,7 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
         "timings": golden.timings,
         "notes": golden.notes,
         "model_ran": golden.model_ran,
-        "steps": {column: _steps(steps) for column, steps in golden.steps.items()},
+        "steps": {column: _segments(each) for column, each in golden.segments.items()},
         "fingerprints": {"offset": offsets["fingerprints"], "count": len(golden.fingerprints)},
         "renames": golden.renames,
         "blueprint": golden.blueprint and vars(golden.blueprint),

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from goldens.capture.precision import true_fp64
+from goldens.run.dispatch.precision import true_fp64
 from suite.pretend_cuda.tools import counting, stand_in_only
 from suite.unit.support.cases import portable
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 import goldens
-from goldens.capture.cuda_fp64 import FORMULAS
-from goldens.capture.precision import true_fp64
+from goldens.run.dispatch.cuda_fp64 import FORMULAS
+from goldens.run.dispatch.precision import true_fp64
 from suite.pretend_cuda import is_active
 from suite.pretend_cuda.tools import playing
 from suite.unit.support.cases import CoreTest

@@ -13,14 +13,15 @@ from torch.nn import functional
 
 import goldens
 from goldens.base.errors import ImpossibleLane
-from goldens.capture import casting, sensitivity
-from goldens.capture.gpu_habits import OPERATORS, Habit, looking_for_habits, watched_habits
+from goldens.half.shadows import Shadows
 from goldens.numerics import stacked
 from goldens.numerics.sketch import bucket_table, sign_table
 from goldens.numerics.summary import identical, summarise
+from goldens.qualify.trials import SPECIMENS, Ending, qualify
+from goldens.run.build import lane_dtypes
+from goldens.run.dispatch import disturbance
+from goldens.run.dispatch.gpu_habits import OPERATORS, Habit, looking_for_habits, watched_habits
 from goldens.spec.lanes import Lane, Precision
-from goldens.workflows.qualifying import SPECIMENS, Ending, qualify
-from goldens.workflows.shadows import Shadows
 from suite.pretend_cuda.tools import playing, stand_in_only, surviving_asserts
 from suite.unit.support.cases import CoreTest, applied
 
@@ -28,15 +29,15 @@ FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 
 def no_second_look():
-    return mock.patch("goldens.capture.run.watched_habits", lambda *_: nullcontext())
+    return mock.patch("goldens.run.execution.watched_habits", lambda *_: nullcontext())
 
 
 def flash_in_fp64():
-    return mock.patch("goldens.capture.run.math_attention", nullcontext)
+    return mock.patch("goldens.run.execution.math_attention", nullcontext)
 
 
 def undisturbed_kernels():
-    return mock.patch.object(sensitivity.DisturbedKernels, "attached", lambda _, subject: nullcontext(subject))
+    return mock.patch.object(disturbance.DisturbedKernels, "attached", lambda _, subject: nullcontext(subject))
 
 
 @stand_in_only
@@ -72,7 +73,7 @@ class QualifyTest(CoreTest):
         self.assert_needs("sgd", "fp64", mock.patch.object(stacked._Stack, "sketch", by_atomics), count=2)
 
     def test_what_autocast_bans(self):
-        with mock.patch("goldens.workflows.checking.skipping_what_autocast_bans", lambda *_: nullcontext()):
+        with mock.patch("goldens.checking.lane.skipping_what_autocast_bans", lambda *_: nullcontext()):
             first = next(qualify(SPECIMENS["probabilities"], "cuda", [Precision.AUTOCAST_BF16]))
         self.assertEqual(first.ending, Ending.ERROR)
 
@@ -92,14 +93,14 @@ class QualifyTest(CoreTest):
         self.assert_needs("masked_rows", "fp32", no_second_look())
 
     def test_a_float_mask(self):
-        self.assert_needs("float_mask", "fp16", mock.patch.object(casting, "_loses_nothing", return_value=False))
+        self.assert_needs("float_mask", "fp16", mock.patch.object(lane_dtypes, "_loses_nothing", return_value=False))
 
     def test_probabilities(self):
         def run(shadows, keep=(), disturbance=None, probes=(), early=False):
             return shadows.run_on(shadows.lane.device, keep, disturbance, probes, early)
 
         on_device = mock.patch.object(Shadows, "run", run)
-        past_one = mock.patch.object(sensitivity, "_SHARE_OF_GAP", 1e9)
+        past_one = mock.patch.object(disturbance, "_SHARE_OF_GAP", 1e9)
         with surviving_asserts():
             self.assert_needs("probabilities", "bf16", on_device, past_one, undisturbed_kernels())
 
@@ -132,7 +133,7 @@ class SecondLookTest(CoreTest):
         case = replace(SPECIMENS["deep_bert"].case, autocast=False)
         with flash_in_fp64():
             self.record(case, [FP16])
-        self.assertTrue(self.verdict("ok", case, FP16, device="cuda").stepped)
+        self.assertTrue(self.verdict("ok", case, FP16, device="cuda").segmented)
 
     def test_every_operator_in_the_table_exists(self):
         self.assertEqual([n for n in OPERATORS if not any(hasattr(torch.ops.aten, n + end) for end in ("", "_"))], [])

@@ -91,7 +91,7 @@ class LanesThatCanRun(CoreTest):
                     self.path.unlink(missing_ok=True)
                     with mock.patch("torch.cuda.is_available", return_value=has_device):
                         self.record(case, dtypes)
-                    self.assertTrue(self.verdict("ok", case, FP16, device="cuda").stepped)
+                    self.assertTrue(self.verdict("ok", case, FP16, device="cuda").segmented)
                     faulty = self.verdict("changed", cuda_only([FP16], half_scale=1.02), FP16, device="cuda")
                     self.assertEqual(faulty.culprit, "1")
             self.assert_skips(case, FP64)

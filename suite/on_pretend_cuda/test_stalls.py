@@ -54,11 +54,11 @@ class StallsTest(CoreTest):
         self.record(goldens.Case("Stack", build, tokens), [torch.float16])
         bare, in_fp64 = bare_run(torch.float16), bare_run(torch.float64)
         with counting() as stepped:
-            steps = self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16, device="cuda").stepped
+            steps = self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16, device="cuda").segmented
         with counting() as end_to_end:
             self.verdict("ok", goldens.Case("Stack", build, tokens, stepwise=False), torch.float16, device="cuda")
         self.assertLessEqual(stepped.reads - bare.reads, 10)
         self.assertLessEqual(end_to_end.launches, 2 * bare.launches)
         without_grad = bare.launches // 2  # A model in eval mode also runs its forward pass under no_grad.
         self.assertLessEqual(stepped.launches, 2 * (bare.launches + in_fp64.launches) + without_grad)
-        self.assertEqual(steps, self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16).stepped)
+        self.assertEqual(steps, self.verdict("ok", goldens.Case("Stack", build, tokens), torch.float16).segmented)

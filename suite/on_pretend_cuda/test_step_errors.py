@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from goldens.numerics.row_norms import RowMeter
-from goldens.numerics.step_error import step_error, step_errors
+from goldens.numerics.segment_error import segment_error, segment_errors
 
 
 def random_pair(seed):
@@ -24,7 +24,7 @@ def random_pair(seed):
 class StepErrorsTest(unittest.TestCase):
     def test_batches_of_any_size_give_the_cpus_errors_in_order(self):
         pairs = {seed: random_pair(seed) for seed in range(60)}
-        expected = [step_error(truth, found, torch.float16) for truth, found in pairs.values()]
+        expected = [segment_error(truth, found, torch.float16) for truth, found in pairs.values()]
         for block in (700, 2**21):
             meter = RowMeter()
             with mock.patch("goldens.numerics.row_norms._BLOCK", block):
@@ -32,6 +32,6 @@ class StepErrorsTest(unittest.TestCase):
                     on_device = truth.cuda()
                     meter.add(seed, on_device, found.cuda())
                     on_device.zero_()  # As the fp64 run does, when it takes the lane's values.
-                errors = step_errors(meter.norms(), torch.float16)
+                errors = segment_errors(meter.norms(), torch.float16)
             self.assertEqual(list(errors), list(pairs))
             torch.testing.assert_close(list(errors.values()), expected, rtol=1e-6, atol=1e-6)

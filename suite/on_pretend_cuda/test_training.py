@@ -6,9 +6,9 @@ import torch
 
 import goldens
 from goldens.spec.lanes import DTYPES
+from suite.unit.decoding.test_decoding import decoder, top_p
 from suite.unit.support.cases import CoreTest
 from suite.unit.support.loops import OWN_AUTOCAST, WITH_DROPOUT
-from suite.unit.workflows.test_decoding import decoder, top_p
 
 ALL = list(DTYPES.values())
 

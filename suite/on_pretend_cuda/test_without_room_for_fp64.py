@@ -7,7 +7,7 @@ from torch import nn
 
 import goldens
 from goldens.base.errors import GoldenError, ImpossibleLane
-from goldens.workflows.qualifying import SPECIMENS
+from goldens.qualify.trials import SPECIMENS
 from suite.pretend_cuda.tools import stand_in_only, with_free_memory, without_fp64
 from suite.unit.support.cases import CoreTest
 
@@ -38,7 +38,7 @@ class WithoutFp64Test(CoreTest):
         case = replace(SPECIMENS["dropout"].case, autocast=False)
         self.record(case, [FP64, FP32, FP16])
         self.verdict("ok", case, FP32, device="cuda")
-        self.assertTrue(self.verdict("ok", case, FP16, device="cuda").stepped)
+        self.assertTrue(self.verdict("ok", case, FP16, device="cuda").segmented)
         lossy = self.verdict("precision", with_fault(case, "up", 0.004, FP16), FP16, device="cuda")
         self.assertEqual(lossy.culprit, "up")
         self.assertIn("made on the CPU", str(lossy))
@@ -68,7 +68,7 @@ class WithoutRoomTest(CoreTest):
     def assert_judged_within(self, size, case):
         self.record(case, [FP64, FP16])
         with with_free_memory(size):
-            self.assertTrue(self.verdict("ok", case, FP16, device="cuda").stepped)
+            self.assertTrue(self.verdict("ok", case, FP16, device="cuda").segmented)
             self.assertEqual(
                 self.verdict("precision", with_fault(case, "1", 0.004, FP16), FP16, device="cuda").culprit, "1"
             )

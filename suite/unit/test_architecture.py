@@ -65,7 +65,7 @@ class ArchitectureTest(unittest.TestCase):
             for module, names in self.uses.items()
         }
         order = list(graphlib.TopologicalSorter(graph).static_order())
-        self.assertLess(order.index("goldens.spec.case"), order.index("goldens.workflows.checking"))
+        self.assertLess(order.index("goldens.spec.case"), order.index("goldens.checking.lane"))
 
     def test_each_folder_imports_only_what_the_table_allows(self):
         for folder, allowed in MAY_IMPORT.items():

@@ -5,7 +5,7 @@ import random
 from unittest import mock
 
 from goldens.cli.arguments import Shard
-from goldens.cli.pool import Job, Pool
+from goldens.cli.workers.pool import Job, Pool
 from goldens.timing.ratio import TimeRatio
 from suite.unit.support.projects import InlineWorker, ProjectTest, case_source
 
@@ -113,7 +113,11 @@ class Checking(ProjectTest):
         for terminal in (True, False):
             stderr = io.StringIO()
             stderr.isatty = lambda terminal=terminal: terminal
-            with mock.patch("sys.stderr", stderr), mock.patch("goldens.cli.pool.Worker", InlineWorker), Pool() as pool:
+            with (
+                mock.patch("sys.stderr", stderr),
+                mock.patch("goldens.cli.workers.pool.Worker", InlineWorker),
+                Pool() as pool,
+            ):
                 pool.run(None, [Job("Net", lambda runner: None)])
             self.assertEqual("0/1" in stderr.getvalue(), terminal)
 

@@ -10,11 +10,11 @@ from torch import nn
 
 from goldens import GoldenError
 from goldens.cli.git import resolve_revision
-from goldens.judge.difference import difference
+from goldens.diff.difference import difference
+from goldens.recording.new_golden import measure
 from goldens.report.text import describe_difference
 from goldens.spec.lanes import FP32
 from goldens.store.files import save
-from goldens.workflows.measuring import measure
 from suite.unit.support.folders import WIDE, small_case, small_net
 from suite.unit.support.review import ProjectTest, command, small_golden, with_bound
 

@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 
 from goldens import GoldenError, Unavailable
-from goldens.cli import qualify
-from goldens.workflows import qualifying
+from goldens.cli.commands import qualify
+from goldens.qualify import trials
 
 
 def run_qualify(*arguments):
@@ -25,8 +25,8 @@ def run_qualify(*arguments):
 
 
 def checks_changed_by(change):
-    check = qualifying.check
-    return mock.patch.object(qualifying, "check", lambda *args, **options: change(check(*args, **options)))
+    check = trials.check
+    return mock.patch.object(trials, "check", lambda *args, **options: change(check(*args, **options)))
 
 
 QUICK = ("embedding", "--device", "cpu", "--dtype", "fp32")
@@ -52,7 +52,7 @@ class QualifyTest(unittest.TestCase):
         self.assertTrue(0 < json.loads(out)["trials"][0]["shares"]["worst step"] < 1)
 
     def test_a_fault_that_passes_is_a_miss(self):
-        with mock.patch.dict(qualifying.FAULT_SIZES, {torch.float32: 1e-9}):
+        with mock.patch.dict(trials.FAULT_SIZES, {torch.float32: 1e-9}):
             status, out, _ = run_qualify(*QUICK)
         self.assertEqual(status, 1)
         self.assertIn("MISS: embedding [cpu fp32], output wrong by 1e-09\n  the fault in mix passed", out)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import goldens
-from goldens.report.listing import describe_golden
+from goldens.diff.listing import describe_golden
 from goldens.store.files import save
 from goldens.store.paths import golden_path
 from suite.unit.support.review import ProjectTest, command, small_golden, with_bound

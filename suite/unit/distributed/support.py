@@ -3,7 +3,7 @@ from functools import cache
 from pathlib import Path
 
 import goldens
-from goldens.harness.golden_case import declared_by
+from goldens.harness.cases.classes import declared_by
 from goldens.spec.lanes import Lane
 from goldens.store.files import load
 

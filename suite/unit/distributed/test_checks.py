@@ -2,7 +2,7 @@ import unittest
 
 import goldens
 from goldens.distributed import DDP, FSDP2, TensorParallel
-from goldens.distributed.gathering import Cut, cut_of
+from goldens.distributed.gatherer import Cut, cut_of
 from suite.unit.distributed import subjects
 from suite.unit.distributed.support import checked
 

@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 
 from goldens import GoldenCase, GoldenError
-from goldens.harness.golden_case import declared_by
-from goldens.harness.options import CaseOptions, ClassOptions
+from goldens.harness.cases.classes import declared_by
+from goldens.harness.cases.options import CaseOptions, ClassOptions
 from goldens.spec.case import HOOKS, Case
 from suite.unit.support.projects import ProjectTest, case_source
 

@@ -1,21 +1,17 @@
-"""The kernels of scripts/benchmark_kernels.py are right, and its bugs are real."""
+"""The kernels of benchmarks/accuracy/kernels.py are right, and its bugs are real."""
 
-import importlib
-import sys
 import tempfile
 import unittest
 from pathlib import Path
-from unittest import mock
 
 import torch
 
-SCRIPTS = Path(__file__).parents[3] / "scripts"
+from benchmarks.accuracy import kernels
 
 
 class KernelBenchmarkTest(unittest.TestCase):
     def setUp(self):
-        with mock.patch.object(sys, "path", [str(SCRIPTS), *sys.path]):
-            self.benchmark = importlib.import_module("benchmark_kernels")
+        self.benchmark = kernels
         folder = tempfile.TemporaryDirectory()
         self.addCleanup(folder.cleanup)
         self.folder = Path(folder.name)

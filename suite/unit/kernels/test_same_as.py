@@ -55,7 +55,7 @@ class KernelPortTest(unittest.TestCase):
 
     def test_its_half_lanes_are_followed_by_the_plain_model(self):
         result = self.check(kernel(2), torch.bfloat16)
-        self.assertTrue(result.ok and result.stepped, result)
+        self.assertTrue(result.ok and result.segmented, result)
         self.assertEqual(self.check(kernel(2, factor=1.02), torch.bfloat16).culprit, "1")
 
     def test_one_that_takes_fp64_and_computes_in_fp32_is_held_to_fp32s_tolerances(self):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 import goldens
-from goldens.harness.golden_case import declared_by
+from goldens.harness.cases.classes import declared_by
 from goldens.store.files import load
 from suite import test_mlp
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from goldens.capture.executors import upstream_gradient
-from goldens.capture.weights import seed_tensor
 from goldens.numerics import stream
+from goldens.run.build.weights import seed_tensor
+from goldens.run.executors.eager import upstream_gradient
 from suite.unit.support.cases import portable
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import goldens
-from goldens.harness.golden_case import declared_by
+from goldens.harness.cases.classes import declared_by
 from goldens.pipelines import DatasetCase, SupervisedLearningTask, TaskCase
 from suite.tasks import CartPoleTask, cartpole_policy
 from suite.unit.pipelines.support import Indexed, PipelineCase, needs

@@ -8,20 +8,20 @@ from html.parser import HTMLParser
 import torch
 from torch import nn
 
+from goldens.audit.auditor import audit
+from goldens.audit.report import describe_audit
+from goldens.diff.difference import difference
+from goldens.diff.listing import describe_golden
 from goldens.judge.blame import Layer
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.compare import Finding
-from goldens.judge.difference import difference
 from goldens.judge.outcome import Outcome
-from goldens.report.audit import describe_audit
+from goldens.recording.new_golden import measure
 from goldens.report.data import as_json
 from goldens.report.html import render_html
-from goldens.report.listing import describe_golden
 from goldens.report.text import describe, describe_difference
 from goldens.spec.events import Call, Event
 from goldens.spec.keys import Key
-from goldens.workflows.auditing import audit
-from goldens.workflows.measuring import measure
 from suite.unit.support.folders import small_case, small_net
 from suite.unit.support.review import FP32, FP64, checked, small_golden, with_bound
 

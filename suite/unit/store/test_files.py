@@ -2,11 +2,9 @@ import errno
 import hashlib
 import os
 import random
-import runpy
 import stat
 import unittest
 from dataclasses import replace
-from pathlib import Path
 from unittest import mock
 
 import h5py
@@ -15,14 +13,15 @@ import torch
 
 from goldens.base.errors import DamagedGolden, GoldenError, Refused
 from goldens.numerics.summary import WHOLE, Gap, summarise
+from goldens.recording.new_golden import measure
 from goldens.spec.keys import Key, Kind
 from goldens.store import limits, seal
 from goldens.store.files import load, save
 from goldens.store.paths import file_stem
 from goldens.store.reader import decode
 from goldens.store.writer import dataset_path, encode
-from goldens.workflows.measuring import measure
-from suite.unit.capture.test_outputs import exotic
+from suite.fuzz.golden import fuzz
+from suite.unit.run.test_outputs import exotic
 from suite.unit.support.folders import WIDE, FolderTest, small_case
 
 ODD_NAMES = ["", "%", "%25", ".", "..", "a/b", "a%2Fb", "/", "A", "a", " a", "\0", "\n", "\ud800", "%D800", "\xd800"]
@@ -147,7 +146,6 @@ class FileTest(FolderTest):
             self.assertEqual((list(self.folder.iterdir()), self.path.read_bytes()), ([self.path], self.data))
 
     def test_the_fuzzer_finds_nothing(self):
-        script = runpy.run_path(str(Path(__file__).parents[3] / "scripts" / "fuzz_golden.py"))
-        tally, faults = script["fuzz"](0, range(150))
+        tally, faults = fuzz(0, range(150))
         self.assertEqual(faults, {})
         self.assertGreater(tally["restructured accepted"], 10)

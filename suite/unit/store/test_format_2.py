@@ -9,13 +9,13 @@ import torch
 
 import goldens
 from goldens import GoldenError
-from goldens.judge.steps import ANY_ERROR, RecordedSteps
-from goldens.numerics.step_error import StepError
+from goldens.numerics.segment_error import SegmentError
 from goldens.spec.lanes import FP16, Column
 from goldens.store import seal
 from goldens.store.files import load
 from goldens.store.reader import decode
 from goldens.store.writer import encode
+from goldens.tolerance.segments import ANY_ERROR, RecordedSegments
 from suite.unit.store.test_format_1 import CASES, HERE
 from suite.unit.support.cases import CoreTest
 from suite.unit.support.folders import small_case
@@ -31,13 +31,13 @@ def with_index(data, change):
 
 class Fields(CoreTest):
     def test_steps_come_back_as_they_were_stored(self):
-        steps = RecordedSteps({"a output": ANY_ERROR}, {"grad w": StepError(0.2, 0.0, 1.5)}, {"grad w": 2.5})
-        golden = replace(self.record(small_case()), steps={Column(FP16, "cuda"): steps}, model_ran=False)
+        steps = RecordedSegments({"a output": ANY_ERROR}, {"grad w": SegmentError(0.2, 0.0, 1.5)}, {"grad w": 2.5})
+        golden = replace(self.record(small_case()), segments={Column(FP16, "cuda"): steps}, model_ran=False)
         read = decode(encode(golden))
-        self.assertEqual((read.steps, read.model_ran), (golden.steps, False))
+        self.assertEqual((read.segments, read.model_ran), (golden.segments, False))
         for row in ([1.0, 1.0], [-1.0, 0.0, 0.0], [math.nan, 0.0, 0.0]):
             broken = with_index(encode(golden), lambda index, row=row: index["steps"]["cuda fp16"]["own"].update(w=row))
-            self.assertRaisesRegex(GoldenError, "step's error is malformed", decode, broken)
+            self.assertRaisesRegex(GoldenError, "segment's error is malformed", decode, broken)
 
     def test_an_option_that_a_file_lacks_has_its_default_and_records_nothing(self):
         self.record(small_case())
@@ -57,7 +57,7 @@ class Upgrade(CoreTest):
             with self.subTest(name):
                 shutil.copy(HERE / f"{name}.h5", self.path)
                 case, old = CASES[name][0](), load(self.path)
-                self.assertEqual(goldens.check(case, self.path, dtype=torch.float16).stepped, 0)
+                self.assertEqual(goldens.check(case, self.path, dtype=torch.float16).segmented, 0)
                 new = self.record(case, None)
                 self.assertIn("upgraded to format 3", str(self.recording))
                 self.assertEqual((old.format, new.format, list(new.tensors)), (1, 3, list(old.tensors)))
@@ -65,6 +65,6 @@ class Upgrade(CoreTest):
                     if truth.values is not None:
                         self.assertEqual(truth.values.tobytes(), new.tensors[key].values.tobytes())
                 self.assertEqual(new.bounds[FP16], old.bounds[FP16])
-                self.assertEqual(bool(self.verdict("ok", case, torch.float16).stepped), name != "fp32_truth")
+                self.assertEqual(bool(self.verdict("ok", case, torch.float16).segmented), name != "fp32_truth")
                 self.record(case, None)
                 self.assertEqual(self.recording.status, "unchanged")

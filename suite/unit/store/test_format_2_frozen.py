@@ -58,7 +58,7 @@ class Frozen(unittest.TestCase):
                 self.assertTrue(result, str(result))
 
     def test_their_steps_and_fingerprints_still_serve(self):
-        self.assertTrue(goldens.check(model_case(), HERE / "derived.h5", dtype=torch.float16).stepped)
+        self.assertTrue(goldens.check(model_case(), HERE / "derived.h5", dtype=torch.float16).segmented)
         result = goldens.check(model_case(slope=1.001), HERE / "derived.h5")
         self.assertEqual((result.verdict, result.operation), ("math", "mul"))
         result = goldens.check(loop_case(rate=0.02), HERE / "loop.h5")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import goldens
-from goldens.capture.randomness import portable_randomness
+from goldens.run.randomness.portable import portable_randomness
 from goldens.store.files import load
 from suite.unit.support.folders import WIDE, FolderTest
 

@@ -1,6 +1,6 @@
 """One training loop with many switches: its bugs, and the forms of it that compute the same.
 
-The tests use them with one seed, and scripts/benchmark_training.py with many.
+The tests use them with one seed, and benchmarks/accuracy/training.py with many.
 """
 
 import io

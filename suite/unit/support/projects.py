@@ -17,7 +17,7 @@ from unittest import mock
 
 import goldens
 from goldens.__main__ import main
-from goldens.cli import catalogue
+from goldens.cli.workers import catalogue
 from goldens.store.paths import file_stem
 from suite.unit.support.folders import FolderTest
 
@@ -134,7 +134,7 @@ class ProjectTest(FolderTest):
 
     def goldens(self, *arguments, status=0, cwd=".", processes=False):
         out, err = io.StringIO(), io.StringIO()
-        workers = contextlib.nullcontext() if processes else mock.patch("goldens.cli.pool.Worker", InlineWorker)
+        workers = contextlib.nullcontext() if processes else mock.patch("goldens.cli.workers.pool.Worker", InlineWorker)
         with self.inside(cwd), workers, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             try:
                 code = main(arguments)

@@ -8,10 +8,10 @@ from functools import cache
 from torch import nn
 
 from goldens.__main__ import main
+from goldens.checking.lane import check_lane
 from goldens.judge.checked import FAILED, PASSED, Checked
+from goldens.recording.new_golden import measure
 from goldens.spec.lanes import Column, Lane
-from goldens.workflows.checking import check_lane
-from goldens.workflows.measuring import measure
 from suite.unit.support.folders import WIDE, small_case
 from suite.unit.support.projects import ProjectTest as ProjectTest
 

@@ -1,0 +1,1 @@
+"""How often goldens raises a false alarm or misses a bug."""

@@ -1,0 +1,1 @@
+"""What goldens costs in time and memory."""

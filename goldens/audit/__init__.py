@@ -1,0 +1,1 @@
+"""Plants faults in a case, to learn what its golden can catch."""

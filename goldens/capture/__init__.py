@@ -1,1 +1,0 @@
-"""Runs a case and hands back its tensors."""

@@ -1,1 +1,0 @@
-"""Watches a user's training loop from outside, through torch's global hooks."""

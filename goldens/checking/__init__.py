@@ -1,0 +1,1 @@
+"""Checks one lane of a case against its golden."""

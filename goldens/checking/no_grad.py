@@ -1,0 +1,80 @@
+"""A model in eval mode as it is deployed, under `torch.no_grad()`.
+
+That run is an ordinary case with no gradients. It is held to the golden's outputs, unless it differed from them at
+recording. It then has a truth of its own, whose keys are of the kind "no_grad".
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from goldens.judge.golden import Golden
+from goldens.numerics.summary import UNBOUNDED
+from goldens.spec import keys
+from goldens.spec.case import Case
+from goldens.spec.events import parse_trace
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import Precision
+
+T = TypeVar("T")
+
+
+def has_no_grad_run(case: Case) -> bool:
+    return case.rules.as_written and not case.train and case.gradients != "none"
+
+
+def no_grad_excuse(precision: Precision) -> str:
+    """The key in `Golden.excused` of a lane that cannot run under no_grad."""
+    return f"{precision} under no_grad"
+
+
+def no_grad_case(case: Case) -> Case:
+    return replace(case, gradients="none")
+
+
+def no_grad_golden(golden: Golden, own_truth: bool = True) -> Golden:
+    """What the run under no_grad is held to. Without `own_truth`, that is the outputs even if it has one."""
+    own = golden.of_kind(Kind.NO_GRAD) if own_truth else {}
+    names = {key: key for key in golden.of_kind(*keys.SETUP)}
+    if own:  # The traces, segments and fingerprints are those of another path.
+        names |= {key: Key(Kind.OUTPUT, key.name) for key in own}
+        golden = replace(golden, segments={}, fingerprints=np.empty(0))
+    else:
+        forward = (key for key in golden.of_kind(Kind.TRACE) if (event := parse_trace(key)) and not event.backward)
+        names |= {key: key for key in (*golden.of_kind(Kind.OUTPUT), *forward)}
+    return replace(_with_keys(golden, names.get), options=replace(golden.options, gradients="none"))
+
+
+def with_no_grad_truth(golden: Golden, measured: Golden) -> Golden:
+    """The golden with the outputs of `measured`, and their tolerances, as its truth under no_grad."""
+    own = _with_keys(measured, lambda key: Key(Kind.NO_GRAD, key.name) if key.kind == Kind.OUTPUT else None)
+    unjudged = dict.fromkeys(own.tensors, UNBOUNDED)
+    return replace(
+        golden,
+        tensors=golden.tensors | own.tensors,
+        bounds={column: known | own.bounds.get(column, unjudged) for column, known in golden.bounds.items()},
+        output_dtypes={each: known | own.output_dtypes.get(each, {}) for each, known in golden.output_dtypes.items()},
+    )
+
+
+def with_no_grad_bounds(golden: Golden, held: Golden) -> Golden:
+    """The golden with the tolerances that the outputs have in `held`, which came from `no_grad_golden`."""
+    kind = Kind.NO_GRAD if golden.of_kind(Kind.NO_GRAD) else Kind.OUTPUT
+    own = _with_keys(held, lambda key: Key(kind, key.name) if key.kind == Kind.OUTPUT else None).bounds
+    return replace(golden, bounds={column: known | own[column] for column, known in golden.bounds.items()})
+
+
+def _with_keys(golden: Golden, new_key: Callable[[Key], Key | None]) -> Golden:
+    """The golden with other keys, and without the tensors that get none."""
+
+    def renamed(table: Mapping[Key, T]) -> dict[Key, T]:
+        return {new: value for key, value in table.items() if (new := new_key(key)) is not None}
+
+    return replace(
+        golden,
+        tensors=renamed(golden.tensors),
+        bounds={column: renamed(known) for column, known in golden.bounds.items()},
+        output_dtypes={precision: renamed(known) for precision, known in golden.output_dtypes.items()},
+    )

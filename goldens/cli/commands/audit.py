@@ -1,0 +1,79 @@
+"""`goldens audit`: plant faults to see what a golden can catch."""
+
+import argparse
+from pathlib import Path
+from unittest import SkipTest
+
+from goldens.audit.auditor import audit
+from goldens.audit.report import LEGEND, describe_audit
+from goldens.audit.result import Audit
+from goldens.base.errors import GoldenError, ImpossibleLane, Unavailable
+from goldens.base.wording import counted
+from goldens.checking.lane import load_golden, precheck
+from goldens.cli import arguments
+from goldens.cli.workers.catalogue import read_catalogue, read_requirements
+from goldens.cli.workers.pool import Pool
+from goldens.cli.workers.worker import Emit
+from goldens.harness.cases.declared import Declared
+from goldens.harness.cases.golden_case import has_model
+from goldens.harness.discovery.project import Found
+from goldens.harness.fixtures import with_fixtures
+from goldens.harness.requirements import NOTHING_COMPARED, Attempt, device_words, required_words
+from goldens.harness.summary import error_lines, skip_lines
+from goldens.spec.lanes import Lane, require_device
+from goldens.store.paths import project_root
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_cases(parser)
+    arguments.add_lanes(parser)
+    arguments.add_scale(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    with Pool(options.jobs, options.timeout) as pool:
+        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), options.cases)
+        catalogue.print_problems()
+        requirements = read_requirements(pool.first)
+        chosen = arguments.chosen_tests(options, catalogue.entries)
+        lanes = {
+            name: list(dict.fromkeys(test.lane for test in tests if not test.via)) for name, tests in chosen.items()
+        }
+        endings = pool.attempt_each(catalogue.source, _audit_case, lanes)
+    audits = [ending for ending in endings.values() if isinstance(ending, Audit)]
+    skips = [(name, str(ending)) for name, ending in endings.items() if isinstance(ending, SkipTest)]
+    errors = {name: ending for name, ending in endings.items() if isinstance(ending, GoldenError)}
+    unmet = requirements.unmet(
+        Attempt(lane.device, "", isinstance(ending, Audit) and str(lane) in ending.caught, name in errors)
+        for name, ending in endings.items()
+        for lane in lanes[name]
+    )
+    unreached = sum(len(found.unreached) for found in audits)
+    totals = f"{counted(len(audits), 'case')} audited, {counted(unreached, 'unreached module')}"
+    totals += f"; {len(errors)} could not be audited" * bool(errors) + catalogue.problem_count()
+    totals += "; GOLDENS_REQUIRE was not met" * bool(unmet) + f"; {NOTHING_COMPARED}" * (not audits)
+    parts = [*map(describe_audit, audits), LEGEND * bool(audits), "\n".join(skip_lines(skips, "audit"))]
+    print("\n\n".join([*filter(None, parts), *error_lines(errors), *unmet, totals]))
+    return 2 if errors or unmet or catalogue.problems else int(unreached > 0)
+
+
+def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:
+    def audit_usable_lanes(declared: Declared) -> Audit:
+        case, usable, reasons = declared.case, [], []
+        golden = load_golden(case, declared.path)
+        if not has_model(found.owner):
+            raise SkipTest("its golden is data, with no model to plant a fault in")
+        for lane in lanes:
+            try:
+                require_device(lane.device)
+                precheck(case, golden, lane)
+                usable.append(lane)
+            except (Unavailable, ImpossibleLane) as error:
+                if isinstance(error, Unavailable) and (named := device_words(lane.device) & required_words()):
+                    raise GoldenError(f"{case.name}: GOLDENS_REQUIRE names {min(named)}, but {error}") from None
+                reasons.append(str(error))
+        if not usable:
+            raise SkipTest(reasons[0] if reasons else "only eager runs are audited")
+        return audit(case, golden, usable)
+
+    return with_fixtures(found, audit_usable_lanes)

@@ -1,0 +1,68 @@
+"""`goldens export`: write a case's model as a program and its weights."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from unittest import SkipTest
+
+from goldens.base.errors import GoldenError
+from goldens.cli.workers.catalogue import read_catalogue
+from goldens.cli.workers.pool import Pool
+from goldens.cli.workers.worker import Emit
+from goldens.export.api import write_program
+from goldens.export.targets import TARGETS
+from goldens.harness.declared_verbs import short_path
+from goldens.harness.discovery.project import Found
+from goldens.harness.fixtures import with_fixtures
+from goldens.run.build.subject import Subject, with_subject
+from goldens.run.executors.deployed import FlatModel
+from goldens.spec.lanes import FP32, Lane
+from goldens.store.paths import file_stem, project_root
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("case", metavar="CASE", help="the name of one case")
+    parser.add_argument("--target", required=True, choices=list(TARGETS), help="the kind of program")
+    parser.add_argument("--out", type=_folder, default=".", metavar="DIR", help="where to write (default: here)")
+
+
+def run(options: argparse.Namespace) -> int:
+    with Pool() as pool:
+        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), [options.case])
+        catalogue.print_problems()
+        names = [entry.name for entry in catalogue.entries]
+        if len(names) > 1:
+            raise GoldenError(f"{options.case!r} matches {', '.join(names)}. Name one of them.")
+        (ending,) = pool.attempt_each(catalogue.source, _export, {names[0]: options}).values()
+    if isinstance(ending, SkipTest):
+        raise GoldenError(f"{names[0]} is skipped, so it was not exported: {ending}")
+    if isinstance(ending, GoldenError):
+        raise ending
+    print("\n".join(ending))
+    return 0
+
+
+def _folder(text: str) -> Path:
+    """Absolute, since a case's fixtures may change the working directory."""
+    return Path(text).resolve()
+
+
+def _export(emit: Emit, found: Found, options: argparse.Namespace) -> list[str]:
+    seeded: list[str] = []
+
+    def write(subject: Subject) -> list[Path]:
+        seeded.extend(subject.seeded)
+        model = FlatModel(subject)
+        return write_program(model, model.example_inputs, options.target, options.out, file_stem(subject.case.name))
+
+    lane = Lane("cpu", FP32)
+    files = with_fixtures(found, lambda declared: with_subject(replace(declared.case, train=False), lane, write))
+    lines = [f"wrote {short_path(file)}" for file in files]
+    if found.declared.case.train:
+        lines.append("The case trains, but the program is its forward pass in eval mode.")
+    if seeded:
+        lines.append(
+            f"{seeded[0]} and any other weight that model() did not load hold seeded test values. "
+            'To export those that model() builds, set weights="keep".'
+        )
+    return lines

@@ -1,0 +1,1 @@
+"""The processes in which the commands run users' code."""

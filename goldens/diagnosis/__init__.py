@@ -1,0 +1,1 @@
+"""Explains a failure: math or precision, in which module, and on which line."""

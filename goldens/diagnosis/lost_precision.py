@@ -1,0 +1,36 @@
+"""Picks the operation that is to blame for a loss of precision."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from goldens.diagnosis.value_search import Fault
+from goldens.spec.lanes import Lane
+from goldens.spec.operations import Loss
+
+_FAR_MORE = 4
+"""In machine epsilons. One rounding loses 0.2."""
+
+
+def lossy_operation(losses: Sequence[Loss], lane: Lane, backward_only: bool) -> Fault | None:
+    """The first operation with the strongest kind of evidence against it. `losses` are those of the blamed module."""
+    eps = torch.finfo(lane.dtype).eps
+    kinds: dict[str, Callable[[Loss], bool]] = {
+        "values overflow in": lambda loss: loss.overflows,
+        "bits are dropped by": lambda loss: loss.is_cast and loss.error > eps / 2,
+        "far more than one rounding is lost in": lambda loss: loss.error > _FAR_MORE * eps,
+        "the fp64 run does not have this": lambda loss: loss.extra > eps / 4,
+        "earlier rounding is magnified by": lambda loss: loss.magnified > _FAR_MORE * eps,
+    }
+    for backward in (True, False) if backward_only else (False,):
+        of_pass = [loss for loss in losses if loss.operation.backward == backward]
+        for what, applies in kinds.items():
+            if guilty := [loss for loss in of_pass if applies(loss)]:
+                lines = {loss.operation.lines[:1] for loss in guilty}
+                doubt = "later lines of this module look as lossy, so the fault may be on one of them"
+                return Fault(guilty[0].operation, what, doubt * (len(lines) > 1), cast_to=_target(guilty[0]))
+    return None
+
+
+def _target(loss: Loss) -> str:
+    return str(loss.dtype).removeprefix("torch.") if loss.is_cast else ""

@@ -1,0 +1,1 @@
+"""A golden in words, and what changed between two."""

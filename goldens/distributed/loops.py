@@ -1,0 +1,78 @@
+"""Runs a training loop on every rank, and merges the ranks' views into one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from goldens.base.torch_private import forget_redistributions
+from goldens.distributed.world import World
+from goldens.judge.golden import Golden
+from goldens.loops.runner import LoopRun, observe_loop
+from goldens.loops.verdict import LoopRunner
+from goldens.loops.watch import sketches
+from goldens.numerics.summary import Summary, gap
+from goldens.run.build.subject import Subject
+from goldens.run.probes import Probe
+from goldens.run.user_code import user_code
+from goldens.spec.case import Case
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import Lane
+from goldens.spec.loop_keys import LoopLane, Part, step_key
+
+
+def loop_on_ranks(
+    case: Case, golden: Golden, name: str, wrap: Callable[[nn.Module, Any], nn.Module], world: World
+) -> LoopRunner:
+    """A runner that every rank calls together, and that gives them all the same run."""
+
+    def wrapped(subject: Subject) -> nn.Module:
+        forget_redistributions()
+        with user_code(case, f"setting up {name}"):
+            return wrap(subject.module, world.mesh(subject.lane.device_type))
+
+    def run(lane: Lane, *, probes: Sequence[Probe] = (), clues: bool = False) -> LoopRun:
+        own_lane = LoopLane(lane.device, lane.precision, world.rank, world.size)
+        with world.in_step(case.name):
+            own = observe_loop(case, own_lane, golden.tensors, probes, draws=golden.draws, clues=clues, wrap=wrapped)
+        runs = world.exchange(replace(own, log=replace(own.log, first_calls={})))
+        found = {key: [run.tensors[key] for run in runs if key in run.tensors] for run in runs for key in run.tensors}
+        merged = {key: _merged(key, parts, golden.tensors) for key, parts in found.items()}
+        return replace(runs[0], tensors={key: summary for key, summary in merged.items() if summary is not None})
+
+    return run
+
+
+def _merged(key: Key, parts: list[Summary], truth: Mapping[Key, Summary]) -> Summary | None:
+    """Batches add up, and yielded values are put together. Of anything else, the furthest from the truth counts."""
+
+    def error(summary: Summary) -> float:
+        return gap(truth[key], summary).distance if key in truth else 0.0
+
+    part = step_key(key).part if key.kind == Kind.STEP else None
+    alike = len({(summary.shape, summary.buckets) for summary in parts}) == 1
+    if part and part.is_clue:
+        # What is named by a count of calls says nothing of one process, which made other calls.
+        adds_up = alike and part in (Part.INPUT, Part.OUTPUT) and not key.endswith((" time)", " times)"))
+        return reduce(sketches.total, parts) if adds_up else None
+    if part == Part.YIELD and (wholes := _wholes(parts, alike)):
+        return min(wholes, key=error)
+    # Often one rank alone keeps an average up to date.
+    return parts[0] if part == Part.AVERAGE else max(parts, key=error)
+
+
+def _wholes(parts: list[Summary], alike: bool) -> list[Summary]:
+    """What one process may have yielded for the ranks' values: their mean, their sum, or all their rows."""
+    wholes = []
+    if alike:
+        total = reduce(sketches.total, parts)
+        wholes += [sketches.with_values(total, sketches.values_of(total) / len(parts)), total]
+    if all(part.shape and not part.buckets for part in parts):
+        values = [sketches.values_of(part).reshape(part.shape or ()) for part in parts]
+        if len({each.shape[1:] for each in values}) == 1:
+            wholes.append(sketches.kept({"": torch.from_numpy(np.concatenate(values))})[""])
+    return wholes

@@ -1,0 +1,108 @@
+"""Turns every rank's view of a parallel run into one verdict."""
+
+import math
+from dataclasses import replace
+
+from goldens.checking.as_recorded import bound
+from goldens.checking.lane import check_lane, check_loop
+from goldens.checking.model_lane import Result, judge
+from goldens.distributed.batch_split import refuse_batch_statistics
+from goldens.distributed.executor import Engine, OnRank
+from goldens.distributed.loops import loop_on_ranks
+from goldens.distributed.rank_weights import output_weights
+from goldens.distributed.world import World
+from goldens.judge.compare import finding
+from goldens.judge.golden import Golden
+from goldens.loops.verdict import refuse_dropout
+from goldens.numerics.summary import Summary
+from goldens.run.build.subject import Subject, with_subject
+from goldens.run.runner import Observation
+from goldens.run.user_code import CannotRun, attempt
+from goldens.spec.case import Case
+from goldens.spec.keys import Key
+from goldens.spec.lanes import Lane
+from goldens.spec.loop_keys import Stage
+
+
+def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
+    """Every rank calls this, and every rank gets the same result."""
+    case, golden = bound(case, golden)
+    world.exchange(None)  # Ranks arrive at different times, and an error has only a short while to reach them all.
+    with world.in_step(case.name):
+        lane = Lane(world.device(lane.device_type), lane.precision)
+        result = (_check_loop if case.loop else _check_model)(case, golden, lane, engine, world)
+        return world.exchange(result)[0]
+
+
+def _check_model(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
+    result = _judged(case, golden, lane, OnRank(engine, world, golden.tensors, {}))
+    if result.ok or not _passes_alone(case, golden, lane, world):
+        return result
+    if engine.batch_dim is not None:  # The split itself may be the cause.
+        weights = output_weights(case, golden, lane, engine.batch_dim, world)
+        result = _judged(case, golden, lane, OnRank(engine, world, golden.tensors, weights)) if weights else result
+    return result if result.ok else _only_in_parallel(result, world)
+
+
+def _judged(case: Case, golden: Golden, lane: Lane, executor: OnRank) -> Result:
+    world, disagreements = executor.world, list[str]()
+
+    def on_this_rank(subject: Subject) -> Observation:
+        # Callers try again after some errors, which is safe only if all ranks do.
+        with world.in_step(case.name):
+            return executor.observe(subject)
+
+    def observe(lane: Lane) -> Observation:
+        with world.in_step(case.name):
+            return _worst(with_subject(case, lane, on_this_rank), golden, lane, world, disagreements)
+
+    result = judge(case, golden, lane, executor, observe)
+    return result if result.ok else replace(result, notes=result.notes + disagreements[:1])
+
+
+def _check_loop(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
+    run = loop_on_ranks(case, golden, engine.name, engine.wrap_for_loop, world)
+    result = check_loop(case, golden, lane, run, engine.name)
+    if result.ok or not _passes_alone(case, golden, lane, world):
+        return result
+    if result.stage != Stage.DATA:  # The ranks took the recorded rows between them.
+        if golden.draws:
+            refuse_dropout(case, run(lane).log, f"runs on {world.size} ranks")
+        if engine.batch_dim is not None:
+            with_subject(case, lane, refuse_batch_statistics)
+    return _only_in_parallel(result, world)
+
+
+def _only_in_parallel(result: Result, world: World) -> Result:
+    note = f"one process still matches: the fault shows only on {world.size} ranks"
+    return replace(result, only_in_parallel=True, notes=[*result.notes, note])
+
+
+def _passes_alone(case: Case, golden: Golden, lane: Lane, world: World) -> bool:
+    result = attempt(case, lambda: check_lane(case, golden, lane))
+    return all(world.exchange(not isinstance(result, CannotRun) and result.ok))
+
+
+def _worst(own: Observation, golden: Golden, lane: Lane, world: World, disagreements: list[str]) -> Observation:
+    """For each tensor, the copy that is furthest from the golden, whichever rank has it."""
+    bounds = golden.bounds_for(lane)
+
+    def excess(key: Key, found: Summary) -> float:
+        truth = golden.tensors.get(key)
+        if truth is None or truth.shape != found.shape:
+            return math.inf
+        return 0.0 if truth.values is None else finding(key, truth, found, bounds[key]).excess
+
+    scores = world.exchange({key: excess(key, summary) for key, summary in own.tensors.items()})
+    mine = {}
+    for key, summary in own.tensors.items():
+        by_rank = [score.get(key, -1.0) for score in scores]
+        if by_rank.index(max(by_rank)) == world.rank:
+            mine[key] = summary
+        if min(by_rank) <= 1 < max(by_rank):
+            wrong = ", ".join(str(rank) for rank, score in enumerate(by_rank) if score > 1)
+            disagreements.append(f"the ranks disagree: {key} is wrong on rank {wrong} only")
+    parts = world.exchange(replace(own, tensors=mine))
+    tensors = {key: summary for part in parts for key, summary in part.tensors.items()}
+    ties = next((part.ties for part in parts if part.ties != golden.ties), golden.ties)
+    return Observation(tensors, ties, next((part.facts for part in parts if part.facts.narrow), parts[0].facts))

@@ -1,0 +1,1 @@
+"""Judges half precision segment by segment."""

@@ -1,0 +1,1 @@
+"""The test classes that users derive from, and what they declare."""

@@ -1,0 +1,1 @@
+"""Finds a project's cases, and chooses among them."""

@@ -1,1 +1,0 @@
-"""Judges a training loop, one optimiser step after another."""

@@ -1,0 +1,1 @@
+"""Cases whose subject is a training loop."""

@@ -1,0 +1,128 @@
+"""Finds the first optimiser step, and the first stage in it, at which a loop left its golden."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from goldens.judge.compare import Finding, finding
+from goldens.judge.golden import Bounds, Golden
+from goldens.numerics.summary import Summary
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import Column
+from goldens.spec.loop_keys import Part, StepKey, call_name, is_judged, step_key
+
+NEW, GONE, RESHAPED = "new", "gone", "another shape"
+"""The remarks of findings that have no measured error."""
+_RANKS = {part: rank for rank, part in enumerate(Part)}
+_NAMED_BY_OPTIMISER = (Part.SETTING, Part.STATE)
+"""Another implementation may have other names for these. The update shows whether it computes the same."""
+
+
+@dataclass(frozen=True)
+class Departure:
+    """The first place at which a run differs, with every finding of that place."""
+
+    step: int
+    part: Part
+    findings: list[Finding]
+
+    @property
+    def follows_model(self) -> bool:
+        """Whether the step's calls of the model lead to it directly, so that they may explain it."""
+        return self.part in (Part.SKIPPED, Part.GRAD, Part.BUFFER, Part.YIELD)
+
+    @property
+    def failed(self) -> list[Finding]:
+        return sorted((each for each in self.findings if not each.ok), key=lambda each: -each.excess)
+
+
+def count_steps(tensors: Mapping[Key, Summary]) -> int:
+    places = (step_key(key) for key in tensors if key.kind == Kind.STEP)
+    return 1 + max((step for step, part, _ in places if part in (Part.UPDATE, Part.SKIPPED)), default=-1)
+
+
+def loop_findings(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> list[Finding]:
+    """A finding for each tensor of the loop that can fail a check, in the order of time."""
+    findings = []
+    for key in sorted(filter(is_judged, {**golden.tensors, **found}), key=_place):
+        truth, summary = golden.tensors.get(key), found.get(key)
+        if truth is not None and bounds[key].distance == math.inf:  # Calibration saw it come and go.
+            continue
+        if truth is not None and summary is not None:
+            findings.append(tensor_finding(key, truth, summary, bounds))
+        elif step_key(key).part not in _NAMED_BY_OPTIMISER:
+            findings.append(Finding(key, math.inf, 0.0, NEW if truth is None else GONE))
+    return findings
+
+
+def first_departure(findings: list[Finding]) -> Departure | None:
+    first = next((each for each in findings if not each.ok), None)
+    if first is None:
+        return None
+    step, part, _ = step_key(first.key)
+    return Departure(step, part, [each for each in findings if step_key(each.key)[:2] == (step, part)])
+
+
+def clue_to(departure: Departure, golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> Departure | None:
+    """What went wrong in the calls of the model that led to a departure, if anything did."""
+    clue = first_clue(golden, bounds, found, departure.step) if departure.follows_model else None
+    # A weight that was frozen or thawed changes what backward makes, through no fault of the loss.
+    other_weights = departure.part == Part.GRAD and any(each.remark in (NEW, GONE) for each in departure.failed)
+    return None if clue and clue.part == Part.BACKWARD and other_weights else clue
+
+
+def first_clue(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary], step: int) -> Departure | None:
+    """The first thing that the model received, returned or sent back differently in one step."""
+    for key in found:
+        if key.kind == Kind.STEP and key in golden.tensors and step_key(key).step == step:
+            part = step_key(key).part
+            if part.is_clue and part != Part.FIRST_INPUT:
+                clue = tensor_finding(key, golden.tensors[key], found[key], bounds)
+                if not clue.ok:
+                    # A copy that is wrong at its first call went wrong after the step before.
+                    is_earlier = step > 0 and key == StepKey(step, Part.COPY, call_name(0)).key
+                    return Departure(step - is_earlier, part, [clue])
+    return None
+
+
+def starts_alike(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> bool:
+    """Whether the very first call of the model got the recorded arguments."""
+    was, now = (
+        {key: s for key, s in tensors.items() if key.kind == Kind.STEP and step_key(key).part == Part.FIRST_INPUT}
+        for tensors in (golden.tensors, found)
+    )
+    return was.keys() == now.keys() and all(tensor_finding(key, was[key], now[key], bounds).ok for key in was)
+
+
+def cuts_batches_anew(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> bool:
+    """Whether the first step gave the model the recorded rows, but in calls of another size."""
+    shared = [key for key in found if key.kind == Kind.STEP and key in golden.tensors and not step_key(key).step]
+    firsts, sums = ([key for key in shared if step_key(key).part == part] for part in (Part.FIRST_INPUT, Part.INPUT))
+    same_rows = all(tensor_finding(key, golden.tensors[key], found[key], bounds).ok for key in sums)
+    return same_rows and any(golden.tensors[key].shape != found[key].shape for key in firsts)
+
+
+def blind_from(golden: Golden, column: Column) -> int | None:
+    """The step from which rounding has grown so far that zeros would pass for every gradient and update."""
+    blind = set(golden.blind_tensors(column)[0])
+    seeing = [
+        step_key(key).step
+        for key, summary in golden.of_kind(Kind.STEP).items()
+        if step_key(key).part in (Part.GRAD, Part.UPDATE)
+        and key not in blind
+        and summary.norm > golden.truth_bounds[key].distance
+    ]
+    first = 1 + max(seeing, default=-1)
+    later = (step_key(key) for key in golden.of_kind(Kind.STEP))
+    return first if any(step >= first and part == Part.GRAD for step, part, _ in later) else None
+
+
+def tensor_finding(key: Key, truth: Summary, found: Summary, bounds: Bounds) -> Finding:
+    if (truth.shape, truth.buckets) != (found.shape, found.buckets):
+        return Finding(key, math.inf, math.inf if bounds[key].distance == math.inf else 0.0, RESHAPED)
+    return finding(key, truth, replace(found, dtype=truth.dtype), bounds[key])
+
+
+def _place(key: Key) -> tuple[int, int]:
+    step, part, _ = step_key(key)
+    return step, _RANKS[part]

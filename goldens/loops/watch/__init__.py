@@ -1,0 +1,1 @@
+"""Watches a user's training loop from outside."""

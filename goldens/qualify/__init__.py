@@ -1,0 +1,1 @@
+"""Tests goldens itself on a device."""

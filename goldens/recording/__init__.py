@@ -1,0 +1,1 @@
+"""Makes, refreshes and calibrates a golden."""

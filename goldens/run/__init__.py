@@ -1,0 +1,1 @@
+"""Builds a case for a lane and runs it. `runner.py` is the way in."""

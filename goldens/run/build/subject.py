@@ -1,0 +1,254 @@
+"""Builds a case's model and inputs for one lane."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from goldens.base.memory import one_collection
+from goldens.run.randomness import deferred_draws
+from goldens.run.state import layouts
+from goldens.run.build import weights
+from goldens.run.build.user_objects import BuiltModel, Inputs, build_inputs, build_model
+from goldens.run.build.lane_dtypes import Tables, cast_model, lane_dtype, precise_dtype, wide_tables
+from goldens.run.build.constant_inputs import refuses_gradient, with_fewest_constants
+from goldens.run.device_errors import device_errors
+from goldens.run.state.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
+from goldens.run.build.functions import roots_of
+from goldens.run.state.guard import Snapshot, guarded
+from goldens.run.build.layer_constraints import restore_invariants
+from goldens.run.build.loose_tensors import closure_tensors, naming_unmoved_tensors
+from goldens.run.build.origins import Kept, Origin, origin_of, stays_its_own
+from goldens.run.build.reference import ReferenceLink, StaysItsOwn
+from goldens.run.trees import flatten, map_tensors, tensors_of
+from goldens.run.user_code import CannotRun, attempt, user_code
+from goldens.run.build.weights import Jitter, is_inexact
+from goldens.spec.case import Case
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import Lane, require_device
+
+T = TypeVar("T")
+
+
+@dataclass
+class Subject:
+    """A model that is ready to run in one lane."""
+
+    case: Case
+    lane: Lane
+    module: nn.Module
+    call: Callable[..., Any]
+    inputs: tuple[Any, ...] | Mapping[str, Any]
+    leaves: dict[str, Tensor]
+    """The inputs that take a gradient, by name."""
+    setup: dict[Key, Tensor | None]
+    """Inputs and weights before the lane's cast, by key. A seeded weight is a meta tensor: only its shape counts.
+
+    The others may share memory with the model, so read them before it runs.
+    """
+    ties: list[list[str]]
+    link: ReferenceLink | None
+    uncovered: set[str] = field(default_factory=set)
+    """Random operations that the portable stream does not cover."""
+    opaque: dict[Key, str] = field(default_factory=dict)
+    constants: frozenset[str] = frozenset()
+    """The floating inputs that take no gradient, because the model raises if they do."""
+    kept: dict[str, Kept] = field(default_factory=dict)
+    """Why each weight that was not seeded was kept, where the case leaves that open."""
+    held: list[str] = field(default_factory=list)
+    """The seeded weights that existed before model() was called, where the case leaves seeding open."""
+    in_eval: list[str] = field(default_factory=list)
+    """The parts that stay in eval mode in a model that trains."""
+    wide_tables: list[str] = field(default_factory=list)
+    """The non-persistent buffers that are still wide, and that `model.half()` would round."""
+
+    @property
+    def seeded(self) -> list[str]:
+        """The names of the weights that were seeded."""
+        return [key.name for key, t in self.setup.items() if key.kind == Kind.WEIGHT and t is not None and t.is_meta]
+
+
+def with_subject(
+    case: Case, lane: Lane, action: Callable[[Subject], T], *, reference: bool = False, jitter: Jitter | None = None
+) -> T:
+    """Build the case's model (or its reference), hand it to `action`, and put every global back.
+
+    If the model raises in a way that another preparation may avoid, it is built again and `action` is called again.
+    """
+    require_device(lane.device)
+    has_tables = has_weights = False
+    differentiated: list[str] = []
+
+    def run(cast_tables: Tables, constants: frozenset[str]) -> T:
+        nonlocal has_tables, has_weights, differentiated
+        with device_errors(case, lane), _prepared(case, lane, reference, jitter, cast_tables, constants) as subject:
+            has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
+            has_weights = any(weight.requires_grad for weight in subject.module.parameters())
+            differentiated = list(subject.leaves)
+            with naming_unmoved_tensors(subject.module, subject.call, lane.device_type):
+                return action(subject)
+
+    def attempted(cast_tables: Tables) -> T | CannotRun:
+        def with_constants(names: frozenset[str]) -> T | CannotRun:
+            return attempt(case, partial(run, cast_tables, names))
+
+        outcome = with_constants(frozenset())
+        if isinstance(outcome, CannotRun) and refuses_gradient(outcome):
+            return with_fewest_constants(with_constants, differentiated, has_weights, outcome)
+        return outcome
+
+    # Non-persistent buffers, such as rotary tables, keep their dtype. If the run then raises, cast them too.
+    try:
+        with nullcontext() if case.loop else one_collection():  # A loop may leave tensors in cycles at every step.
+            outcome = attempted(Tables.NONE)
+            masks_first = case.rules.as_written or lane.device_type != "cpu"
+            for tables in (Tables.MASKS, Tables.ALL) if masks_first else (Tables.ALL,):
+                if isinstance(outcome, CannotRun) and has_tables and lane.weight_dtype.itemsize == 2:
+                    outcome = attempted(tables)
+    finally:
+        deferred_draws.settle_all_but()
+    if isinstance(outcome, CannotRun):
+        raise outcome.error
+    return outcome
+
+
+@contextmanager
+def _prepared(
+    case: Case, lane: Lane, reference: bool, jitter: Jitter | None, cast_tables: Tables, constants: frozenset[str]
+) -> Iterator[Subject]:
+    with isolated(lane.device), ExitStack() as stack:
+        builder = _Builder(case, lane, jitter, stack)
+        inputs, setup = builder.inputs()
+        built = source = builder.model("reference" if case.reference else "model", inputs, case.seeds != "keep")
+        is_linked = case.reference is not None and not reference
+        # Seeding and casting give the tensors new memory, which has no origin.
+        own = _own_tensors(source) if is_linked and case.rules.as_written else None
+        held = [name for name, t in source.seeded.items() if case.seeds == "auto" and Origin.UNKNOWN in origin_of(t)]
+        setup |= builder.set_weights(source)
+        link, ties = None, weights.ties_of(source.module)
+        if is_linked:
+            built = builder.model("model", inputs, to_be_seeded=False)
+            link = ReferenceLink(case, source.module, built.module, own)
+        module = built.module
+        cast_model(case, lane, module, cast_tables)
+        tables = wide_tables(case, lane, module) if case.rules.as_written else []
+        with user_code(case, f"moving the model to {lane.device}"):
+            module.to(lane.device)
+            in_eval = _set_mode(module, case)
+        builder.shield()
+        stack.enter_context(exact_arithmetic())  # Again, since model() or what it imports may have turned TF32 on.
+        if case.gradients != "none":
+            stack.enter_context(differentiable_rnns(module))
+        inputs, leaves = builder.place(inputs, constants)
+        reseed(case.seed, "run", lane.device)
+        yield Subject(
+            case,
+            lane,
+            module,
+            built.call,
+            inputs,
+            leaves,
+            setup,
+            ties,
+            link,
+            uncovered=builder.uncovered,
+            opaque=builder.opaque,
+            constants=constants,
+            kept=source.kept,
+            held=held,
+            in_eval=in_eval,
+            wide_tables=tables,
+        )
+
+
+def _own_tensors(reference: BuiltModel) -> StaysItsOwn:
+    """Tells which of a model's tensors its reference's do not replace: its constants, and what it loaded itself."""
+    seeded = set(map(id, reference.seeded.values()))
+    origins = {id(t): origin_of(t) for t in (*reference.module.parameters(), *reference.module.buffers())}
+    return lambda own, source: id(source) not in seeded and stays_its_own(own, origins.get(id(source), Origin.CONSTANT))
+
+
+def _set_mode(model: nn.Module, case: Case) -> list[str]:
+    """Put the model in the case's mode, and name the parts that stay in eval mode.
+
+    A model that is in eval mode as a whole, as `from_pretrained` leaves it, says nothing of its parts.
+    """
+    trains = [root for root in roots_of(model) if root.training] if case.train and case.rules.as_written else []
+    frozen = {module for root in trains for module in root.modules() if not module.training}
+    model.train(case.train)
+    frozen = {module for module in frozen if module.training}
+    for module in frozen:
+        module.training = False
+    outermost = frozen - {child for module in frozen for child in module.children()}
+    return [weights.plain_name(name) for name, module in model.named_modules() if module in outermost] if frozen else []
+
+
+class _Builder:
+    def __init__(self, case: Case, lane: Lane, jitter: Jitter | None, stack: ExitStack) -> None:
+        self.case, self.lane, self.jitter, self.stack = case, lane, jitter, stack
+        self.uncovered: set[str] = set()
+        self.opaque: dict[Key, str] = {}
+        self.shield: Callable[[], None]
+        """Gives the last model that was built other memory than the user's, where it has none yet."""
+
+    def inputs(self) -> tuple[Inputs, dict[Key, Tensor | None]]:
+        inputs, self.uncovered = build_inputs(self.case, self.lane)
+        self.stack.callback(Snapshot((), inputs).restore)
+        found, opaque = flatten(inputs, self.case.rules.as_written)
+        self.opaque = {Key(Kind.INPUT, name): kind for name, kind in opaque.items()}
+        return inputs, {Key(Kind.INPUT, name): tensor for name, tensor in found.items()}
+
+    def model(self, hook: str, inputs: Inputs, to_be_seeded: bool) -> BuiltModel:
+        built = build_model(self.case, self.lane, hook, inputs, to_be_seeded)
+        self.uncovered |= built.uncovered
+        self.shield = self.stack.enter_context(guarded(built.module, closure_tensors(built.call), shield=False))
+        return built
+
+    def set_weights(self, built: BuiltModel) -> dict[Key, Tensor | None]:
+        case, module, seeded = self.case, built.module, built.seeded
+        for name, tensor in seeded.items():
+            tensor.data = torch.empty_like(tensor, dtype=precise_dtype(self.lane, tensor))
+            weights.seed_tensor(tensor, case.seed_name(name), case.seed)
+        if seeded and case.rules.derives_state:
+            restore_invariants(module, seeded.values(), case.seed, case.rules.fills_padding)
+        setup: dict[Key, Tensor | None] = {}
+        # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
+        kept = {name: tensor for name, tensor in weights.seeded_tensors(module).items() if name not in seeded}
+        for name, tensor in (weights.parameters_of(module) | kept).items():
+            shape_only = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if name in seeded else None
+            setup[Key(Kind.WEIGHT, name)] = tensor.data if shape_only is None else shape_only
+            tensor.data = self._jittered(tensor.data, name, owned=name in seeded)
+        return setup
+
+    def _jittered(self, tensor: Tensor, name: str, owned: bool = False) -> Tensor:
+        """`owned` says that nobody else holds the tensor, so it may be changed in place."""
+        precise = tensor.to(precise_dtype(self.lane, tensor))
+        if self.jitter is None or precise.element_size() <= 2:
+            return precise
+        return self.jitter.applied(precise, name, in_place=owned or precise is not tensor)
+
+    def place(self, inputs: Inputs, constants: frozenset[str]) -> tuple[Any, dict[str, Tensor]]:
+        as_written = self.case.rules.as_written
+
+        def dtype_of(name: str, tensor: Tensor) -> torch.dtype:
+            return lane_dtype(self.case, self.lane, Key(Kind.INPUT, name), tensor)
+
+        def convert(name: str, tensor: Tensor) -> Tensor:
+            return self._jittered(tensor, Key(Kind.INPUT, name)).to(self.lane.device, dtype_of(name, tensor))
+
+        placed = layouts.converted(tensors_of(inputs, as_written), convert, dtype_of, keep_memory=as_written)
+        # One tensor passed twice stays one tensor, as in self-attention, and goes by its first name.
+        first_names = {id(tensor): name for name, tensor in reversed(placed.items())}
+        leaves = {
+            name: tensor.requires_grad_()
+            for name, tensor in placed.items()
+            if first_names[id(tensor)] == name
+            and self.case.gradients == "all"
+            and is_inexact(tensor)
+            and name not in constants
+        }
+        return map_tensors(lambda name, _: placed[name], inputs, private=as_written), leaves

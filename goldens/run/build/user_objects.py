@@ -1,0 +1,175 @@
+"""Calls the methods of a case that build its inputs and its models."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from goldens.base.errors import CaseError
+from goldens.base.memory import collect_recent
+from goldens.base.torch_private import own_buffers, own_parameters
+from goldens.run.randomness import deferred_draws
+from goldens.run.build import weights
+from goldens.run.randomness.child_processes import inherited_by_children
+from goldens.run.randomness.draw_ledger import DrawLedger, Replacements
+from goldens.run.state.environment import plain_dropout_kernels, reseed
+from goldens.run.build.functions import as_module
+from goldens.run.state.guard import Snapshot
+from goldens.run.build.loose_tensors import loose_tensors
+from goldens.run.build.origins import Kept, LoadWatch
+from goldens.run.dispatch.precision import true_fp64
+from goldens.run.randomness.portable import PortableRandomness, portable_randomness
+from goldens.run.state.stances import eager_stance
+from goldens.run.trees import flatten, map_tensors
+from goldens.run.user_code import attempt, user_code
+from goldens.spec.case import Case
+from goldens.spec.lanes import FP32, FP64, Lane
+
+Inputs = tuple[Any, ...] | Mapping[str, Any]
+
+
+_built_plainly: "WeakValueDictionary[tuple[int, str], Case]" = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    module: nn.Module
+    call: Callable[..., Any]
+    seeded: dict[str, Tensor]
+    """The weights that are to be seeded."""
+    kept: dict[str, Kept]
+    """Why each of the others is not, where the case leaves that open."""
+    uncovered: set[str]
+    """The random operations that the portable stream does not cover."""
+
+
+def build_inputs(case: Case, lane: Lane) -> tuple[Inputs, set[str]]:
+    """Return the model's arguments, and the random operations among them that the portable stream does not cover."""
+    reseed(case.seed, "inputs", lane.device)
+    # Under the first seeding, a spawned worker drew from torch's own generator, and its goldens hold those values.
+    workers = inherited_by_children(portable_randomness) if case.rules.derives_state else nullcontext()
+    with user_code(case, "inputs()"), eager_stance(), portable_randomness() as randomness, workers:
+        randomness.poisons = case.rules.as_written
+        inputs = case.inputs()
+    if _is_one_argument(inputs):
+        inputs = (inputs,)
+    if not isinstance(inputs, tuple | Mapping):
+        raise CaseError(
+            f"{case.name}: inputs() returned a {type(inputs).__name__}. "
+            "Return a tensor, a tuple of arguments or a dict of keyword arguments. One argument is `(value,)`."
+        )
+    return inputs, randomness.uncovered
+
+
+def _is_one_argument(inputs: Any) -> bool:
+    """Whether it is a tensor, or an object that holds some, such as a graph. A list might be meant either way."""
+    if isinstance(inputs, Tensor | nn.utils.rnn.PackedSequence):
+        return True
+    if isinstance(inputs, Sequence | Mapping):
+        return False
+    return any(path for path, tensor in flatten(inputs)[0].items() if tensor is not None)
+
+
+def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded: bool) -> BuiltModel:
+    """Call `hook`, which is "model" or "reference". A model that has random buffers is built twice.
+
+    With `to_be_seeded`, the parameters that seeding replaces have no values until `deferred_draws` is settled.
+    """
+    if lane.precision == FP64 and (id(case), hook) not in _built_plainly:
+        # A cached loader keeps the first model that it builds, which must not be one that was promoted to fp64.
+        attempt(case, lambda: _build_once(case, Lane(lane.device, FP32), hook, inputs, DrawLedger(), defers=True))
+        collect_recent()
+    _built_plainly[id(case), hook] = case
+    ledger = DrawLedger()
+    built = _build_once(case, lane, hook, inputs, ledger, to_be_seeded)
+    replacements = _replacements(case, built, ledger) if case.rules.derives_state and ledger.has_draws else {}
+    if replacements:
+        del built
+        built = _build_once(case, lane, hook, inputs, DrawLedger(replacements), defers=False)
+    deferred_draws.settle_all_but(built.seeded.values() if to_be_seeded else ())
+    return built
+
+
+def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacements:
+    def by_seed_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {case.seed_name(name): tensor for name, tensor in tensors.items()}
+
+    held = weights.buffers_of(built.module) | weights.buffers_of(built.module, persistent=False)
+    held |= {name: tensor for name, (tensor, _) in loose_tensors(built.module, built.call).items()}
+    if built.kept:
+        held |= {name: tensor for name, tensor in weights.parameters_of(built.module).items() if name in built.kept}
+    state = {name: tensor for name, tensor in held.items() if name not in built.seeded}
+    return ledger.replacements(by_seed_name(state), by_seed_name(built.seeded), case.seed)
+
+
+@contextmanager
+def _modes(case: Case, lane: Lane, ledger: DrawLedger, defers: bool) -> Iterator[PortableRandomness]:
+    precision = true_fp64() if lane.precision == FP64 else nullcontext()
+    with eager_stance(), deferred_draws.watching_lists(), portable_randomness(ledger, defers) as randomness, precision:
+        randomness.poisons = case.rules.as_written
+        yield randomness
+
+
+def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawLedger, defers: bool) -> BuiltModel:
+    reseed(case.seed, "model", lane.device)
+    loads = LoadWatch()
+    with user_code(case, f"{hook}()"), loads.watching(), _modes(case, lane, ledger, defers) as randomness:
+        call = getattr(case, hook)()
+    if not callable(call):
+        raise CaseError(f"{case.name}: {hook}() returned {type(call).__name__}. Return a module or a function.")
+    if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
+        remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
+        raise CaseError(f"{case.name}: {hook}() returned the class {call.__name__}. Return {remedy}.")
+    module, call = as_module(call, through_methods=case.rules.derives_state)
+    if any(map(_is_lazy, module.modules())):
+        device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
+        with user_code(case, "the first call of its lazy modules"), _modes(case, lane, ledger, defers=False):
+            _materialise(module, call, inputs, device, case.train)
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise CaseError(
+                f"{case.name}: the lazy weight {name!r} has no shape, since these inputs never reach its module. "
+                f"Call that module once in {hook}(), or give it its size."
+            )
+        if tensor.is_meta and isinstance(tensor, nn.Parameter):
+            raise CaseError(
+                f"{case.name}: the weight {name!r} has no values yet. "
+                f"In {hook}(), build on a real device rather than on 'meta'."
+            )
+    loads.conclude(module)
+    seedable, kept = weights.seeded_tensors(module) if case.seeds != "keep" else {}, {}
+    if case.seeds == "auto":
+        decided = case.rules.kept
+        held = None if decided is None else {name for name in seedable if case.seed_name(name) in decided}
+        kept = loads.kept(module, seedable, held)
+    seeded = {name: tensor for name, tensor in seedable.items() if name not in kept}
+    return BuiltModel(module, call, seeded, kept, randomness.uncovered)
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*own_parameters(module).values(), *own_buffers(module).values())))
+
+
+def _materialise(model: nn.Module, call: Callable[..., Any], inputs: Inputs, device: str, train: bool) -> None:
+    """Call the model once, so that its lazy modules make their weights, and undo all else that the call did."""
+    dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), torch.float32)
+
+    def copied(_: str, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(device, dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+    model.to(device)
+    lazy = {module: module.training for module in model.modules() if _is_lazy(module)}
+    snapshot = Snapshot([module for module in model.modules() if module not in lazy], inputs)
+    model.train(train)
+    for module in lazy:  # Their new running statistics must stay as they begin.
+        module.training = False
+    arguments = map_tensors(copied, inputs)
+    with torch.no_grad(), plain_dropout_kernels(model):
+        call(**arguments) if isinstance(arguments, Mapping) else call(*arguments)
+    snapshot.restore()
+    for module, training in lazy.items():
+        module.training = training

@@ -1,0 +1,1 @@
+"""The dispatch modes, which see or change each operation of a run."""

@@ -1,0 +1,92 @@
+"""Disturbs an fp64 run, to learn how far rounding could move each segment's result."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from goldens.base.torch_private import without_modes
+from goldens.numerics import stream
+from goldens.numerics.row_norms import MASKED
+from goldens.run.build.subject import Subject
+from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, name_of
+from goldens.run.probes import Probe
+
+_SHARE_OF_GAP = 1 / 8
+"""A value that is nearly 1 moves by at most this share of what it lacks, so log(1 - p) responds in proportion."""
+
+
+@dataclass(frozen=True)
+class Disturbance:
+    """Multiplies each value by 1 + size or by 1 - size, at random. Disturbances of one draw share their signs.
+
+    A value between -1 and 1 stays there, since it may be a probability or a cosine.
+    """
+
+    size: float
+    draw: int
+
+    def applied(self, tensor: Tensor, name: str) -> Tensor:
+        key = stream.key_of("disturbance", self.draw, name)
+        moved = tensor.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
+        flat = moved.view(-1).numpy()
+        for start in range(0, flat.size, stream.BLOCK):
+            block = flat[start : start + stream.BLOCK]
+            up, sizes = stream.bits(key, start, block.size), np.abs(block)
+            # Whole numbers are counts and positions, which no kernel rounds.
+            changes = (up * (2 * self.size) - self.size) * (block != np.rint(block))
+            if (near_one := (sizes < 1) & (sizes > 1 - abs(self.size) / _SHARE_OF_GAP)).any():
+                most = (1 - sizes[near_one]) * _SHARE_OF_GAP
+                changes[near_one] = changes[near_one].clip(-most, most)
+            # In a row that is all masked, rounding decides what a softmax gives.
+            if (masked := ~(sizes < MASKED)).any():
+                changes[masked] = -abs(self.size) * up[masked]
+            block *= 1 + changes
+        same_form = tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is torch.float64
+        return moved if same_form else torch.empty_like(tensor).copy_(moved)
+
+
+class DisturbedKernels(Probe):
+    """Adds to a disturbed run the roundings that lie inside fused attention, and keeps its probabilities valid."""
+
+    before_modes = True
+
+    def __init__(self, disturbance: Disturbance) -> None:
+        self._disturbance = disturbance
+
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        with _Disturbing(self._disturbance):
+            yield subject
+
+
+class _Disturbing(KernelMode):
+    def __init__(self, disturbance: Disturbance) -> None:
+        super().__init__()
+        self._disturbance = disturbance
+        self._attention: dict[int, Tensor] = {}
+        """The attention weights, by their address. Holding them keeps the address theirs."""
+        self._count = 0
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        name = name_of(func)
+        if name == "binary_cross_entropy":  # A sum of disturbed probabilities may still pass 1.
+            args = (args[0].clamp(0, 1), args[1].clamp(0, 1), *args[2:])
+        result = self.call(func, args, kwargs)
+        if name == "_safe_softmax" and type(result) is Tensor and not result.is_nested:
+            self._attention[result.data_ptr()] = result.data
+        elif name == "_softmax_backward_data" and self._attention and args[1].data_ptr() in self._attention:
+            with without_modes():
+                return self._as_fused(result, args[0], args[1])
+        return result
+
+    def _as_fused(self, of_scores: Tensor, of_weights: Tensor, weights: Tensor) -> Tensor:
+        """A fused backward pass rounds the scores' gradient, and takes each row's mean from the rounded output."""
+        self._count += 1
+        scale = (weights * of_weights.square()).sum(-1, keepdim=True).sqrt()
+        mean_error = self._disturbance.applied(scale, f"attention row {self._count}") - scale
+        return self._disturbance.applied(of_scores, f"attention scores {self._count}") + weights * mean_error

@@ -1,0 +1,1 @@
+"""The ways of running a model: eagerly, compiled or exported."""

@@ -1,0 +1,1 @@
+"""Follows a run from module to module, and from operation to operation."""

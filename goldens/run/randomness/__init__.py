@@ -1,0 +1,1 @@
+"""Makes random draws the same on every device and in every release."""

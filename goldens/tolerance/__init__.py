@@ -1,0 +1,1 @@
+"""Every tolerance: one formula, and one table of its constants."""

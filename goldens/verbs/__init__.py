@@ -1,0 +1,1 @@
+"""`check` and `record`, for every kind of case."""

@@ -1,0 +1,174 @@
+"""Records a case, and says what that did."""
+
+import os
+from collections.abc import Collection
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from goldens.base.errors import DamagedGolden, MissingGolden
+from goldens.base.wording import FunctionAdvice, advising, printable, record_command
+from goldens.checking.as_recorded import bound
+from goldens.decoding.keys import decodes
+from goldens.diff.difference import difference
+from goldens.judge.golden import Golden
+from goldens.loops.new_golden import measure_loop
+from goldens.loops.refresh import calibrated_loop, refreshed_loop
+from goldens.loops.report import loop_remarks
+from goldens.recording.device_calibration import calibrated
+from goldens.recording.new_golden import measure
+from goldens.recording.new_rules import new_golden
+from goldens.recording.refresh import reference_failures, refreshed
+from goldens.report.segments import segment_remarks
+from goldens.report.text import describe_difference, older_rules
+from goldens.run.user_code import without_place
+from goldens.spec import keys
+from goldens.spec.case import Case
+from goldens.spec.lanes import FP64, Column, device_name, require_device
+from goldens.store.files import load, save
+from goldens.timing.cases import with_timings
+
+RECORDING = ContextVar("recording", default=False)
+"""Whether `record` is running. A case that reads its data only once then makes sure that it can be read again."""
+_FOR_MODELS = measure, refreshed, calibrated
+_FOR_LOOPS = measure_loop, refreshed_loop, calibrated_loop
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What `record` did. `str()` gives the details.
+
+    Attributes:
+        status: "new", "changed" or "unchanged".
+    """
+
+    case: str
+    status: str
+    details: list[str] = field(default_factory=list)
+    failing: bool = False
+    """The model does not match its reference, so its checks will fail."""
+
+    def __str__(self) -> str:
+        return "\n".join([f"{printable(self.case)}: {self.status}", *(f"  {printable(line)}" for line in self.details)])
+
+
+def record(
+    case: Case,
+    path: str | os.PathLike[str],
+    dtypes: Collection[torch.dtype] | None = None,
+    *,
+    force: bool = False,
+    accept_precision: bool = False,
+    calibrate: str | None = None,
+    timings: bool = False,
+    dry_run: bool = False,
+) -> Recording:
+    """Write a case's golden, unless the one at `path` is up to date.
+
+    Args:
+        case: What to record. A case with `same_as` has no golden of its own, so nothing is written for it.
+        path: Where the golden is, or will be. An old one is replaced in one step.
+        dtypes: The lanes' dtypes, in place of the case's.
+        force: Also record a golden that is up to date or damaged.
+        accept_precision: Accept lost accuracy, which widens tolerances.
+        calibrate: A device, such as "cuda", whose own rounding is added to its tolerances.
+        timings: Store this hardware's timing ratios.
+        dry_run: Say what would change, and write nothing.
+
+    Returns:
+        A recording whose `status` is "new", "changed" or "unchanged", and whose `str()` says what changed.
+
+    Raises:
+        Unavailable: This machine lacks the device.
+        GoldenError: The model raised, the old file is damaged, or the golden would protect nothing.
+
+    Example:
+        >>> print(goldens.record(case, "net.h5", dtypes=[torch.float32, torch.float16]))
+        Net: new
+    """
+    if case.same_as:
+        with advising(FunctionAdvice(os.fspath(path), "case.same_as")):
+            remark = f"it is held to {case.same_as.name}'s golden. To record that: {record_command(case.same_as.name)}"
+        return Recording(case.name, "unchanged", [remark])
+    case = case if dtypes is None else replace(case, dtypes=dtypes)
+    with advising(FunctionAdvice(os.fspath(path), dtypes=tuple(map(str, dtypes or ())))):
+        token = RECORDING.set(True)
+        try:
+            return _recorded(case, Path(path), force, accept_precision, calibrate, timings, dry_run)
+        finally:
+            RECORDING.reset(token)
+
+
+def _recorded(
+    case: Case, path: Path, force: bool, accept_precision: bool, calibrate: str | None, timings: bool, dry_run: bool
+) -> Recording:
+    if calibrate:
+        require_device(device_name(calibrate))
+    old = _existing(path, case.name, force)
+    details: list[str] = []
+    new, refresh, on_device = _FOR_LOOPS if case.loop else _FOR_MODELS
+    if old and old.options.loop == (case.loop is not None):
+        golden = refresh(case, old, force, accept_precision, details)
+    else:
+        golden = new_golden(case, new)
+    case, _ = bound(case, golden)
+    if calibrate:
+        golden = on_device(case, golden, device_name(calibrate), accept_precision)
+    if timings:
+        golden = with_timings(case, golden, details)
+    failures = reference_failures(case, golden)
+    details += older_rules(case.name, golden)
+    if golden is old:
+        return Recording(case.name, "unchanged", details + failures, bool(failures))
+    if old:
+        details += describe_difference(difference(_placeless(old), _placeless(golden)), limit=5)
+    if not dry_run:
+        save(_placeless(golden), path)
+    return Recording(case.name, "changed" if old else "new", details + _remarks(golden) + failures, bool(failures))
+
+
+def _placeless(golden: Golden) -> Golden:
+    """The golden without the files and lines in its reasons, so that moving code changes no file."""
+    return replace(
+        golden,
+        notes=list(map(without_place, golden.notes)),
+        impossible={column: without_place(why) for column, why in golden.impossible.items()},
+        excused={what: without_place(why) for what, why in golden.excused.items()},
+        segments={
+            column: replace(s, unavailable=without_place(s.unavailable)) for column, s in golden.segments.items()
+        },
+    )
+
+
+def _existing(path: Path, name: str, force: bool) -> Golden | None:
+    try:
+        return load(path, name)
+    except MissingGolden:
+        return None
+    except DamagedGolden:
+        if force:
+            return None
+        raise
+
+
+def _remarks(golden: Golden) -> list[str]:
+    remarks = [
+        *(loop_remarks(golden) if golden.options.loop else ()),
+        *golden.notes,
+        *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items() if lane != FP64 or golden.truth == FP64),
+    ]
+    remarks += [f"not checked: {what}, since {why}" for what, why in golden.excused.items()]
+    gradients = golden.of_kind(*keys.GRADIENTS).values()
+    expects_gradients = not golden.options.loop and not decodes(golden.tensors)
+    if gradients and expects_gradients and all(summary.shape is None for summary in gradients):
+        remarks.append(
+            "no gradient was computed, so only the forward pass is checked. "
+            "Look for detach() or no_grad(), or declare gradients='none'"
+        )
+    for precision in golden.precisions:
+        blind, judged = golden.blind_tensors(Column(precision))
+        if blind:
+            remarks.append(f"{precision} cannot judge {len(blind)} of {judged} tensors: zeros would pass for them")
+    return remarks + segment_remarks(golden, limit=3)

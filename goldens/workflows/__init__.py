@@ -1,1 +1,0 @@
-"""What a user asks for, one file for each verb: checking, recording, calibrating and auditing."""

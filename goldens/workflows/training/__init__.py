@@ -1,1 +1,0 @@
-"""Records and checks the cases that have a training loop."""
