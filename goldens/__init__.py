@@ -25,19 +25,19 @@ _MODULES = {
     "TrainingCase": "goldens.harness.cases.training_case",
     "Unavailable": "goldens.base.errors",
     "assert_matches": "goldens.kernels.assertion",
-    "check": "goldens.checking.lane",
+    "check": "goldens.verbs.check",
     "record": "goldens.verbs.record",
     "time_ratio": "goldens.timing.ratio",
 }
 
 if TYPE_CHECKING:
     from goldens.base.errors import GoldenError, Unavailable
-    from goldens.checking.lane import check
     from goldens.harness.cases.golden_case import GoldenCase
     from goldens.harness.cases.training_case import TrainingCase
     from goldens.kernels.assertion import assert_matches
     from goldens.spec.case import Case
     from goldens.timing.ratio import time_ratio
+    from goldens.verbs.check import check
     from goldens.verbs.record import record
 else:  # Hidden from type checkers, which would otherwise accept any misspelt name.
 

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import goldens
-from goldens.checking.model_lane import Result
+from goldens.checking.result import Result
 from goldens.distributed import DDP, FSDP2
 from goldens.harness.cases.classes import declared_by
 from goldens.models import GPT, GPTConfig

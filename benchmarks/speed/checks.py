@@ -34,10 +34,10 @@ from goldens.base.torch_private import cpu_half_matmul_dtypes
 from goldens.cli.revision import extract
 from goldens.models import GPT, GPTConfig
 from goldens.numerics.sketch import sketch
-from goldens.run.build.subject import with_subject
 from goldens.run.dispatch.precision import FastHalfProducts
 from goldens.run.execution import execute
 from goldens.run.hooks.boundaries import BoundaryProbe
+from goldens.run.subject.builder import with_subject
 from goldens.spec.lanes import Lane
 from goldens.timing.ratio import ratio_of_timers
 

@@ -12,15 +12,15 @@ from benchmarks.speed.costs import Work
 
 _REST = "the rest"
 _PARTS = {
-    "building the model": ["run.build.subject.build_model"],
+    "building the model": ["run.subject.builder.build_model"],
     "seeding and casting": [
-        "run.build.subject._Builder.set_weights",
-        "run.build.subject.cast_model",
+        "run.subject.builder._Builder.set_weights",
+        "run.subject.builder.cast_model",
         "workflows.shadows.in_fp64",
     ],
     "forward and backward": ["run.execution.forward_and_backward"],
-    "sketches": ["run.runner.summarise_all", "run.hooks.trace.Tracer.crossed"],
-    "jitter": ["run.build.weights.Jitter.applied", "run.dispatch.other_kernels._NoisySums._spoil"],
+    "sketches": ["run.summaries.summarise_all", "run.hooks.trace.Tracer.crossed"],
+    "jitter": ["run.subject.weights.Jitter.applied", "run.dispatch.other_kernels.OtherKernels._spoil"],
     "steps": [
         "half.probes.LaneValues.crossed",
         "half.probes.Shadow.crossed",
@@ -30,7 +30,7 @@ _PARTS = {
     "comparing": [
         "workflows.judging.compare_on_device",
         "workflows.calibration.gap",
-        "workflows.calibration.measured_bounds",
+        "workflows.calibration.measured_tolerances",
         "workflows.stepwise.segment_errors",
     ],
     "the file": ["workflows.checking.load", "workflows.recording.save"],

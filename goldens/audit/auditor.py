@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,27 +12,22 @@ from torch import Tensor
 from goldens.audit import faults
 from goldens.audit.result import GRADIENT, OUTPUT, ROUNDING, WEIGHTS, Audit, Caught
 from goldens.base.errors import GoldenError
-from goldens.checking.as_recorded import bound
-from goldens.checking.lane import check_lane, precheck
+from goldens.checking.as_recorded import as_recorded
 from goldens.half.segmented_run import SegmentedRun, segmented_run
-from goldens.judge.compare import compare_on_device
 from goldens.judge.golden import Golden
-from goldens.loops.verdict import loop_excess
 from goldens.run.probes import Probe
-from goldens.run.runner import observe
-from goldens.run.user_code import CannotRun, attempt
-from goldens.spec import keys
+from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import DTYPES, HALF, Lane
-from goldens.tolerance.segments import RecordedSegments
+from goldens.verbs.kinds import kind_of
 
 SIZES = (*(float(f"{digit}e{power}") for power in range(-16, 0) for digit in (1, 3)), 1.0)
 
 
 def audit(case: Case, golden: Golden, lanes: Sequence[Lane]) -> Audit:
     """Raises GoldenError unless the case passes in every lane: a failing test would seem to catch every fault."""
-    case, golden = bound(case, golden)
+    case, golden = as_recorded(case, golden)
     auditors = [_Auditor(case, golden, lane) for lane in lanes]
     caught = {str(auditor.lane): {name: auditor.caught(name) for name in auditor.modules} for auditor in auditors}
     modules = {name: traits for auditor in auditors for name, traits in auditor.modules.items()}
@@ -88,14 +84,15 @@ class _Auditor:
     """One case in one lane."""
 
     def __init__(self, case: Case, golden: Golden, lane: Lane) -> None:
-        self.case, self.golden, self.lane = case, golden, lane
+        checker = kind_of(case).checker(case, golden)
+        self.run, self.golden, self.lane = checker.runner.of(case, golden), golden, lane
         self.called: set[str] = set()
         self.differentiable: set[str] = set()
         self.tensorless: set[str] = set()
         inventory = faults.Inventory()
         self.noise = self._excess(inventory)
-        if self.noise > 1 or precheck(case, golden, lane) is not None:
-            result = check_lane(case, golden, lane)
+        if self.noise > 1 or checker.precheck(lane) is not None:
+            result = checker.check(lane)
             why = "it gives other results when torch.compile is off" if result.ok else f"it fails as it is.\n{result}"
             raise GoldenError(f"{case.name} cannot be audited in {lane}: {why}")
         self.modules = inventory.modules
@@ -149,28 +146,23 @@ class _Auditor:
         notes = {name: partial(note, name) for name in names}
         return self._excess(faults.OutputFaults(notes, self.tensorless)) <= 1
 
-    def _output(self, name: str, fault: faults.Fault) -> float:
+    def _output(self, name: str, fault: faults.Planted) -> float:
         # The fault is in this lane alone, so a half-precision lane's segments can see it too.
-        return self._excess(faults.OutputFaults({name: fault}, self.tensorless), stepwise=True)
+        return self._excess(faults.OutputFaults({name: fault}, self.tensorless), segments=True)
 
-    def _weights(self, name: str, fault: faults.Fault) -> float:
+    def _weights(self, name: str, fault: faults.Planted) -> float:
         # A spoilt buffer would give itself away, whether or not the model uses it.
-        return self._excess(faults.WeightFault(name, fault), (Kind.OUTPUT, *keys.GRADIENTS))
+        return self._excess(faults.WeightFault(name, fault), buffers=False)
 
-    def _excess(self, probe: Probe, kinds: tuple[Kind, ...] = keys.RESULTS, stepwise: bool = False) -> float:
+    def _excess(self, probe: Probe, buffers: bool = True, segments: bool = False) -> float:
         """The worst error over tolerance in one run. Above 1, the test would fail."""
-        case, golden = self.case, self.golden
-        if case.loop:
-            return loop_excess(case, golden, self.lane, probe)
-        segmented = segmented_run(case, golden, self.lane, probes=[probe]) if stepwise else ""
-        run = partial(observe, case, self.lane, golden.tensors, probes=[probe], draws=golden.draws)
-        found = segmented.found if isinstance(segmented, SegmentedRun) else attempt(case, run)
+        segmented = segmented_run(self.run, self.golden, self.lane, probe) if segments else None
+        found = segmented.found if isinstance(segmented, SegmentedRun) else self.run.attempt(self.lane, probe)
         if isinstance(found, CannotRun):
             return math.inf
-        comparison, _ = compare_on_device(golden, self.lane, found.tensors, found.ties, kinds)
-        if comparison.setup or comparison.structure:
-            return math.inf
-        excess = max((finding.excess for finding in comparison.findings), default=0.0)
+        comparison = self.run.compare(self.golden, self.lane, found)
+        judged = [finding for finding in comparison.findings if buffers or finding.key.kind != Kind.BUFFER]
+        excess = replace(comparison, findings=judged).excess
         if excess <= 1 and isinstance(segmented, SegmentedRun) and not segmented.measure():
-            return max(excess, segmented.worst_excess(golden.segments_for(self.lane) or RecordedSegments()))
+            return max(excess, segmented.worst_excess())
         return excess

@@ -1,7 +1,7 @@
 """The faults that an audit plants in a live model. Each is removed when its run ends."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.torch_private import without_modes
-from goldens.run.build.subject import Subject
-from goldens.run.build.weights import is_inexact, plain_name
+from goldens.run.hooks.modules import hooked, modules_of
 from goldens.run.probes import Probe
+from goldens.run.subject.builder import Subject
+from goldens.run.subject.weights import is_inexact
 from goldens.run.trees import map_tensors
 
-Fault = Callable[[Tensor], Tensor]
+Planted = Callable[[Tensor], Tensor]
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict, nn.Sequential)
 
 
@@ -82,12 +83,7 @@ def traits_of(model: nn.Module) -> dict[str, Traits]:
             experts=min((len(weight) for weight in weights if stacked and weight.dim() == 3), default=0),
         )
 
-    return {name: traits(name, module) for name, module in _modules_of(model).items()}
-
-
-def _modules_of(model: nn.Module) -> dict[str, nn.Module]:
-    """By the names that culprits have. A wrapper shares its name with the module inside, which comes later and wins."""
-    return {plain_name(name): module for name, module in model.named_modules()}
+    return {name: traits(name, module) for name, module in modules_of(model).items()}
 
 
 def _weights_of(module: nn.Module) -> list[Tensor]:
@@ -108,7 +104,7 @@ class Inventory(Probe):
 class OutputFaults(Probe):
     """Applies a fault to every tensor that each named module returns."""
 
-    faults: Mapping[str, Fault]
+    faults: Mapping[str, Planted]
     tensorless: set[str] = field(default_factory=set)
     """Gains the modules that returned no tensor."""
     before_modes = True
@@ -121,10 +117,9 @@ class OutputFaults(Probe):
         def call(*args: Any, **kwargs: Any) -> Any:  # The top may be a method or a function, which no hook sees.
             return self._spoilt("", subject.call(*args, **kwargs))
 
-        with ExitStack() as stack:
-            for name, module in _modules_of(subject.module).items():
-                if (name or subject.case.loop) and name in self.faults:
-                    stack.enter_context(module.register_forward_hook(partial(hook, name)))
+        named = modules_of(subject.module).items()
+        modules = {name: module for name, module in named if name in self.faults and (name or subject.case.loop)}
+        with hooked(modules, lambda name: partial(hook, name)):
             yield replace(subject, call=call) if "" in self.faults and not subject.case.loop else subject
 
     def _spoilt(self, name: str, output: Any) -> Any:
@@ -145,13 +140,10 @@ class WeightFault(Probe):
     """Applies a fault to one module's own parameters and buffers."""
 
     module: str
-    fault: Fault
+    fault: Planted
     before_modes = True
 
-    @contextmanager
-    def attached(self, subject: Subject) -> Iterator[Subject]:
-        with ExitStack() as stack:
-            for tensor in _weights_of(_modules_of(subject.module)[self.module]):
-                stack.callback(setattr, tensor, "data", tensor.data)
-                tensor.data = self.fault(tensor.data)
-            yield subject
+    def attached(self, subject: Subject) -> AbstractContextManager[Subject]:
+        for tensor in _weights_of(modules_of(subject.module)[self.module]):
+            tensor.data = self.fault(tensor.data)  # The run's guard puts the user's own back.
+        return nullcontext(subject)

@@ -1,6 +1,7 @@
 """What differs from one kind of device to the next."""
 
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,11 @@ def as_fp64(tensor: Tensor) -> Tensor:
 
 def synchronize(device: str) -> None:
     """Wait for the kernels that an accelerator has been given, so that their errors are raised now."""
-    place = torch.device(device)
-    if place.type not in ("cpu", "meta"):
-        module = torch.get_device_module(place)
-        module.synchronize(place) if module.device_count() > 1 else module.synchronize()
+    if module := accelerator_of(device):
+        module.synchronize(torch.device(device)) if module.device_count() > 1 else module.synchronize()
+
+
+def accelerator_of(device: str) -> Any:
+    """The module of torch that runs a device, such as `torch.mps`. The CPU needs none."""
+    kind = torch.device(device).type
+    return None if kind in ("cpu", "meta") else torch.get_device_module(kind)

@@ -105,3 +105,13 @@ def _with_values(flags: Sequence[str]) -> dict[str, str | None]:
         for flag, following in zip(flags, [*flags[1:], "--"], strict=False)
         if flag.startswith("--")
     }
+
+
+def shortened(lines: Sequence[str], limit: int | None) -> list[str]:
+    return list(lines) if limit is None or len(lines) <= limit else [*lines[:limit], f"... {len(lines) - limit} more"]
+
+
+def some_of(names: Sequence[str], most: int) -> str:
+    """The first few names, and how many more there are."""
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most} more" if len(names) > most else listed

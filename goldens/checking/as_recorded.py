@@ -7,11 +7,11 @@ from goldens.base.errors import CaseError
 from goldens.judge.golden import Golden
 from goldens.judge.new_names import module_names, renamed_like, weight_names
 from goldens.numerics.summary import Gap
-from goldens.run.build import weights
-from goldens.run.build.subject import Subject, with_subject
-from goldens.run.build.user_objects import build_inputs
-from goldens.run.build.weight_holder import WeightHolder
+from goldens.run.hooks.modules import modules_of
 from goldens.run.state.environment import isolated
+from goldens.run.subject.builder import Subject, with_subject
+from goldens.run.subject.user_objects import build_inputs
+from goldens.run.subject.weight_holder import WeightHolder
 from goldens.run.trees import flatten
 from goldens.spec import keys
 from goldens.spec.case import Case, RecordedCase, suggestion
@@ -23,14 +23,14 @@ _ANY_LANE = Lane("cpu", FP32)
 _DROPPED_WITHOUT = {"all": (), "parameters": (Kind.INPUT_GRAD,), "none": keys.GRADIENTS}
 
 
-def bound(case: Case, golden: Golden) -> tuple[Case, Golden]:
+def as_recorded(case: Case, golden: Golden) -> tuple[Case, Golden]:
     """Return the case, seeded as its golden was, and the golden, as the case is held to it.
 
     The golden takes in the case's `renamed=`. For a case with `same_as=`, the other case's weights become its
-    reference. Binding the result again changes nothing.
+    reference. Giving it the result again changes nothing.
     """
     if case.same_as:
-        return (case, golden) if isinstance(case, RecordedCase) else _held_to(case, *bound(case.same_as, golden))
+        return (case, golden) if isinstance(case, RecordedCase) else _held_to(case, *as_recorded(case.same_as, golden))
     if renames := pending(case.renamed, golden.renames):
         golden = _with_renames(case, golden, renames)
     return case.under(golden.rules), golden
@@ -43,19 +43,18 @@ def _with_renames(case: Case, golden: Golden, renames: dict[str, str]) -> Golden
     new = replace(renamed_like(golden, renames, *present), renames=[*golden.renames, renames])
     # The case's patterns stand in for the golden's if they widen the same tensors by the same factors.
     declared = replace(new, options=replace(new.options, widen=case.stored_options.widen))
-    column = next(iter(golden.bounds))
-    if _result_bounds(declared, column) == _result_bounds(golden, column):
+    column = next(iter(golden.tolerances))
+    if _result_tolerances(declared, column) == _result_tolerances(golden, column):
         return declared
     return new
 
 
-def _result_bounds(golden: Golden, column: Column) -> list[Gap]:
-    return [bound for key, bound in golden.widened(column).items() if key.kind in keys.RESULTS]
+def _result_tolerances(golden: Golden, column: Column) -> list[Gap]:
+    return [tolerance for key, tolerance in golden.widened(column).items() if key.kind in keys.RESULTS]
 
 
 def _names_in(subject: Subject) -> tuple[set[str], set[str]]:
-    modules = {weights.plain_name(name) for name, _ in subject.module.named_modules()}
-    return {key.name for key in subject.setup if key.kind == Kind.WEIGHT}, modules
+    return {key.name for key in subject.setup if key.kind == Kind.WEIGHT}, set(modules_of(subject.module))
 
 
 def _check_renames(case: Case, renames: Renames, names: set[str], modules: set[str]) -> None:
@@ -74,7 +73,7 @@ def _check_renames(case: Case, renames: Renames, names: set[str], modules: set[s
 
 
 def _held_to(case: Case, original: Case, golden: Golden) -> tuple[Case, Golden]:
-    """Bind a `same_as` case. It takes its weights from the original's, as a model does from its reference's."""
+    """Prepare a `same_as` case. It takes its weights from the original's, as a model does from its reference's."""
     if case.loop:  # Its weights have the original's names, so they are seeded alike.
         held = replace(golden, options=replace(golden.options, widen=case.stored_options.widen))
         return case.under(original.rules), held
@@ -92,7 +91,9 @@ def _held_to(case: Case, original: Case, golden: Golden) -> tuple[Case, Golden]:
         golden,
         options=replace(golden.options, gradients=gradients, widen=case.stored_options.widen),
         tensors={new: golden.tensors[old] for old, new in kept.items()},
-        bounds={column: {new: known[old] for old, new in kept.items()} for column, known in golden.bounds.items()},
+        tolerances={
+            column: {new: known[old] for old, new in kept.items()} for column, known in golden.tolerances.items()
+        },
         writes=[inputs.get(Key(Kind.INPUT, name), Key(Kind.INPUT, name)).name for name in golden.writes],
         segments={column: replace(segments, own={}) for column, segments in golden.segments.items()},
     )

@@ -5,15 +5,13 @@ steps. Its fp64 results would differ between machines by fp32's rounding.
 """
 
 from dataclasses import replace
-from functools import partial
 
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Summary, added, gap
-from goldens.run.build.weights import Jitter
-from goldens.run.executors.eager import EAGER, ForwardOnly
-from goldens.run.runner import observe
-from goldens.run.user_code import CannotRun, attempt
-from goldens.spec.case import Case
+from goldens.run.executors.eager import ForwardOnly
+from goldens.run.runner import Runner
+from goldens.run.subject.weights import Jitter
+from goldens.run.user_code import CannotRun
 from goldens.spec.keys import GRADIENTS, Kind
 from goldens.spec.lanes import FP64, Column, Lane
 from goldens.tolerance.results import wider
@@ -24,30 +22,32 @@ _UNCANCELLED = 1e-2
 """The share of the movement that is left over in a run that rounds. A smooth one leaves about the change itself."""
 
 
-def with_hidden_rounding(case: Case, golden: Golden, port_on: str | None = None) -> Golden:
+def with_hidden_rounding(run: Runner, golden: Golden, port_on: str | None = None) -> Golden:
     """The golden with fp32's tolerances in its fp64 lane, if its fp64 run turns out to round.
 
     With `port_on`, the run is that of a `same_as` case's own model on that device, backward pass included.
     """
     if golden.truth != FP64:
         return golden
-    lane, executor = Lane(port_on or case.truth_device, FP64), EAGER if port_on else ForwardOnly()
-    run = partial(observe, case, lane, golden.tensors, executor, draws=golden.draws, reference=not port_on)
-    up, down = (attempt(case, partial(run, jitter=Jitter(sign * _CHANGE, 0))) for sign in (1, -1))
-    middle = attempt(case, run) if port_on else golden
+    lane = Lane(port_on or run.case.truth_device, FP64)
+    run = run if port_on else replace(run, executor=ForwardOnly(), reference=True)
+    up, down = (run.attempt(lane, jitter=Jitter(sign * _CHANGE, 0)) for sign in (1, -1))
+    middle = run.attempt(lane) if port_on else golden
     if isinstance(up, CannotRun) or isinstance(down, CannotRun) or isinstance(middle, CannotRun):
         return golden
-    narrow = replace(golden, options=replace(golden.options, widen={})).fp32_bounds(lane.device)
+    narrow = replace(golden, options=replace(golden.options, widen={})).fp32_tolerances(lane.device)
     for key, truth in golden.of_kind(Kind.OUTPUT, *(GRADIENTS if port_on else ())).items():
         alike = all(key in found.tensors and found.tensors[key].shape == truth.shape for found in (up, down, middle))
         if truth.inexact and truth.size and alike:
             left = _uncancelled(middle.tensors[key], up.tensors[key], down.tensors[key])
             moved = gap(up.tensors[key], down.tensors[key]).distance
             # More than fp32 allows is a tie that flipped, and no rounding.
-            if max(golden.truth_bounds[key].distance, _UNCANCELLED * moved) < left < narrow[key].distance:
-                bounds = {key: wider(bound, narrow[key]) for key, bound in golden.truth_bounds.items()}
+            if max(golden.truth_tolerances[key].distance, _UNCANCELLED * moved) < left < narrow[key].distance:
+                tolerances = {key: wider(tolerance, narrow[key]) for key, tolerance in golden.truth_tolerances.items()}
                 note = f"something outside torch rounds {key} to fp32, so the fp64 lane has fp32's tolerances"
-                return replace(golden, bounds=golden.bounds | {Column(FP64): bounds}, notes=[*golden.notes, note])
+                return replace(
+                    golden, tolerances=golden.tolerances | {Column(FP64): tolerances}, notes=[*golden.notes, note]
+                )
     return golden
 
 

@@ -3,21 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from goldens.diagnosis.source_line import located
-from goldens.diagnosis.value_search import Fault
+from goldens.diagnosis.value_search import Suspect
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import AnyOutcome, Verdict
-from goldens.run.build.subject import Subject
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, written_by
 from goldens.run.hooks.operations import OperationProbe, dense_tensors
-from goldens.run.runner import Observation, observe
+from goldens.run.runner import Observation, Runner
 from goldens.run.state.layouts import storage_of
+from goldens.run.subject.builder import Subject
 from goldens.run.trees import tensors_of
-from goldens.run.user_code import attempt
-from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.operations import Operation
 
@@ -46,13 +43,13 @@ class _FirstWrite(OperationProbe):
         return mode.call(func, args, kwargs)
 
 
-def with_input_writes(passed: AnyOutcome, case: Case, golden: Golden, run: Observation) -> AnyOutcome:
-    """The result of a lane whose numbers passed in `run`, once its inputs have been looked at."""
-    new = [name for name in run.facts.written if name not in golden.writes]
+def with_input_writes(passed: AnyOutcome, run: Runner, golden: Golden, found: Observation) -> AnyOutcome:
+    """The result of a lane whose numbers passed in `found`, once its inputs have been looked at."""
+    new = [name for name in found.facts.written if name not in golden.writes]
     if not new:
         return passed
     probe = _FirstWrite(new[0])
-    attempt(case, partial(observe, case, passed.lane, golden.tensors, probes=[probe], draws=golden.draws))
+    run.attempt(passed.lane, probe)
     changes = [f"the model now writes to {Key(Kind.INPUT, name)}, which its caller may still need" for name in new]
     failed = replace(passed, verdict=Verdict.STRUCTURE, changes=changes)
-    return located(failed, Fault(probe.found, "the input is overwritten by") if probe.found else None)
+    return located(failed, Suspect(probe.found, "the input is overwritten by") if probe.found else None)

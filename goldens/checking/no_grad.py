@@ -54,16 +54,18 @@ def with_no_grad_truth(golden: Golden, measured: Golden) -> Golden:
     return replace(
         golden,
         tensors=golden.tensors | own.tensors,
-        bounds={column: known | own.bounds.get(column, unjudged) for column, known in golden.bounds.items()},
+        tolerances={
+            column: known | own.tolerances.get(column, unjudged) for column, known in golden.tolerances.items()
+        },
         output_dtypes={each: known | own.output_dtypes.get(each, {}) for each, known in golden.output_dtypes.items()},
     )
 
 
-def with_no_grad_bounds(golden: Golden, held: Golden) -> Golden:
+def with_no_grad_tolerances(golden: Golden, held: Golden) -> Golden:
     """The golden with the tolerances that the outputs have in `held`, which came from `no_grad_golden`."""
     kind = Kind.NO_GRAD if golden.of_kind(Kind.NO_GRAD) else Kind.OUTPUT
-    own = _with_keys(held, lambda key: Key(kind, key.name) if key.kind == Kind.OUTPUT else None).bounds
-    return replace(golden, bounds={column: known | own[column] for column, known in golden.bounds.items()})
+    own = _with_keys(held, lambda key: Key(kind, key.name) if key.kind == Kind.OUTPUT else None).tolerances
+    return replace(golden, tolerances={column: known | own[column] for column, known in golden.tolerances.items()})
 
 
 def _with_keys(golden: Golden, new_key: Callable[[Key], Key | None]) -> Golden:
@@ -75,6 +77,6 @@ def _with_keys(golden: Golden, new_key: Callable[[Key], Key | None]) -> Golden:
     return replace(
         golden,
         tensors=renamed(golden.tensors),
-        bounds={column: renamed(known) for column, known in golden.bounds.items()},
+        tolerances={column: renamed(known) for column, known in golden.tolerances.items()},
         output_dtypes={precision: renamed(known) for precision, known in golden.output_dtypes.items()},
     )

@@ -8,7 +8,7 @@ from goldens.judge.golden import Golden
 from goldens.judge.new_names import likely_renames
 from goldens.judge.outcome import Outcome, RenameTrial
 from goldens.numerics.summary import Summary
-from goldens.run.build.subject import Subject, with_subject
+from goldens.run.subject.builder import Subject, with_subject
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane

@@ -1,54 +1,63 @@
 """Runs a model that decodes so that every lane chooses the same tokens, and the scores behind them are judged."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol, TypeVar
 
 import numpy as np
 
 from goldens.base.errors import ModelError
 from goldens.base.torch_private import has_compiled
-from goldens.decoding.keys import is_scores, scores_key
+from goldens.decoding.keys import decodes, is_scores, scores_key
 from goldens.decoding.sampler_faults import SamplerFault, sampler_fault
 from goldens.decoding.scores import ScoreGuide, Scores, ScoreWatch
 from goldens.numerics.summary import Summary, gap, identical
-from goldens.run.build.subject import Subject, with_subject
-from goldens.run.execution import RunFacts, execute
+from goldens.run.execution import execute
 from goldens.run.fp64_device import where_fp64_fits
 from goldens.run.probes import Probe
+from goldens.run.runner import Observation, Runner
+from goldens.run.subject.builder import Subject, with_subject
+from goldens.run.subject.weights import Jitter
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane, Precision
-
-_FAR = 0.25
-"""How far a number that the decoder returns may be from the guided run's, relative to its norm."""
+from goldens.tolerance.constants import DECODER_ERROR
 
 
-class _Run(Protocol):
-    @property
-    def tensors(self) -> dict[Key, Summary]: ...
+class DecodingRunner(Runner):
+    """Runs any model. One that chooses tokens from scores is kept on the truth's tokens, and gives its scores too."""
 
-    @property
-    def facts(self) -> RunFacts: ...
+    def __call__(self, lane: Lane, *probes: Probe, jitter: Jitter | None = None) -> Observation:
+        run = partial(super().__call__, lane, *probes, jitter=jitter)
+        if self.truth is None:
+            return self._with_any_scores(run)
+        if not (self.executor.eager and decodes(self.truth)):
+            return run()
+        as_written = self.case.rules.as_written and not (probes or jitter or self.reference)
+        return _decoded(self.case, lane, score_probe(self, lane), run, as_written)
+
+    def _with_any_scores(self, run: Callable[..., Observation]) -> Observation:
+        found = run()
+        if not any(key.kind == Kind.OUTPUT and s.size and not s.inexact for key, s in found.tensors.items()):
+            return found
+        watched = attempt(self.case, lambda: run(ScoreWatch()))  # Its integers may be tokens.
+        return watched if isinstance(watched, Observation) and decodes(watched.tensors) else found
 
 
-Run = TypeVar("Run", bound=_Run)
-
-
-def score_probe(case: Case, lane: Lane, truth: Mapping[Key, Summary], *, draws: bool, reference: bool) -> Probe:
+def score_probe(run: Runner, lane: Lane) -> Probe:
     """The probe that gives a run's scores. In a lane below fp64, this costs an eager run in a wider one.
 
     The wider run's scores are not taken from the golden, which holds only sketches of a large vocabulary's.
     """
+    case, truth = run.case, run.truth or {}
 
     def scores_of(subject: Subject) -> Scores | None:
         watch = ScoreWatch()
-        execute(subject, probes=[watch], draws=draws)
+        execute(subject, probes=[watch], draws=run.draws)
         return watch.scores
 
     def scores_on(precision: Precision, device: str) -> Scores | CannotRun | None:
-        return attempt(case, partial(with_subject, case, Lane(device, precision), scores_of, reference=reference))
+        return attempt(case, partial(with_subject, case, Lane(device, precision), scores_of, reference=run.reference))
 
     # With no wider run, fp32 guides itself, since the search for the scores would make compiled code eager.
     for precision in (FP64, FP32) if truth[scores_key(0)].dtype == "float64" else (FP32,):
@@ -64,7 +73,7 @@ def score_probe(case: Case, lane: Lane, truth: Mapping[Key, Summary], *, draws: 
     return ScoreWatch()
 
 
-def decoded(case: Case, lane: Lane, probe: Probe, run: Callable[..., Run], as_written: bool) -> Run:
+def _decoded(case: Case, lane: Lane, probe: Probe, run: Callable[..., Observation], as_written: bool) -> Observation:
     """The run with a `score_probe`. With `as_written`, the decoder must also work on half-precision scores.
 
     Raises ModelError if it raises on them or plainly breaks. A lesser fault is put among the run's facts.
@@ -84,7 +93,9 @@ def decoded(case: Case, lane: Lane, probe: Probe, run: Callable[..., Run], as_wr
     return guided
 
 
-def _fault_on_half_scores(lane: Lane, wide: Scores, guided: _Run, run: Callable[..., _Run]) -> SamplerFault | None:
+def _fault_on_half_scores(
+    lane: Lane, wide: Scores, guided: Observation, run: Callable[..., Observation]
+) -> SamplerFault | None:
     """Hand the decoder the wide scores, rounded. The model's own would differ from one machine to the next."""
     guide, watch, compiles = ScoreGuide(wide, rounds=True), ScoreWatch(), has_compiled()
     found = run(guide) if compiles else run(guide, watch)
@@ -95,23 +106,23 @@ def _fault_on_half_scores(lane: Lane, wide: Scores, guided: _Run, run: Callable[
     return sampler_fault(wide, watch.scores.choices if watch.scores else (), lane.dtype)
 
 
-def _returned(run: _Run, inexact: bool) -> dict[Key, Summary]:
+def _returned(run: Observation, inexact: bool) -> dict[Key, Summary]:
     outputs = {key: summary for key, summary in run.tensors.items() if key.kind == Kind.OUTPUT and not is_scores(key)}
     return {key: summary for key, summary in outputs.items() if summary.size and summary.inexact == inexact}
 
 
-def _has_same_tokens(first: _Run, second: _Run) -> bool:
+def _has_same_tokens(first: Observation, second: Observation) -> bool:
     was, now = _returned(first, False), _returned(second, False)
     return was.keys() == now.keys() and all(identical(was[key], now[key]) for key in was)
 
 
-def _fault_in_numbers(guided: _Run, found: _Run) -> SamplerFault | None:
+def _fault_in_numbers(guided: Observation, found: Observation) -> SamplerFault | None:
     for key, right in _returned(guided, True).items():
         own = found.tensors.get(key, right)
         if own.non_finite.nan > right.non_finite.nan or own.non_finite.positive > right.non_finite.positive:
             return SamplerFault(f"{key} overflows or holds NaN", is_plain=True)
         is_masked = right.non_finite.negative  # A near-tie moves the edge of top-k or top-p.
-        if not is_masked and right.values is not None and gap(right, own).distance > _FAR * _length(right):
+        if not is_masked and right.values is not None and gap(right, own).distance > DECODER_ERROR * _length(right):
             return SamplerFault(f"{key} is far off")
     return None
 

@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from goldens.decoding.scores import Call, Choice, Scores
-
-_NEAR_SHARE = 0.25
-"""A pick is a near-tie if it falls short of the right one by less than this share of the best one's lead."""
-_NEAR_ULPS = 8
-_NEAR_CHANCES = 0.5
-"""How much of the probability may move. A near-tie at the edge of top-k or top-p moves a whole token's."""
+from goldens.tolerance.constants import NEAR_TIE_CHANCES, NEAR_TIE_SHARE, NEAR_TIE_ULPS
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ def sampler_fault(wide: Scores, narrow: Sequence[Choice], dtype: torch.dtype) ->
         place = f"{own.operation} after call {own.after[1]} of the model"
         if (differs & _is_broken(own.among.cpu()) & ~_is_broken(right.among.cpu())).any():
             return SamplerFault(f"{place} is given NaN, infinity or nothing but zeros", is_plain=True)
-        share = max(_NEAR_SHARE, _NEAR_ULPS * torch.finfo(dtype).eps * _flatness(wide.by_call[right.after]))
+        share = max(NEAR_TIE_SHARE, NEAR_TIE_ULPS * torch.finfo(dtype).eps * _flatness(wide.by_call[right.after]))
         if own.after != tied_at and (differs & ~_is_near(right, own, share)).any():
             return SamplerFault(f"{place} picks a token that no near-tie explains")
         parted = bool(differs.any())
@@ -61,7 +56,7 @@ def _is_near(right: Choice, own: Choice, share: float) -> Tensor:
     expected, found = right.among.cpu().double(), own.among.cpu().double()
     if own.operation == "multinomial":
         first, second = (chances / chances.sum(-1, keepdim=True) for chances in (expected, found))
-        return (first - second).abs().sum(-1) / 2 <= _NEAR_CHANCES
+        return (first - second).abs().sum(-1) / 2 <= NEAR_TIE_CHANCES
     best, picked = (expected.gather(-1, choice.picks.cpu()) for choice in (right, own))
     return ((best == picked) | ((best - picked).abs() <= share * _lead(expected))).all(-1)
 

@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from goldens.base.torch_private import has_compiled, without_modes
 from goldens.decoding.keys import CHOICES, scores_key
-from goldens.run.build.subject import Subject
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, name_of
+from goldens.run.dispatch.modes import Args, Intercept, Kwargs, bind, name_of
+from goldens.run.hooks.modules import hooked
 from goldens.run.hooks.traceable import with_each_tensor
 from goldens.run.probes import Probe
+from goldens.run.subject.builder import Subject
 from goldens.run.trees import leaves
 from goldens.spec.keys import Key
 
@@ -84,15 +85,12 @@ class ScoreWatch(Probe):
         self._as_written = subject.case.rules.as_written
         # A classifier chooses once too, so one choice is decoding only where the model says so.
         self._fewest_choices = 1 if getattr(subject.call, "__name__", "") == "generate" else 2
-        with ExitStack() as stack:
-            for name, module in subject.module.named_modules():
-                if not isinstance(module, torch.jit.ScriptModule):
-                    stack.enter_context(module.register_forward_hook(partial(self._returned, name)))
+        with hooked(dict(subject.module.named_modules()), lambda name: partial(self._returned, name)):
             yield subject
 
     @contextmanager
     def during_forward(self) -> Iterator[None]:
-        with _Choices(self._chose), ExitStack() as stack:
+        with Intercept(self._handle), ExitStack() as stack:
             if self._as_written:
                 stack.enter_context(_Exits(self._note))
             yield
@@ -110,6 +108,14 @@ class ScoreWatch(Probe):
         self._chosen[call] = scores
         self._rows.setdefault(call, among.numel() // scores.shape[-1])
         return call
+
+    def _handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        result, name = func(*args, **kwargs), name_of(func)
+        if name in CHOICES and args[0].is_floating_point() and args[0].dim():
+            picks = result[1] if isinstance(result, tuple) else None if name == "max" else result
+            dim = bind(func, args, kwargs).get("dim", -1)
+            self._chose(name, args[0], 0 if args[0].dim() == 1 else dim, picks)
+        return result
 
     def _chose(self, operation: str, among: Tensor, dim: int | None, picks: Tensor | None) -> None:
         if (call := self._note(among)) and picks is not None and dim is not None and among.numel():
@@ -162,16 +168,16 @@ class ScoreGuide(Probe):
         if has_compiled():  # A graph that was compiled without the hooks would be run without them.
             torch.compiler.reset()
         self._turns: dict[Call, _Turn] = {}
-        with ExitStack() as stack:
-            for name in self.guide.time:
-                count = 1 + max(index for module, index in self.guide.by_call if module == name)
-                chain = _Turn(None)
-                for index in reversed(range(count)):
-                    turn = self._turns[name, index] = _Turn(self.guide.by_call.get((name, index)))
-                    turn.following, chain.following = chain.following, turn
-                hook = _guiding(chain, self._rounds)
-                stack.enter_context(subject.module.get_submodule(name).register_forward_hook(hook))
+        modules = {name: subject.module.get_submodule(name) for name in self.guide.time}
+        with hooked(modules, lambda name: _guiding(self._chain(name), self._rounds)):
             yield subject
+
+    def _chain(self, name: str) -> _Turn:
+        chain = _Turn(None)
+        for index in reversed(range(1 + max(index for module, index in self.guide.by_call if module == name))):
+            turn = self._turns[name, index] = _Turn(self.guide.by_call.get((name, index)))
+            turn.following, chain.following = chain.following, turn
+        return chain
 
 
 def _guiding(chain: _Turn, rounds: bool) -> Callable[[nn.Module, Any, Any], Any]:
@@ -195,20 +201,6 @@ def _guiding(chain: _Turn, rounds: bool) -> Callable[[nn.Module, Any, Any], Any]
         return with_each_tensor(lambda tensor: guided if tensor is own else tensor, output)
 
     return hook
-
-
-class _Choices(KernelMode):
-    def __init__(self, chose: Callable[[str, Tensor, int | None, Tensor | None], None]) -> None:
-        super().__init__()
-        self._chose = chose
-
-    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        result, name = func(*args, **kwargs), name_of(func)
-        if name in CHOICES and args[0].is_floating_point() and args[0].dim():
-            picks = result[1] if isinstance(result, tuple) else None if name == "max" else result
-            dim = bind(func, args, kwargs).get("dim", -1)
-            self._chose(name, args[0], 0 if args[0].dim() == 1 else dim, picks)
-        return result
 
 
 class _Exits(TorchFunctionMode):

@@ -6,11 +6,10 @@ from functools import partial
 from goldens.diagnosis.partly_compiled import BACKENDS, INDUCTOR, PartlyCompiled, module_tree
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
-from goldens.run.build.subject import with_subject
-from goldens.run.build.weights import plain_name
-from goldens.run.runner import observe
-from goldens.run.user_code import CannotRun, attempt
-from goldens.spec.case import Case
+from goldens.run.runner import Runner
+from goldens.run.subject.builder import with_subject
+from goldens.run.subject.weights import plain_name
+from goldens.run.user_code import CannotRun
 from goldens.spec.lanes import Lane
 
 _STAGES = {
@@ -32,17 +31,17 @@ class _Unknown(Exception):
     """A trial could not run, or there have been too many."""
 
 
-def compiled_fault(case: Case, golden: Golden, lane: Lane, find_module: bool) -> tuple[list[str], str | None]:
+def compiled_fault(run: Runner, golden: Golden, lane: Lane, find_module: bool) -> tuple[list[str], str | None]:
     """Return a note that names the stage at fault, and the innermost module that fails when it alone is compiled."""
     trials = 0
 
     def fails(backend: str, modules: Sequence[str]) -> bool:
         nonlocal trials
         trials += 1
-        run = partial(observe, case, lane, golden.tensors, PartlyCompiled(backend, modules), draws=golden.draws)
-        if trials > _MOST_TRIALS or isinstance(found := attempt(case, run), CannotRun):
+        partly = run.through(PartlyCompiled(backend, modules))
+        if trials > _MOST_TRIALS or isinstance(found := partly.attempt(lane), CannotRun):
             raise _Unknown
-        return not compare(golden, lane, found.tensors, found.ties).ok
+        return not compare(golden, lane, found).ok
 
     try:
         backend = next((backend for backend in BACKENDS if fails(backend, [""])), None)
@@ -50,7 +49,7 @@ def compiled_fault(case: Case, golden: Golden, lane: Lane, find_module: bool) ->
         return [], None
     if backend is None:
         return [_LATER_CALLS], None
-    module = _innermost(partial(fails, backend), with_subject(case, lane, module_tree)) if find_module else None
+    module = _innermost(partial(fails, backend), with_subject(run.case, lane, module_tree)) if find_module else None
     return [_STAGES[backend]], module and plain_name(module)
 
 

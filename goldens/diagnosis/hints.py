@@ -12,7 +12,7 @@ def hints(failure: Failure, verdict: Verdict) -> list[str]:
     """The remarks that apply to a failure."""
     if decodes(failure.golden.tensors) and verdict != Verdict.SETUP:
         return _first_wrong_token(failure)
-    if verdict == Verdict.STRUCTURE and failure.case.reference and not failure.case.same_as:
+    if verdict == Verdict.STRUCTURE and failure.run.case.reference and not failure.run.case.same_as:
         return _gradients_of_reference_only(failure)
     return []
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from goldens.diagnosis.value_search import Fault
+from goldens.diagnosis.value_search import Suspect
 from goldens.spec.lanes import Lane
 from goldens.spec.operations import Loss
 
@@ -12,7 +12,7 @@ _FAR_MORE = 4
 """In machine epsilons. One rounding loses 0.2."""
 
 
-def lossy_operation(losses: Sequence[Loss], lane: Lane, backward_only: bool) -> Fault | None:
+def lossy_operation(losses: Sequence[Loss], lane: Lane, backward_only: bool) -> Suspect | None:
     """The first operation with the strongest kind of evidence against it. `losses` are those of the blamed module."""
     eps = torch.finfo(lane.dtype).eps
     kinds: dict[str, Callable[[Loss], bool]] = {
@@ -28,7 +28,7 @@ def lossy_operation(losses: Sequence[Loss], lane: Lane, backward_only: bool) -> 
             if guilty := [loss for loss in of_pass if applies(loss)]:
                 lines = {loss.operation.lines[:1] for loss in guilty}
                 doubt = "later lines of this module look as lossy, so the fault may be on one of them"
-                return Fault(guilty[0].operation, what, doubt * (len(lines) > 1), cast_to=_target(guilty[0]))
+                return Suspect(guilty[0].operation, what, doubt if len(lines) > 1 else "", cast_to=_target(guilty[0]))
     return None
 
 

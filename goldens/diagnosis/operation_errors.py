@@ -9,21 +9,20 @@ import torch
 from torch import Tensor
 
 from goldens.base.torch_private import tree_map_only, without_modes
-from goldens.run.build.subject import Subject
+from goldens.numerics.masks import MASKED_IN_ANY_DTYPE
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, written_by
 from goldens.run.hooks.operations import OperationProbe, dense_tensors
+from goldens.run.subject.builder import Subject
 from goldens.spec.operations import Loss, Operation
 
 _CASTS = ("_to_copy", "copy_")
 _NUDGE = 1e-6
-_MASK = 6e4
-"""A constant of this size stands for infinity, and depends on the dtype for no other reason."""
 
 
 def _signature(operation: Operation, args: Args, kwargs: Kwargs) -> object:
     """Equal for the same piece of code in two lanes."""
     numbers = [x for x in (*args, *kwargs.values()) if isinstance(x, int | float)]
-    constants = tuple(f"{x:.6g}" if abs(x) < _MASK else "mask" for x in numbers)
+    constants = tuple(f"{x:.6g}" if abs(x) < MASKED_IN_ANY_DTYPE else "mask" for x in numbers)
     return operation.lines[:1], operation.name.rstrip("_"), operation.derived, constants
 
 
@@ -62,7 +61,7 @@ class OperationErrors(OperationProbe):
         with without_modes(), torch.autocast(self._device, enabled=False):
             exact, nudged = (_in_fp64(func, args, kwargs, nudge) for nudge in (0.0, _NUDGE))
             before = operands[0].to("cpu", copy=True) if written_by(func, args, kwargs) else operands[0]
-            masked = any(bool(tensor.cpu().double().amin() < -_MASK) for tensor in operands)
+            masked = any(bool(tensor.cpu().double().amin() < -MASKED_IN_ANY_DTYPE) for tensor in operands)
         result = mode.call(func, args, kwargs)
         found = next(iter(dense_tensors(result)), None)
         if found is None or exact is None or nudged is None or not found.is_floating_point():
@@ -120,6 +119,6 @@ def _distance(exact: Tensor, other: Tensor) -> float:
     if exact.shape != other.shape:
         return 0.0
     exact, other = exact.cpu().double(), other.cpu().double()
-    usable = exact.isfinite() & other.isfinite() & (exact > -_MASK)
+    usable = exact.isfinite() & other.isfinite() & (exact > -MASKED_IN_ANY_DTYPE)
     error, norm = (float(tensor.where(usable, 0).norm()) for tensor in (other - exact, exact))
     return error / norm if 0 < norm < math.inf else 0.0

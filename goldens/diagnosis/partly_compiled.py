@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from goldens.base.torch_private import inductor_backend
-from goldens.run.build.subject import Subject
 from goldens.run.executors.eager import Executor, Forward
+from goldens.run.subject.builder import Subject
 
 INDUCTOR = "inductor"
 BACKENDS = ("eager", "aot_eager", INDUCTOR)

@@ -3,7 +3,6 @@
 import linecache
 from collections.abc import Collection
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +11,15 @@ from goldens.decoding.keys import CHOICES, is_scores
 from goldens.diagnosis.lost_precision import lossy_operation
 from goldens.diagnosis.operation_errors import OperationErrors, Signatures
 from goldens.diagnosis.value_log import ValueLog
-from goldens.diagnosis.value_search import Fault, Search, fingerprints_of
+from goldens.diagnosis.value_search import Search, Suspect, fingerprints_of
 from goldens.judge.blame import first_to_differ, heals
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import AnyOutcome, Source
 from goldens.run.fp64_device import where_fp64_fits
-from goldens.run.runner import Observation, observe
-from goldens.run.user_code import CannotRun, attempt
+from goldens.run.runner import Observation, Runner
+from goldens.run.user_code import CannotRun
 from goldens.spec import keys
-from goldens.spec.case import Case
 from goldens.spec.events import Phase
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64, Lane, has_device
@@ -31,35 +29,33 @@ MOST_FINGERPRINTS = 20_000
 """A golden stores all of a run's fingerprints or none, since a missing one would be taken for a fault."""
 
 
-def with_fingerprints(case: Case, golden: Golden) -> Golden:
+def with_fingerprints(run: Runner, golden: Golden) -> Golden:
     """The golden with the fingerprints of its truth. With a reference, the model's are added if it is right."""
+    case = run.case
     runs = [(case.truth_device, case.reference is not None)]
     if case.reference and has_device(case.home_device) and FP64 not in golden.impossible:
         runs.append((case.home_device, False))
     values = []
     for device, reference in runs if golden.truth == FP64 else ():
         lane = Lane(device, FP64)
-        logged = _logged(case, golden, lane, ValueLog(finds_places=False), reference)
-        if logged is None or not compare(golden, lane, logged[1].tensors, logged[1].ties).ok:
+        logged = _logged(replace(run, reference=reference), lane, ValueLog(finds_places=False))
+        if logged is None or not (comparison := compare(golden, lane, logged[1])).ok or comparison.remark:
             break
         values += logged[0].values
     fingerprints = fingerprints_of(values)
     return replace(golden, fingerprints=fingerprints if len(fingerprints) <= MOST_FINGERPRINTS else np.empty(0))
 
 
-def _logged(
-    case: Case, golden: Golden, lane: Lane, log: ValueLog, reference: bool = False
-) -> tuple[ValueLog, Observation] | None:
-    run = partial(observe, case, lane, golden.tensors, log.executor, [log], draws=golden.draws, reference=reference)
-    found = attempt(case, run)
+def _logged(run: Runner, lane: Lane, log: ValueLog) -> tuple[ValueLog, Observation] | None:
+    found = run.through(log.executor).attempt(lane, log)
     return None if isinstance(found, CannotRun) or not log.complete else (log, found)
 
 
-def changed_math(case: Case, golden: Golden, device: str, failed: Collection[Key]) -> Fault | None:
+def changed_math(run: Runner, golden: Golden, device: str, failed: Collection[Key]) -> Suspect | None:
     """Where the fp64 run first computes a value that the golden does not know, on the way to the `failed` results."""
     if not len(golden.fingerprints):
         return None
-    logged = where_fp64_fits(device, lambda place: _logged(case, golden, Lane(place, FP64), ValueLog()))
+    case, logged = run.case, where_fp64_fits(device, lambda place: _logged(run, Lane(place, FP64), ValueLog()))
     if logged is None:
         return None
     log, users = logged[0], logged[1].facts.users
@@ -79,23 +75,23 @@ def changed_math(case: Case, golden: Golden, device: str, failed: Collection[Key
     return search.in_backward([log.results[key] for key in gradients if key in log.results], leaves)
 
 
-def lost_precision(case: Case, golden: Golden, lane: Lane, module: str | None, backward_only: bool) -> Fault | None:
+def lost_precision(run: Runner, lane: Lane, module: str | None, backward_only: bool) -> Suspect | None:
     """The operation in a module's own code that loses the lane's precision. With no module, any may be it."""
-    run, signatures = partial(observe, case, truth=golden.tensors, draws=golden.draws), Signatures()
+    signatures = Signatures()
 
     def code_in_fp64(device: str) -> set[object] | None:
         if device != lane.device:  # The model may run other code there.
             return None
-        wide = attempt(case, partial(run, Lane(device, FP64), probes=[signatures]))
+        wide = run.attempt(Lane(device, FP64), signatures)
         return None if isinstance(wide, CannotRun) else signatures.seen
 
     errors = OperationErrors(module, where_fp64_fits(lane.device, code_in_fp64))
-    if isinstance(attempt(case, partial(run, lane, probes=[errors])), CannotRun):
+    if isinstance(run.attempt(lane, errors), CannotRun):
         return None
     return lossy_operation(errors.losses, lane, backward_only)
 
 
-def located(result: AnyOutcome, fault: Fault | None) -> AnyOutcome:
+def located(result: AnyOutcome, fault: Suspect | None) -> AnyOutcome:
     """Add a fault's place to a result, unless it lies outside the module that the result already blames."""
     if fault is None:
         return result
@@ -108,7 +104,7 @@ def located(result: AnyOutcome, fault: Fault | None) -> AnyOutcome:
     if result.culprit is None and operation.calls:
         result = replace(result, culprit=operation.module)
     if fault.given:
-        return replace(result, notes=[*result.notes, f"the {fault.given} has other values than it was recorded with"])
+        return result.noting(f"the {fault.given} has other values than it was recorded with")
     name = f"cast to {fault.cast_to}" if fault.cast_to else operation.name.strip("_")
     if operation.derived and operation.forward:
         name = f"backward of {operation.forward.name.strip('_')}"
@@ -129,7 +125,7 @@ def located(result: AnyOutcome, fault: Fault | None) -> AnyOutcome:
     return replace(result, location=_place(line), operation=name, source=source, call=call)
 
 
-def _line_that_passed(result: AnyOutcome, fault: Fault) -> Line | None:
+def _line_that_passed(result: AnyOutcome, fault: Suspect) -> Line | None:
     """The line that called the operation's module, if the traces show that it passed a wrong, but known, argument."""
     first, operation = first_to_differ(result.layers), fault.operation
     if first is None or first[0] != result.culprit or first[1].phase != Phase.ENTERED or operation.backward:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from goldens.base.torch_private import in_custom_function, without_modes, without_python_dispatch
 from goldens.numerics.fingerprint import fingerprint
-from goldens.run.build import weights
-from goldens.run.build.subject import Subject
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, written_by
 from goldens.run.executors.eager import Executor
 from goldens.run.hooks.operations import OperationProbe, dense_tensors
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
 from goldens.run.trees import flatten
 from goldens.spec.keys import Key, Kind
 from goldens.spec.operations import Operation, Value

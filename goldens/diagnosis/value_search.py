@@ -16,8 +16,8 @@ from goldens.spec.operations import Operation, Value
 
 
 @dataclass(frozen=True)
-class Fault:
-    """Where a run went wrong."""
+class Suspect:
+    """The operation at which a run went wrong."""
 
     operation: Operation
     what: str
@@ -108,19 +108,19 @@ class Search:
         views = _reached(viewed, lambda value: value.is_view and value in self.unknown)
         return {*viewed, *views, *(old for view in views for old in view.sources)}
 
-    def in_forward(self, wrong: Collection[Value]) -> Fault | None:
+    def in_forward(self, wrong: Collection[Value]) -> Suspect | None:
         """The fault behind wrong outputs or buffers."""
         suspects = _reached(wrong, self.unknown.__contains__)
         first = self._first(suspects, lambda value: value.active) or self._first(suspects, bool)
         return self._with_rewrites(self._fault(suspects, first), suspects)
 
-    def in_backward(self, wrong: Collection[Value], weights: Collection[str]) -> Fault | None:
+    def in_backward(self, wrong: Collection[Value], weights: Collection[str]) -> Suspect | None:
         """The fault behind wrong gradients. `weights` are the keys of the inputs and weights that they belong to."""
         suspects = _reached(wrong, self.unknown.__contains__)
         first = self._first(suspects, lambda value: value.is_gradient and not _sums_gradients(value))
         return self._with_rewrites(self._stray_cut(first, weights) or self._fault(suspects, first), suspects)
 
-    def _with_rewrites(self, fault: Fault | None, suspects: set[Value]) -> Fault | None:
+    def _with_rewrites(self, fault: Suspect | None, suspects: set[Value]) -> Suspect | None:
         harmless = self._harmless({value for value in suspects if value.is_gradient})
         modules = frozenset(value.operation.module for value in harmless if value.operation and value.active)
         return fault and replace(fault, rewritten=modules)
@@ -138,7 +138,7 @@ class Search:
                 excused = excused or value
         return excused
 
-    def _fault(self, suspects: set[Value], first: Value | None) -> Fault | None:
+    def _fault(self, suspects: set[Value], first: Value | None) -> Suspect | None:
         """A mask or a table that is new counts from the moment that it spoils an activation, which is `first`."""
         if first is None:
             return None
@@ -151,16 +151,16 @@ class Search:
         doubt = _REWRITTEN if self.other_model or any(value.active for value in harmless) else ""
         if root.operation:
             last_right = None if root.is_gradient else _last_maker(root, root.operation)
-            return Fault(root.operation, "the first value that changed comes from", doubt, last_right=last_right)
+            return Suspect(root.operation, "the first value that changed comes from", doubt, last_right=last_right)
         # A tensor that no operation made was built with the model, or came from outside torch.
-        return Fault(first.operation, "", given=root.name) if first.operation and root.name else None
+        return Suspect(first.operation, "", given=root.name) if first.operation and root.name else None
 
     def _works_in_pieces(self, root: Value) -> bool:
         """Whether the run cuts its input up from the start, as cached decoding does, so that no activation is known."""
         is_piece = root.is_view and root.from_input and not root.from_weight
         return is_piece and not any(value.from_weight and value.from_input for value in self.rejoined)
 
-    def _stray_cut(self, first: Value | None, weights: Collection[str]) -> Fault | None:
+    def _stray_cut(self, first: Value | None, weights: Collection[str]) -> Suspect | None:
         """A new detach that explains the wrong gradients. It computes nothing wrong itself, so no value shows it."""
         gradients: dict[Operation | None, list[Value]] = defaultdict(list)
         seen: set[float] = set()  # Handing on a part of a gradient unchanged does not show that it is the whole.
@@ -182,7 +182,9 @@ class Search:
                 if any(
                     value.operation is spoilt if spoilt else value.name in weights for value in behind
                 ) or self._starves(cut, gradients, weights):
-                    return Fault(cut.cut_by, "the gradient is cut off by", _REWRITTEN * self.other_model, is_cut=True)
+                    return Suspect(
+                        cut.cut_by, "the gradient is cut off by", _REWRITTEN if self.other_model else "", is_cut=True
+                    )
         return None
 
     @staticmethod

@@ -8,7 +8,7 @@ import torch
 from goldens.diff.segments import segment_facts, widened_segments
 from goldens.judge.blame import blame, judged_layers
 from goldens.judge.compare import Finding, finding
-from goldens.judge.golden import Bounds, Golden
+from goldens.judge.golden import Golden, Tolerances
 from goldens.judge.new_names import likely_renames, module_names, renamed_like, weight_names
 from goldens.loops.difference import in_shared_steps, loop_facts
 from goldens.numerics.summary import Gap, Summary, summarise
@@ -66,7 +66,7 @@ def difference(old: Golden, new: Golden) -> Difference:
     facts += [f"{key} is gone" for key in before if key not in after]
     facts += [f"{key} is new" for key in after if key not in before]
     values, alike = [], []
-    loosest = old.bounds.get(Column(new.truth), old.truth_bounds) if old.truth == FP64 else old.truth_bounds
+    loosest = old.tolerances.get(Column(new.truth), old.truth_tolerances) if old.truth == FP64 else old.truth_tolerances
     for key in (key for key in before if key in after):
         was, now = before[key], after[key]
         if was.shape != now.shape or was.inexact != now.inexact or (not was.inexact and was.dtype != now.dtype):
@@ -77,7 +77,7 @@ def difference(old: Golden, new: Golden) -> Difference:
         if was.buckets != now.buckets:
             facts.append(f"{key} is now stored {'as a sketch' if now.buckets else 'whole'}")
         values.append(finding(key, _sketched(was, now.buckets), _sketched(now, was.buckets), loosest[key]))
-    widened = [row for column in new.bounds for row in _widened(old, new, column, alike)] + _slower(old, new)
+    widened = [row for column in new.tolerances for row in _widened(old, new, column, alike)] + _slower(old, new)
     facts = loop_facts(old, new, loosest) + facts + segment_facts(old, new)
     widened += [Widened(*row) for row in widened_segments(old, new)]
     changed = [value for value in values if not value.ok]
@@ -99,7 +99,7 @@ def difference(old: Golden, new: Golden) -> Difference:
     )
 
 
-def _first_changed_module(old: Golden, new: Golden, bounds: Bounds, changed: list[Finding]) -> str | None:
+def _first_changed_module(old: Golden, new: Golden, tolerances: Tolerances, changed: list[Finding]) -> str | None:
     """Blame the new golden's traces as if they were those of a failing run."""
     events: dict[Event, Summary] = {}
     calls: dict[Call, Call] = {}
@@ -114,7 +114,7 @@ def _first_changed_module(old: Golden, new: Golden, bounds: Bounds, changed: lis
         if event.phase == Phase.RETURNED and event.call in running:
             del running[running.index(event.call) :]
         events[replace(event, call=calls[event.call])] = summary
-    return blame(judged_layers(old, bounds, events, shapes=False), changed)
+    return blame(judged_layers(old, tolerances, events, shapes=False), changed)
 
 
 def _form(summary: Summary) -> str:
@@ -150,15 +150,15 @@ def _headline_facts(old: Golden, new: Golden) -> list[str]:
     for precision, dtypes in new.output_dtypes.items():
         known = old.output_dtypes.get(precision, {})
         pairs |= {f"{key} in {precision}": (known[key], dtype) for key, dtype in dtypes.items() if key in known}
-    for column in (column for column in new.bounds if column in old.bounds):
+    for column in (column for column in new.tolerances if column in old.tolerances):
         blind = [len(golden.blind_tensors(column)[0]) for golden in (old, new)]
         pairs[f"tensors that {column} cannot judge"] = (blind[0], blind[1])
     ratios = [{f"time of {what} on {kind}": f"{r:.3g}x" for (what, kind), r in _ratios(g).items()} for g in (old, new)]
     pairs |= {label: (ratios[0].get(label), ratios[1].get(label)) for label in ratios[0] | ratios[1]}
     facts = [f"{label}: {was} became {now}" for label, (was, now) in pairs.items() if was != now]
     facts += [f"the {lane} lane is new" for lane in new.precisions if lane not in old.precisions]
-    facts += [f"{lane} is now calibrated" for lane in new.calibrated if lane not in old.bounds]
-    facts += [f"{lane} is no longer calibrated" for lane in old.calibrated if lane not in new.bounds]
+    facts += [f"{lane} is now calibrated" for lane in new.calibrated if lane not in old.tolerances]
+    facts += [f"{lane} is no longer calibrated" for lane in old.calibrated if lane not in new.tolerances]
     facts += [f"no {lane} lane: {why}" for lane, why in new.impossible.items() if lane not in old.impossible]
     facts += [f"no longer checked: {what}, since {why}" for what, why in new.excused.items() if what not in old.excused]
     facts += [f"new note: {note}" for note in new.notes if note not in old.notes]
@@ -178,20 +178,22 @@ def _slower(old: Golden, new: Golden) -> list[Widened]:
 
 
 def _widened(old: Golden, new: Golden, column: Column, alike: list[Key]) -> list[Widened]:
-    previous = column if column in old.bounds else column.general
-    if previous not in old.bounds:
+    previous = column if column in old.tolerances else column.general
+    if previous not in old.tolerances:
         return []
     before, after = old.widened(previous), new.widened(column)
     rows = []
     for key in alike:
         norms = [golden.tensors[key].norm for golden in (old, new)]
-        signal = all(norm > g.truth_bounds[key].distance for norm, g in zip(norms, (old, new), strict=True))
+        signal = all(norm > g.truth_tolerances[key].distance for norm, g in zip(norms, (old, new), strict=True))
         scales = norms if signal and old.tensors[key].inexact else (1.0, 1.0)
-        was, now = (_effective(bounds[key], scale) for bounds, scale in zip((before, after), scales, strict=True))
+        was, now = (
+            _effective(tolerances[key], scale) for tolerances, scale in zip((before, after), scales, strict=True)
+        )
         growth = [Widened(column, key, a, b) for a, b in zip(was, now, strict=True) if b > a * _SAME]
         rows += growth[:1]
     return rows
 
 
-def _effective(bound: Gap, scale: float) -> Gap:
-    return Gap(bound.distance / scale, min(bound) / scale)
+def _effective(tolerance: Gap, scale: float) -> Gap:
+    return Gap(tolerance.distance / scale, min(tolerance) / scale)

@@ -38,7 +38,7 @@ def describe_golden(golden: Golden) -> str:
         f"layer traces: {len(traces)}, digest {_digest(traces.items())}",
         f"value fingerprints: {len(golden.fingerprints)}",
         "",
-        *(_lane(golden, column) for column in golden.bounds),
+        *(_lane(golden, column) for column in golden.tolerances),
         *(loop_remarks(golden) + loop_table(golden) if golden.options.loop else segment_remarks(golden)),
         *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items()),
         *(
@@ -65,24 +65,24 @@ def _lane(golden: Golden, column: Column) -> str:
 
 
 def _table(golden: Golden) -> list[str]:
-    bounds = {column: golden.widened(column) for column in golden.bounds}
-    blind = {column: set(golden.blind_tensors(column)[0]) for column in bounds}
+    tolerances = {column: golden.widened(column) for column in golden.tolerances}
+    blind = {column: set(golden.blind_tensors(column)[0]) for column in tolerances}
 
     def row(digest: str, stored: str, norm: str, cells: Mapping[Column, str], name: str) -> str:
-        tolerances = " ".join(cells.get(column, "").ljust(max(10, len(column))) for column in bounds)
-        return f"{digest:8}  {stored:6}  {norm:9}  {tolerances} {name}"
+        joined = " ".join(cells.get(column, "").ljust(max(10, len(column))) for column in tolerances)
+        return f"{digest:8}  {stored:6}  {norm:9}  {joined} {name}"
 
-    rows = [row("digest", "stored", "norm", {column: column for column in bounds}, "tensor")]
+    rows = [row("digest", "stored", "norm", {column: column for column in tolerances}, "tensor")]
     for key, summary in (golden.results | golden.of_kind(*keys.SETUP)).items():
         if summary.values is None:
             form = "is None" if summary.shape is None else list(summary.shape)
             rows.append(row("", "" if summary.shape is None else "shape", "", {}, f"{key} {form}"))
             continue
         cells = {
-            column: _tolerance(summary, bounds[column][key])
-            + "*" * (bounds[column][key] != golden.bounds[column][key])
+            column: _tolerance(summary, tolerances[column][key])
+            + "*" * (tolerances[column][key] != golden.tolerances[column][key])
             + "!" * (key in blind[column])
-            for column in bounds
+            for column in tolerances
         }
         stored = "sketch" if summary.buckets else "whole"
         rows.append(row(_digest([(key, summary)]), stored, f"{summary.norm:.3e}", cells, f"{key} {_form(summary)}"))
@@ -95,13 +95,13 @@ def _form(summary: Summary) -> str:
     return f"{list(summary.shape or ())}{'' if summary.dtype == 'float64' else ' ' + summary.dtype}{odd}"
 
 
-def _tolerance(summary: Summary, bound: Gap) -> str:
-    if bound.distance == math.inf:
+def _tolerance(summary: Summary, tolerance: Gap) -> str:
+    if tolerance.distance == math.inf:
         return "any"
     if not summary.inexact:
-        return f"{bound.distance:.0f}n" if bound.distance else "exact"
+        return f"{tolerance.distance:.0f}n" if tolerance.distance else "exact"
     # Held against itself, a tensor gives its tolerance in the units that a failure would show.
-    own = finding(Key(Kind.OUTPUT), summary, summary, bound)
+    own = finding(Key(Kind.OUTPUT), summary, summary, tolerance)
     return f"{own.allowed:.1e}{'a' * (own.remark == 'absolute')}"
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from goldens.judge.golden import Golden
 from goldens.numerics.segment_error import NO_ERROR, SegmentError
 from goldens.spec.lanes import Column
-from goldens.tolerance.segments import SMALL, RecordedSegments, Response, bound_of
+from goldens.tolerance.constants import SMALL
+from goldens.tolerance.segments import RecordedSegments, Response, segment_tolerance
 
 
 def segment_facts(old: Golden, new: Golden) -> list[str]:
@@ -39,4 +40,4 @@ def _judged(golden: Golden, column: Column) -> RecordedSegments | None:
 
 
 def _bound(segments: RecordedSegments, name: str) -> SegmentError:
-    return bound_of(segments.errors.get(name, NO_ERROR), segments.own.get(name), Response(), SMALL)
+    return segment_tolerance(segments.errors.get(name, NO_ERROR), segments.own.get(name), Response(), SMALL)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
-from goldens.run.build.subject import Subject
+from goldens.run.subject.builder import Subject
 from goldens.run.trees import map_tensors, tensors_of
 
 BatchDim = int | Mapping[str, int | None]

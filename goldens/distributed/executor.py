@@ -15,11 +15,12 @@ from goldens.distributed.batch_split import BatchDim, split_batch
 from goldens.distributed.gatherer import Gatherer, Shape
 from goldens.distributed.world import World
 from goldens.numerics.summary import Summary, added
-from goldens.run.build import weights
-from goldens.run.build.subject import Subject
 from goldens.run.execution import execute
 from goldens.run.executors.eager import EAGER, Executor, Forward
-from goldens.run.runner import Observation, reduced, summarise_like
+from goldens.run.runner import Observation
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
+from goldens.run.summaries import reduced, summarise_like
 from goldens.run.user_code import user_code
 from goldens.spec.keys import Key, Kind
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from goldens.base.errors import GoldenError
-from goldens.checking.model_lane import Result
+from goldens.checking.result import Result
 from goldens.distributed.rank import Job, Stopped, serve
 from goldens.distributed.world import ABORTED, require_devices
 from goldens.harness.process import Inbox, Process, describe_exit

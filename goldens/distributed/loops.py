@@ -1,50 +1,57 @@
 """Runs a training loop on every rank, and merges the ranks' views into one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from goldens.base.torch_private import forget_redistributions
+from goldens.distributed.executor import Engine, OnRank
 from goldens.distributed.world import World
 from goldens.judge.golden import Golden
-from goldens.loops.runner import LoopRun, observe_loop
-from goldens.loops.verdict import LoopRunner
+from goldens.loops.lane import LoopLane
+from goldens.loops.runner import LoopRun, LoopRunner
 from goldens.loops.watch import sketches
 from goldens.numerics.summary import Summary, gap
-from goldens.run.build.subject import Subject
 from goldens.run.probes import Probe
+from goldens.run.subject.builder import Subject
+from goldens.run.subject.weights import Jitter
 from goldens.run.user_code import user_code
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
-from goldens.spec.loop_keys import LoopLane, Part, step_key
+from goldens.spec.loop_keys import Part, step_key
 
 
-def loop_on_ranks(
-    case: Case, golden: Golden, name: str, wrap: Callable[[nn.Module, Any], nn.Module], world: World
-) -> LoopRunner:
-    """A runner that every rank calls together, and that gives them all the same run."""
+@dataclass(frozen=True, kw_only=True)
+class _LoopOnRanks(LoopRunner):
+    """Every rank calls it together, and gets the same run."""
+
+    world: World
+
+    def __call__(self, lane: Lane, *probes: Probe, jitter: Jitter | None = None) -> LoopRun:
+        world = self.world
+        with world.in_step(self.case.name):
+            own = super().__call__(LoopLane(lane.device, lane.precision, world.rank, world.size), *probes)
+        runs = world.exchange(replace(own, log=replace(own.log, first_calls={})))
+        found = {key: [run.tensors[key] for run in runs if key in run.tensors] for run in runs for key in run.tensors}
+        merged = {key: _merged(key, parts, self.truth or {}) for key, parts in found.items()}
+        return replace(runs[0], tensors={key: summary for key, summary in merged.items() if summary is not None})
+
+
+def loop_on_ranks(case: Case, golden: Golden, engine: Engine, world: World) -> LoopRunner:
+    """The runner of a loop whose model an engine has wrapped."""
 
     def wrapped(subject: Subject) -> nn.Module:
         forget_redistributions()
-        with user_code(case, f"setting up {name}"):
-            return wrap(subject.module, world.mesh(subject.lane.device_type))
+        with user_code(case, f"setting up {engine.name}"):
+            return engine.wrap_for_loop(subject.module, world.mesh(subject.lane.device_type))
 
-    def run(lane: Lane, *, probes: Sequence[Probe] = (), clues: bool = False) -> LoopRun:
-        own_lane = LoopLane(lane.device, lane.precision, world.rank, world.size)
-        with world.in_step(case.name):
-            own = observe_loop(case, own_lane, golden.tensors, probes, draws=golden.draws, clues=clues, wrap=wrapped)
-        runs = world.exchange(replace(own, log=replace(own.log, first_calls={})))
-        found = {key: [run.tensors[key] for run in runs if key in run.tensors] for run in runs for key in run.tensors}
-        merged = {key: _merged(key, parts, golden.tensors) for key, parts in found.items()}
-        return replace(runs[0], tensors={key: summary for key, summary in merged.items() if summary is not None})
-
-    return run
+    executor = OnRank(engine, world, golden.tensors, {})  # A loop runs itself, so this only names the run.
+    return _LoopOnRanks(case, golden.tensors, golden.draws, executor, wrap=wrapped, world=world)
 
 
 def _merged(key: Key, parts: list[Summary], truth: Mapping[Key, Summary]) -> Summary | None:

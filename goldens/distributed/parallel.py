@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from goldens.base.errors import CaseError, Unavailable
-from goldens.checking.lane import precheck, refuse_draws
-from goldens.checking.model_lane import Result
+from goldens.checking.refusals import refuse_draws
+from goldens.checking.result import Result
 from goldens.distributed import launch, world
 from goldens.distributed.batch_split import BatchDim
 from goldens.distributed.rank import Job
@@ -17,6 +17,7 @@ from goldens.distributed.verdict import check_on_ranks
 from goldens.judge.golden import Golden
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane
+from goldens.verbs.kinds import kind_of
 
 
 class Parallel(abc.ABC):
@@ -60,7 +61,7 @@ class Parallel(abc.ABC):
     def check(self, case: Case, golden: Golden, *, lane: Lane, owner: type) -> Result:
         """Run on the ranks that this process is one of, or else on ranks of its own, which import `owner`."""
         self.require(lane)
-        if (mismatch := precheck(case, golden, lane, self.name)) is not None:
+        if (mismatch := kind_of(case).checker(case, golden).precheck(lane, self.name)) is not None:
             return mismatch
         if not case.loop:  # A loop may draw its batches alike on every rank.
             refuse_draws(case, golden, self.name)

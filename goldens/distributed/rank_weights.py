@@ -14,12 +14,12 @@ from goldens.distributed.gatherer import Gatherer, Shape
 from goldens.distributed.world import World
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
-from goldens.run.build.subject import Subject, with_subject
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, name_of
 from goldens.run.execution import execute
 from goldens.run.executors.eager import ForwardOnly
 from goldens.run.probes import Probe
-from goldens.run.runner import summarise_like
+from goldens.run.subject.builder import Subject, with_subject
+from goldens.run.summaries import summarise_like
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
@@ -36,7 +36,7 @@ def output_weights(case: Case, golden: Golden, lane: Lane, batch_dim: BatchDim, 
     """
     widest = Lane(lane.device, golden.widest)
     lane = widest if golden.can_check(widest) else lane
-    bounds = golden.bounds_for(lane)
+    tolerances = golden.tolerances_for(lane)
 
     def weights_of(subject: Subject) -> dict[str, float]:
         subject, share = split_batch(subject, batch_dim, world.rank, world.size)
@@ -50,7 +50,7 @@ def output_weights(case: Case, golden: Golden, lane: Lane, batch_dim: BatchDim, 
             truth = golden.tensors[key]
             whole = replace(gatherer, weights=weights).output(key.name, tensors.get(key), truth.shape, parts)
             found = summarise_like(key, whole, golden.tensors)
-            is_right = found.shape == truth.shape and (not truth.size or finding(key, truth, found, bounds[key]).ok)
+            is_right = found.shape == truth.shape and (not truth.size or finding(key, truth, found, tolerances[key]).ok)
             return all(world.exchange(is_right))
 
         weights = {}

@@ -1,11 +1,12 @@
 """Turns every rank's view of a parallel run into one verdict."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from goldens.checking.as_recorded import bound
-from goldens.checking.lane import check_lane, check_loop
-from goldens.checking.model_lane import Result, judge
+from goldens.checking.as_recorded import as_recorded
+from goldens.checking.models import judge
+from goldens.checking.result import Result
+from goldens.decoding.runner import DecodingRunner
 from goldens.distributed.batch_split import refuse_batch_statistics
 from goldens.distributed.executor import Engine, OnRank
 from goldens.distributed.loops import loop_on_ranks
@@ -13,20 +14,23 @@ from goldens.distributed.rank_weights import output_weights
 from goldens.distributed.world import World
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
-from goldens.loops.verdict import refuse_dropout
+from goldens.loops.verdict import LoopChecker, refuse_dropout
 from goldens.numerics.summary import Summary
-from goldens.run.build.subject import Subject, with_subject
+from goldens.run.probes import Probe
 from goldens.run.runner import Observation
+from goldens.run.subject.builder import Subject, with_subject
+from goldens.run.subject.weights import Jitter
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.case import Case
 from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
 from goldens.spec.loop_keys import Stage
+from goldens.verbs.check import check_lane
 
 
 def check_on_ranks(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
     """Every rank calls this, and every rank gets the same result."""
-    case, golden = bound(case, golden)
+    case, golden = as_recorded(case, golden)
     world.exchange(None)  # Ranks arrive at different times, and an error has only a short while to reach them all.
     with world.in_step(case.name):
         lane = Lane(world.device(lane.device_type), lane.precision)
@@ -44,25 +48,36 @@ def _check_model(case: Case, golden: Golden, lane: Lane, engine: Engine, world: 
     return result if result.ok else _only_in_parallel(result, world)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _RunnerOnRanks(DecodingRunner):
+    """Every rank calls it together, and gets the same run. Through any other executor, it runs one process."""
+
+    golden: Golden
+    disagreements: list[str] = field(default_factory=list)
+
+    def __call__(self, lane: Lane, *probes: Probe, jitter: Jitter | None = None) -> Observation:
+        case, executor = self.case, self.executor
+        if not isinstance(executor, OnRank):
+            return super().__call__(lane, *probes, jitter=jitter)
+
+        def on_this_rank(subject: Subject) -> Observation:
+            # Callers try again after some errors, which is safe only if all ranks do.
+            with executor.world.in_step(case.name):
+                return executor.observe(subject)
+
+        with executor.world.in_step(case.name):
+            return _worst(with_subject(case, lane, on_this_rank), self.golden, lane, executor.world, self.disagreements)
+
+
 def _judged(case: Case, golden: Golden, lane: Lane, executor: OnRank) -> Result:
-    world, disagreements = executor.world, list[str]()
-
-    def on_this_rank(subject: Subject) -> Observation:
-        # Callers try again after some errors, which is safe only if all ranks do.
-        with world.in_step(case.name):
-            return executor.observe(subject)
-
-    def observe(lane: Lane) -> Observation:
-        with world.in_step(case.name):
-            return _worst(with_subject(case, lane, on_this_rank), golden, lane, world, disagreements)
-
-    result = judge(case, golden, lane, executor, observe)
-    return result if result.ok else replace(result, notes=result.notes + disagreements[:1])
+    run = _RunnerOnRanks(case, golden.tensors, golden.draws, executor, golden=golden)
+    result = judge(run, golden, lane)
+    return result if result.ok else result.noting(*run.disagreements[:1])
 
 
 def _check_loop(case: Case, golden: Golden, lane: Lane, engine: Engine, world: World) -> Result:
-    run = loop_on_ranks(case, golden, engine.name, engine.wrap_for_loop, world)
-    result = check_loop(case, golden, lane, run, engine.name)
+    run = loop_on_ranks(case, golden, engine, world)
+    result = LoopChecker(case, golden).verdict(run, lane)
     if result.ok or not _passes_alone(case, golden, lane, world):
         return result
     if result.stage != Stage.DATA:  # The ranks took the recorded rows between them.
@@ -75,7 +90,7 @@ def _check_loop(case: Case, golden: Golden, lane: Lane, engine: Engine, world: W
 
 def _only_in_parallel(result: Result, world: World) -> Result:
     note = f"one process still matches: the fault shows only on {world.size} ranks"
-    return replace(result, only_in_parallel=True, notes=[*result.notes, note])
+    return replace(result, only_in_parallel=True).noting(note)
 
 
 def _passes_alone(case: Case, golden: Golden, lane: Lane, world: World) -> bool:
@@ -85,13 +100,13 @@ def _passes_alone(case: Case, golden: Golden, lane: Lane, world: World) -> bool:
 
 def _worst(own: Observation, golden: Golden, lane: Lane, world: World, disagreements: list[str]) -> Observation:
     """For each tensor, the copy that is furthest from the golden, whichever rank has it."""
-    bounds = golden.bounds_for(lane)
+    tolerances = golden.tolerances_for(lane)
 
     def excess(key: Key, found: Summary) -> float:
         truth = golden.tensors.get(key)
         if truth is None or truth.shape != found.shape:
             return math.inf
-        return 0.0 if truth.values is None else finding(key, truth, found, bounds[key]).excess
+        return 0.0 if truth.values is None else finding(key, truth, found, tolerances[key]).excess
 
     scores = world.exchange({key: excess(key, summary) for key, summary in own.tensors.items()})
     mine = {}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.torch_private import without_modes
-from goldens.run.build.subject import Subject
-from goldens.run.build.weights import parameters_of
 from goldens.run.probes import Probe
+from goldens.run.subject.builder import Subject
+from goldens.run.subject.weights import parameters_of
 from goldens.spec.keys import Key, Kind
 
 _LARGE = 2**16

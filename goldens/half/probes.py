@@ -17,12 +17,12 @@ from torch import Tensor
 from goldens.base.memory import release_freed_memory
 from goldens.numerics.equality import equal_on_cpu, equal_pairs
 from goldens.numerics.row_norms import RowMeter, comparable, without_masks
-from goldens.run.build import weights
-from goldens.run.build.subject import Subject
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.state import layouts
 from goldens.run.state.stances import stance
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
 from goldens.run.tensor_memo import TensorMemo, is_plain
 from goldens.run.trees import map_tensors, tensors_of
 from goldens.spec.events import Event, Segment

@@ -18,38 +18,29 @@ from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
 from goldens.judge.indices import WrongIndices
 from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest, segment_error, segment_errors
-from goldens.run.build.subject import Subject
-from goldens.run.build.weight_holder import WeightHolder
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.dispatch.half_sums import HalfSums
-from goldens.run.executors.eager import EAGER, Executor
+from goldens.run.executors.eager import Executor
 from goldens.run.probes import FastHalfBackward, Probe
-from goldens.run.runner import Observation, observe
+from goldens.run.runner import Observation, Runner
+from goldens.run.subject.builder import Subject
+from goldens.run.subject.weight_holder import WeightHolder
 from goldens.run.tensor_memo import is_plain
 from goldens.run.user_code import CannotRun, OutOfMemory, attempt
 from goldens.spec import keys
-from goldens.spec.case import Case
 from goldens.spec.events import Event, Segment, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane, require_device
-from goldens.tolerance.segments import (
-    ANY_ERROR,
+from goldens.tolerance.constants import (
+    DISTURBANCE,
+    DISTURBANCES,
+    DISTURBANCES_FOR_INTEGERS,
     FLOOR,
     MERGED_MARGIN,
-    RecordedSegments,
-    Response,
-    SegmentFinding,
-    bound_of,
-    name_of,
+    SAME_ARGUMENT,
 )
+from goldens.tolerance.segments import ANY_ERROR, RecordedSegments, Response, SegmentFinding, name_of, segment_tolerance
 
-_DISTURBANCE = 4
-"""In machine epsilons. It is twenty times a rounding, so that it flips whatever a rounding might."""
-_DRAWS = 2
-_DRAWS_FOR_INTEGERS = 24
-"""Two tied values move apart in only every other draw, and a tensor may hold thousands of ties."""
-_SAME_ARGUMENT = FLOOR.times(2)
-"""A lane that chose among values this close to the fp64 run's has only broken near-ties in its own way."""
 HOOKS_FAIL = "the model compiles code of its own, or hooks break it"
 
 
@@ -67,13 +58,11 @@ class _KeepingResults(Executor):
 class SegmentedRun:
     """A half-precision run, with every tensor that ended one of its segments."""
 
-    case: Case
+    run: Runner
     golden: Golden
     lane: Lane
     found: Observation
     values: dict[Segment, Tensor]
-    of_reference: bool = False
-    """Whether the model that ran is the reference."""
     errors: dict[Segment, SegmentError] = field(default_factory=dict)
     """Each segment's error: the boundaries in the order of the run, and then the results. `measure` fills it."""
     _sums: HalfSums | None = None
@@ -84,41 +73,34 @@ class SegmentedRun:
     _other_integers: Collection[Segment] = ()
 
     def __post_init__(self) -> None:
+        self.case, self.of_reference = self.run.case, self.run.reference
         self._shadows = Shadows(self.case, self.golden, self.lane, self.values, self.of_reference)
 
     @classmethod
     def of(
-        cls,
-        case: Case,
-        golden: Golden,
-        lane: Lane,
-        probes: Collection[Probe] = (),
-        *,
-        reference: bool = False,
-        fast: bool = False,
+        cls, run: Runner, golden: Golden, lane: Lane, probes: Collection[Probe] = (), *, fast: bool = False
     ) -> "SegmentedRun":
         """Run the lane. `probes` are attached to this run only, and not to its fp64 shadows.
 
         `fast` spares a CPU its slowest kernels. It is for recording, since a check must run the real ones.
         """
 
-        def run(on_host: bool) -> "SegmentedRun":
+        def keeping_values(on_host: bool) -> "SegmentedRun":
             executor, boundaries = _KeepingResults(), LaneValues(compiles=not probes, on_host=on_host)
-            attached = [*probes, boundaries, *([FastHalfBackward()] if fast else [])]
-            found = observe(case, lane, golden.tensors, executor, attached, draws=golden.draws, reference=reference)
+            found = run.through(executor)(lane, *probes, boundaries, *([FastHalfBackward()] if fast else []))
             results = {key: t for key, t in executor.kept.items() if t is not None and is_plain(t)}
             boundaries.values.update((key, t.cpu() if on_host else t) for key, t in results.items())
-            return cls(case, golden, lane, found, boundaries.values, reference, _probes=list(probes), _fast=fast)
+            return cls(run, golden, lane, found, boundaries.values, _probes=list(probes), _fast=fast)
 
         if lane.device_type == "cpu":
-            return run(on_host=False)
+            return keeping_values(on_host=False)
         require_device(lane.device)
         with suppress(OutOfMemory):
-            return run(on_host=not has_fp64(lane.device))
-        return run(on_host=True)
+            return keeping_values(on_host=not has_fp64(lane.device))
+        return keeping_values(on_host=True)
 
-    def measure(self, with_sums: bool = False) -> str:
-        """Measure each segment against an fp64 run of the model, or else of its reference. Gives "", or why it cannot.
+    def measure(self, with_sums: bool = False) -> str | None:
+        """Measure each segment against an fp64 run of the model, or else of its reference. Gives any reason why not.
 
         `with_sums` does some of the work of `failures` on the way, which pays where no errors were recorded yet.
         """
@@ -136,7 +118,7 @@ class SegmentedRun:
             self._shadows.are_reference = not self._shadows.are_reference
             shadow = self._shadows.run(probes=probes)
         if isinstance(shadow, str) and isinstance(self.case.reference, WeightHolder) and (other := self.case.same_as):
-            # A stand-in only holds weights. A port with no fp64 form needs the other model itself.
+            # That reference only holds weights. A port with no fp64 form needs the other model itself.
             self._shadows.case = replace(self.case, reference=other.reference or other.model)
             self._shadows.are_reference = True
             shadow = self._shadows.run(probes=probes)
@@ -149,20 +131,20 @@ class SegmentedRun:
         }
         self._other_integers = shadow.other_integers() if self.case.rules.as_written else ()
         may_have_flipped = self._other_integers or not all(map(_is_below_floor, self.errors.values()))
-        return self.measure(with_sums) if self._shadows.chose and may_have_flipped and self._log_choices() else ""
+        return self.measure(with_sums) if self._shadows.chose and may_have_flipped and self._log_choices() else None
 
     def _log_choices(self) -> bool:
         """Run the lane again, to learn how it ranks and rounds. False if that is known already, or cannot be."""
         if self._shadows.guides:
             return False
         log, dtype = ChoiceLog(), self.lane.dtype
-        run = partial(self.of, self.case, self.golden, self.lane, reference=self.of_reference, fast=self._fast)
+        run = partial(self.of, self.run, self.golden, self.lane, fast=self._fast)
         again = attempt(self.case, partial(run, [*self._probes, log]))
         if isinstance(again, CannotRun):  # Some operators refuse to run under a mode.
             return False
         self.values = self._shadows.values = again.values
         self._shadows.guides = [
-            ChoiceGuide(log, lambda own, theirs: all(map(le, segment_error(own, theirs, dtype), _SAME_ARGUMENT)))
+            ChoiceGuide(log, lambda own, theirs: all(map(le, segment_error(own, theirs, dtype), SAME_ARGUMENT)))
         ]
         return True
 
@@ -171,11 +153,11 @@ class SegmentedRun:
         suspects = [segment for segment in self._other_integers if recorded.errors.get(name_of(segment)) != ANY_ERROR]
         truths = self._shadows.kept(suspects) if suspects else {}
         wrong = {segment: truth != self.values[segment].to(truth.device) for segment, truth in truths.items()}
-        size = _DISTURBANCE * torch.finfo(self.lane.dtype).eps
-        for draw, sign in product(range(_DRAWS_FOR_INTEGERS), (1, -1)):
+        size = DISTURBANCE * torch.finfo(self.lane.dtype).eps
+        for pattern, sign in product(range(DISTURBANCES_FOR_INTEGERS), (1, -1)):
             if not (wrong := {segment: places for segment, places in wrong.items() if places.any()}):
                 break
-            moved = self._shadows.kept(wrong, Disturbance(sign * size, draw))
+            moved = self._shadows.kept(wrong, Disturbance(sign * size, pattern))
             wrong = {
                 segment: places & (moved[segment] == truths[segment])
                 for segment, places in wrong.items()
@@ -183,8 +165,9 @@ class SegmentedRun:
             }
         return [WrongIndices.of(segment, int(places.sum())) for segment, places in wrong.items() if places.any()]
 
-    def failures(self, recorded: RecordedSegments) -> list[SegmentFinding]:
-        """The segments that err more than they may, in the order of the run."""
+    def failures(self, recorded: RecordedSegments | None = None) -> list[SegmentFinding]:
+        """The segments that err more than they may, in the order of the run. `recorded` replaces the golden's."""
+        recorded = recorded or self._recorded
         found = [*self.wrong_integers(recorded), *self._wrong_values(recorded)]
         order = {segment: index for index, segment in enumerate(self.values)} if found else {}
         return sorted(found, key=lambda finding: order[finding.segment])
@@ -192,10 +175,10 @@ class SegmentedRun:
     def _wrong_values(self, recorded: RecordedSegments) -> list[SegmentFinding]:
         """The segments of floating values that err more than they may.
 
-        A segment that is over the golden's bound gets a second bound, from the present code: how far its result moves
-        when all that it reads is disturbed. That costs three to five more fp64 runs.
+        A segment that is over the golden's tolerance gets a second one, from the present code: how far its result
+        moves when all that it reads is disturbed. That costs three to five more fp64 runs.
         """
-        # Only a kernel's own record can bring a bound below the floor.
+        # Only a kernel's own record can bring a tolerance below the floor.
         suspects = [segment for segment, error in self.errors.items() if recorded.own or not _is_below_floor(error)]
         suspects = [segment for segment in suspects if not self._finding(segment, recorded, Response()).ok]
         if not suspects:
@@ -212,11 +195,11 @@ class SegmentedRun:
                 )
         responses = {segment: Response(known=self._torchs_own_error(segment, sums.allowed)) for segment in suspects}
         suspects = [segment for segment in suspects if not self._finding(segment, recorded, responses[segment]).ok]
-        for draw in range(_DRAWS):
+        for pattern in range(DISTURBANCES):
             if suspects:
                 truths = self._shadows.kept(suspects) if truths is None else truths
-                size = _DISTURBANCE * torch.finfo(self.lane.dtype).eps
-                up, down = (self._shadows.kept(suspects, Disturbance(sign * size, draw)) for sign in (1, -1))
+                size = DISTURBANCE * torch.finfo(self.lane.dtype).eps
+                up, down = (self._shadows.kept(suspects, Disturbance(sign * size, pattern)) for sign in (1, -1))
                 for segment in suspects:
                     new, old = (
                         self._response(truths.get(segment), up.get(segment), down.get(segment)),
@@ -228,26 +211,30 @@ class SegmentedRun:
                 ]
         return [self._finding(segment, recorded, responses[segment]) for segment in suspects]
 
-    def worst_excess(self, recorded: RecordedSegments) -> float:
-        """The largest error over its bound. Above 1, the check would fail."""
-        findings = [self._finding(segment, recorded, Response()) for segment in self.errors]
-        return max(
-            (finding.excess for finding in self.failures(recorded) or filter(attrgetter("ok"), findings)), default=0.0
-        )
+    def worst_excess(self) -> float:
+        """The largest error over its tolerance. Above 1, the check would fail."""
+        findings = [self._finding(segment, self._recorded, Response()) for segment in self.errors]
+        return max((finding.excess for finding in self.failures() or filter(attrgetter("ok"), findings)), default=0.0)
 
     def _finding(self, segment: Segment, recorded: RecordedSegments, response: Response) -> SegmentFinding:
         name = name_of(segment)
         value = self.values[segment]
         known, own = recorded.errors.get(name, NO_ERROR), recorded.own.get(name)
         # Under autocast, a half-precision kernel's result is often cast to fp32 afterwards.
-        bound = bound_of(known, own, response, value.numel(), value.element_size() > 2 and not self.lane.autocast)
+        tolerance = segment_tolerance(
+            known, own, response, value.numel(), value.element_size() > 2 and not self.lane.autocast
+        )
         # `widen` names results. A boundary has no such name, so it takes the largest factor.
         widen = self.case.widen.items()
         factors = [factor for pattern, factor in widen if isinstance(segment, Event) or keys.matches(pattern, segment)]
         merged = bool(self._absorbing) and self.module_of(segment) in self._absorbing
         return SegmentFinding(
-            segment, self.errors[segment], bound.times(max(factors, default=1) * (MERGED_MARGIN if merged else 1))
+            segment, self.errors[segment], tolerance.times(max(factors, default=1) * (MERGED_MARGIN if merged else 1))
         )
+
+    @property
+    def _recorded(self) -> RecordedSegments:
+        return self.golden.segments_for(self.lane) or RecordedSegments()
 
     @cached_property
     def called(self) -> set[str]:
@@ -283,7 +270,7 @@ class SegmentedRun:
     def _response(self, truth: Tensor | None, up: Tensor | None, down: Tensor | None) -> Response:
         if truth is None or up is None or down is None:  # The disturbance changed the run's course.
             return Response(jumps=ANY_ERROR)
-        moves = ((up - down) / (2 * _DISTURBANCE), (up - truth) + (down - truth))
+        moves = ((up - down) / (2 * DISTURBANCE), (up - truth) + (down - truth))
         return Response(*(segment_error(truth, truth + move, self.lane.dtype) for move in moves))
 
 
@@ -291,16 +278,14 @@ def _is_below_floor(error: SegmentError) -> bool:
     return all(map(le, error, FLOOR))
 
 
-def segmented_run(
-    case: Case, golden: Golden, lane: Lane, executor: Executor = EAGER, probes: Collection[Probe] = ()
-) -> SegmentedRun | str:
-    """Run a lane so that its segments can be judged. Gives why they cannot be, or "" where they are not meant to be."""
-    recorded = golden.segments_for(lane) if case.stepwise else None
+def segmented_run(run: Runner, golden: Golden, lane: Lane, *probes: Probe) -> SegmentedRun | str | None:
+    """Run a lane so that its segments can be judged. Gives why they cannot be, or None where they are not to be."""
+    recorded = golden.segments_for(lane) if run.case.stepwise else None
     if recorded is None:
-        return ""
-    if not executor.eager:
-        return f"hooks cannot follow the {executor.name} run"
+        return None
+    if not run.executor.eager:
+        return f"hooks cannot follow the {run.executor.name} run"
     if recorded.unavailable:
         return recorded.unavailable
-    run = attempt(case, partial(SegmentedRun.of, case, golden, lane, probes))
-    return HOOKS_FAIL if isinstance(run, CannotRun) else run
+    segmented = attempt(run.case, partial(SegmentedRun.of, run, golden, lane, probes))
+    return HOOKS_FAIL if isinstance(segmented, CannotRun) else segmented

@@ -11,11 +11,11 @@ from goldens.base.devices import has_fp64
 from goldens.half.early_gradients import EarlyGradients
 from goldens.half.probes import Shadow, in_fp64
 from goldens.judge.golden import Golden
-from goldens.run.build.subject import Subject, with_subject
 from goldens.run.dispatch.disturbance import Disturbance, DisturbedKernels
 from goldens.run.execution import execute
 from goldens.run.probes import Probe
 from goldens.run.state.environment import math_attention
+from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.user_code import CannotRun, OutOfMemory, attempt
 from goldens.spec.case import Case
 from goldens.spec.events import Segment
@@ -121,4 +121,4 @@ class Shadows:
     def _has_signal(self, key: Key) -> bool:
         """False for a gradient that is mathematically zero, such as a key bias's. It is all rounding."""
         truth = self.golden.tensors.get(key)
-        return truth is not None and truth.norm > self.golden.truth_bounds[key].distance
+        return truth is not None and truth.norm > self.golden.truth_tolerances[key].distance

@@ -14,55 +14,51 @@ from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest
 from goldens.numerics.summary import gap
 from goldens.report.segments import describe_segment
 from goldens.run.executors.eager import ForwardOnly
-from goldens.run.runner import observe
+from goldens.run.runner import Runner
 from goldens.run.user_code import CannotRun, attempt
-from goldens.spec.case import Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP64, Column, Lane, has_device
-from goldens.tolerance.segments import (
-    ANY_ERROR,
+from goldens.tolerance.constants import (
+    ALL_NOISE,
     FP32_FLOOR,
     KERNEL_FLOOR,
+    NOISY_EXCESS,
+    ONE_ROUNDING,
     RECORDED_MARGIN,
     SMALL,
+)
+from goldens.tolerance.segments import (
+    ANY_ERROR,
     RecordedSegments,
     SegmentFinding,
+    each_figure,
     name_of,
-    widens_bound,
+    widens_tolerance,
 )
 
-_FAR_MORE = 1.5
-"""A segment is called noisy when it errs this many times as much as rounding explains."""
-_ONE_ROUNDING = SegmentError(0.25, 0.0, 0.25)
-_ALL_NOISE = 0.25
-"""A segment that errs by this share of its norm cannot be judged. It may hold uninitialised memory or other draws."""
 
-
-def with_segments(case: Case, golden: Golden, known: Mapping[Column, RecordedSegments] | None = None) -> Golden:
-    """The golden with the segments of each half-precision lane. Those in `known` have been measured already."""
-    segments = dict(known or {})
+def with_segments(run: Runner, golden: Golden) -> Golden:
+    """The golden with the segments of each half-precision lane that it has none for yet."""
+    case, segments = run.case, dict(golden.segments)
     for precision in golden.precisions:
         if precision.half and case.stepwise and Column(precision) not in segments:
             lane = Lane(case.truth_device, precision)
-            segments |= segments_to_store(
-                case, golden, lane, measured_run(case, golden, lane, case.reference is not None)
-            )
+            of_truth = measured_run(replace(run, reference=case.reference is not None), golden, lane)
+            segments |= segments_to_store(golden, lane, of_truth)
     return replace(golden, segments=segments)
 
 
-def segments_to_store(
-    case: Case, golden: Golden, lane: Lane, run: SegmentedRun | str
-) -> dict[Column, RecordedSegments]:
+def segments_to_store(golden: Golden, lane: Lane, run: SegmentedRun | str) -> dict[Column, RecordedSegments]:
     """What a golden holds of one lane's segments. `run` is that of the reference, if the case has one."""
     if isinstance(run, str):
         return {lane.column.general: RecordedSegments(unavailable=run)}
-    general = RecordedSegments(_notable(_by_name(run), lane) | _unjudgeable(run))
+    case, general = run.case, RecordedSegments(_notable(_by_name(run), lane) | _unjudgeable(run))
     if not case.reference:
         return {lane.column.general: replace(general, noisy=_described(run.failures(RecordedSegments())))}
     if not golden.model_ran or not has_device(case.home_device):
         return {lane.column.general: general}
     home = Lane(case.home_device, lane.precision)
-    own = measured_run(case, golden, home, False)
+    own = measured_run(replace(run.run, reference=False), golden, home)
     if isinstance(own, str):
         return {home.column: RecordedSegments(unavailable=own), lane.column.general: general}
     if run.called <= own.called:
@@ -73,38 +69,38 @@ def segments_to_store(
     return {home.column: of_model, lane.column.general: general}
 
 
-def calibrated_segments(case: Case, golden: Golden, lane: Lane) -> tuple[RecordedSegments, list[SegmentFinding]]:
+def calibrated_segments(runner: Runner, golden: Golden, lane: Lane) -> tuple[RecordedSegments, list[SegmentFinding]]:
     """A lane's segments with the model's own errors on that device added, and the segments that failed before that."""
     known = golden.segments_for(lane) or RecordedSegments()
-    run = measured_run(case, golden, lane, False)
+    run = measured_run(runner, golden, lane)
     if isinstance(run, str):
         return RecordedSegments(unavailable=run), []
     failures, own = run.failures(known), _by_name(run)
     return RecordedSegments(
         errors=_merged(known.errors, _notable(own, lane) | _unjudgeable(run)),
-        own=_merged(known.own, own) if case.reference else {},
+        own=_merged(known.own, own) if run.case.reference else {},
         noisy=known.noisy | _described(failures),
     ), failures
 
 
-def measured_run(case: Case, golden: Golden, lane: Lane, reference: bool) -> SegmentedRun | str:
+def measured_run(runner: Runner, golden: Golden, lane: Lane) -> SegmentedRun | str:
     """A lane's run with its segments measured, or why they cannot be."""
     if golden.truth != FP64:
         return "there is no fp64 run to follow it"
-    on_cpu, segmented = lane.device_type == "cpu", partial(SegmentedRun.of, case, golden, lane, reference=reference)
+    case, on_cpu, segmented = runner.case, lane.device_type == "cpu", partial(SegmentedRun.of, runner, golden, lane)
     fast = on_cpu and lane.dtype not in cpu_half_matmul_dtypes() and not case.reference
     run = attempt(case, partial(segmented, fast=fast))
     if fast and isinstance(run, CannotRun):
         run = attempt(case, segmented)
-    plain = attempt(
-        case, partial(observe, case, lane, golden.tensors, ForwardOnly(), draws=golden.draws, reference=reference)
-    )
+    plain = runner.through(ForwardOnly()).attempt(lane)
     if isinstance(run, CannotRun) or isinstance(plain, CannotRun):
         return HOOKS_FAIL
     # A CPU repeats itself bit for bit. Another device may add in any order.
-    hooked, bounds = run.found.tensors, None if on_cpu else golden.bounds_for(lane)
+    hooked, tolerances = run.found.tensors, None if on_cpu else golden.tolerances_for(lane)
     for key in golden.of_kind(Kind.OUTPUT).keys() & plain.tensors.keys():
-        if key not in hooked or gap(plain.tensors[key], hooked[key]).distance > (bounds[key].distance if bounds else 0):
+        if key not in hooked or gap(plain.tensors[key], hooked[key]).distance > (
+            tolerances[key].distance if tolerances else 0
+        ):
             return "hooks change what the model computes"
     return run.measure(with_sums=True) or run
 
@@ -117,7 +113,7 @@ def _worse_than_reference(run: SegmentedRun, of_reference: Mapping[str, SegmentE
         in_fp32 = value.element_size() > 2 and not run.lane.autocast
         if known is not None and (in_fp32 or value.numel() >= SMALL):
             floor = FP32_FLOOR if in_fp32 and value.numel() < SMALL else KERNEL_FLOOR
-            findings.append(SegmentFinding(segment, error, largest(floor, known.times(RECORDED_MARGIN))))
+            findings.append(SegmentFinding(segment, error, each_figure(known, RECORDED_MARGIN, floor)))
     return [finding for finding in findings if not finding.ok]
 
 
@@ -126,7 +122,7 @@ def _by_name(run: SegmentedRun) -> dict[str, SegmentError]:
     for segment, error in run.errors.items():
         value = run.values[segment]
         if value.numel() < SMALL and torch.equal(value, value.to(run.lane.dtype).to(value.dtype)):
-            error = largest(error, _ONE_ROUNDING)  # It was rounded to half precision, however luckily.
+            error = largest(error, ONE_ROUNDING)  # It was rounded to half precision, however luckily.
         # Two decimals keep the file small, and equal where two machines differ in the last bits.
         rounded = SegmentError(*(math.ceil(100 * min(value, 1e9)) / 100 for value in error))
         errors[name_of(segment)] = largest(errors.get(name_of(segment), NO_ERROR), rounded)
@@ -134,9 +130,11 @@ def _by_name(run: SegmentedRun) -> dict[str, SegmentError]:
 
 
 def _notable(errors: Mapping[str, SegmentError], lane: Lane) -> dict[str, SegmentError]:
-    limit = _ALL_NOISE / torch.finfo(lane.dtype).eps
+    limit = ALL_NOISE / torch.finfo(lane.dtype).eps
     return {
-        name: error if error.distance < limit else ANY_ERROR for name, error in errors.items() if widens_bound(error)
+        name: error if error.distance < limit else ANY_ERROR
+        for name, error in errors.items()
+        if widens_tolerance(error)
     }
 
 
@@ -149,7 +147,7 @@ def _merged(first: Mapping[str, SegmentError], second: Mapping[str, SegmentError
     return {name: largest(first.get(name, NO_ERROR), second.get(name, NO_ERROR)) for name in {**first, **second}}
 
 
-def _described(failures: list[SegmentFinding], least_excess: float = _FAR_MORE) -> dict[str, float]:
+def _described(failures: list[SegmentFinding], least_excess: float = NOISY_EXCESS) -> dict[str, float]:
     worst: dict[str, float] = {}
     for finding in (finding for finding in failures if finding.excess > least_excess):
         words = describe_segment(finding.segment)

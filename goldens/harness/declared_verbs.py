@@ -8,12 +8,12 @@ from unittest import SkipTest
 
 from goldens.base.errors import GoldenError, ImpossibleLane, Unavailable
 from goldens.base.wording import printable
-from goldens.checking.lane import load_golden
-from goldens.checking.model_lane import Result
+from goldens.checking.result import Result
 from goldens.harness.cases.declared import Check, Declared
 from goldens.harness.requirements import device_words, required_words, way_words
 from goldens.judge.checked import FAILED, PASSED, SKIPPED, Checked
 from goldens.spec.lanes import require_device
+from goldens.verbs.check import load_golden
 from goldens.verbs.record import Recording, record
 
 

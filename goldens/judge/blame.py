@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count, dropwhile
 
 from goldens.judge.compare import Finding, finding
-from goldens.judge.golden import Bounds, Golden
+from goldens.judge.golden import Golden, Tolerances
 from goldens.numerics.summary import Summary
 from goldens.spec.events import Call, Event, Phase
 from goldens.spec.keys import Key, Kind
@@ -21,7 +21,7 @@ class Layer:
     finding: Finding
 
 
-def judged_layers(golden: Golden, bounds: Bounds, events: Mapping[Event, Summary], shapes: bool) -> list[Layer]:
+def judged_layers(golden: Golden, tolerances: Tolerances, events: Mapping[Event, Summary], shapes: bool) -> list[Layer]:
     """The events that both runs have, in this run's order. With `shapes`, only a change of shape counts."""
     layers = []
     for event, found in events.items():
@@ -31,12 +31,12 @@ def judged_layers(golden: Golden, bounds: Bounds, events: Mapping[Event, Summary
         if shapes:
             layers.append(Layer(event, Finding(event.key, 0.0 if truth.shape == found.shape else math.inf, 0.0)))
         elif truth.shape == found.shape and truth.inexact == found.inexact:
-            layers.append(Layer(event, finding(event.key, truth, found, bounds[event.key])))
-    return layers if shapes else _with_reordered_calls(golden, bounds, events, layers)
+            layers.append(Layer(event, finding(event.key, truth, found, tolerances[event.key])))
+    return layers if shapes else _with_reordered_calls(golden, tolerances, events, layers)
 
 
 def _with_reordered_calls(
-    golden: Golden, bounds: Bounds, events: Mapping[Event, Summary], layers: list[Layer]
+    golden: Golden, tolerances: Tolerances, events: Mapping[Event, Summary], layers: list[Layer]
 ) -> list[Layer]:
     """Excuse calls that only changed places, as when a model loops over a set.
 
@@ -50,7 +50,7 @@ def _with_reordered_calls(
             if key not in golden.tensors:
                 break
             if key not in taken:
-                other = finding(event.key, golden.tensors[key], events[event], bounds[key])
+                other = finding(event.key, golden.tensors[key], events[event], tolerances[key])
                 if other.ok and other.allowed < math.inf:
                     taken.add(key)
                     return other

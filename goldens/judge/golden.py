@@ -16,7 +16,7 @@ from goldens.spec.rules import Rules
 from goldens.tolerance.results import fp32_estimate
 from goldens.tolerance.segments import ANY_ERROR, RecordedSegments
 
-Bounds = Mapping[Key, Gap]
+Tolerances = Mapping[Key, Gap]
 FORMAT = 3
 """The version of the file format that this release writes."""
 
@@ -39,7 +39,7 @@ class Golden:
     """The precisions that can be checked."""
     impossible: dict[Column, str]
     """Why the model could not run in each of the others, or in a lane of a calibrated device."""
-    bounds: dict[Column, dict[Key, Gap]]
+    tolerances: dict[Column, dict[Key, Gap]]
     """The measured tolerances, before the case's `widen` is applied."""
     output_dtypes: dict[Precision, dict[Key, str]]
     timings: dict[str, dict[str, list[float]]] = field(default_factory=dict)
@@ -71,17 +71,19 @@ class Golden:
         return next((precision for precision in Precision if precision not in self.impossible), self.truth)
 
     @property
-    def truth_bounds(self) -> dict[Key, Gap]:
+    def truth_tolerances(self) -> dict[Key, Gap]:
         """The tolerances of the truth's own precision. A tensor that is smaller than its own is rounding noise."""
-        return self.bounds[Column(self.truth)]
+        return self.tolerances[Column(self.truth)]
 
     @property
     def calibrated(self) -> list[Column]:
         """The columns that belong to one type of device."""
-        return [column for column in self.bounds if column.device_type]
+        return [column for column in self.tolerances if column.device_type]
 
     def can_check(self, lane: Lane) -> bool:
-        return lane.column in self.bounds or (lane.precision in self.precisions and lane.column not in self.impossible)
+        return lane.column in self.tolerances or (
+            lane.precision in self.precisions and lane.column not in self.impossible
+        )
 
     def why_impossible(self, lane: Lane) -> str | None:
         """Why the model could not run in a lane when that was last tried, if it could not."""
@@ -93,29 +95,29 @@ class Golden:
         return self.segments.get(lane.column, self.segments.get(lane.column.general))
 
     def column_for(self, lane: Lane) -> Column:
-        return lane.column if lane.column in self.bounds else lane.column.general
+        return lane.column if lane.column in self.tolerances else lane.column.general
 
-    def bounds_for(self, lane: Lane) -> dict[Key, Gap]:
+    def tolerances_for(self, lane: Lane) -> dict[Key, Gap]:
         """The tolerances that apply in a lane, with the case's `widen`."""
         return self.widened(self.column_for(lane))
 
-    def fp32_bounds(self, device: str) -> dict[Key, Gap]:
+    def fp32_tolerances(self, device: str) -> dict[Key, Gap]:
         """fp32's tolerances. If that lane was not recorded, they are estimated from fp64's."""
         lane = Lane(device, FP32)
-        if self.column_for(lane) in self.bounds:
-            return self.bounds_for(lane)
+        if self.column_for(lane) in self.tolerances:
+            return self.tolerances_for(lane)
         return {
-            key: fp32_estimate(bound) if self.tensors[key].inexact else bound
-            for key, bound in self.widened(Column(FP64)).items()
+            key: fp32_estimate(tolerance) if self.tensors[key].inexact else tolerance
+            for key, tolerance in self.widened(Column(FP64)).items()
         }
 
     def widened(self, column: Column) -> dict[Key, Gap]:
-        bounds = dict(self.bounds[column])
+        tolerances = dict(self.tolerances[column])
         for pattern, factor in self.options.widen.items():
-            for key, (distance, along) in self.bounds[column].items():
+            for key, (distance, along) in self.tolerances[column].items():
                 if self.is_result(key) and keys.matches(pattern, key):
-                    bounds[key] = max(bounds[key], Gap(distance * factor, along * factor))
-        return bounds
+                    tolerances[key] = max(tolerances[key], Gap(distance * factor, along * factor))
+        return tolerances
 
     def of_kind(self, *kinds: Kind) -> dict[Key, Summary]:
         return {key: summary for key, summary in self.tensors.items() if key.kind in kinds}
@@ -131,9 +133,9 @@ class Golden:
 
     def blind_tensors(self, column: Column, stepwise: bool = True) -> tuple[list[Key], int]:
         """The results for which zeros would pass, and how many results there are. Pure rounding noise is left out."""
-        noise, bounds = self.truth_bounds, self.widened(column)
+        noise, tolerances = self.truth_tolerances, self.widened(column)
         signal = {key: s.norm for key, s in self.results.items() if s.norm > noise[key].distance}
-        blind = [key for key, norm in signal.items() if norm <= min(bounds[key])]
+        blind = [key for key, norm in signal.items() if norm <= min(tolerances[key])]
         segments = self.segments.get(column, self.segments.get(column.general))
         # A segment shows a fault of its own lane. One that the fp64 run shares takes a wider lane to show.
         if (

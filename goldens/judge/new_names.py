@@ -81,7 +81,9 @@ def _renamed(golden: Golden, of_weights: Renames, of_modules: Renames) -> Golden
         options=replace(golden.options, widen=_with_keys(text, golden.options.widen)),
         rules=replace(golden.rules, seed_names=_seed_names(golden, of_weights, firsts)),
         tensors=_with_keys(keys.__getitem__, golden.tensors),
-        bounds={column: _with_keys(keys.__getitem__, bounds) for column, bounds in golden.bounds.items()},
+        tolerances={
+            column: _with_keys(keys.__getitem__, tolerances) for column, tolerances in golden.tolerances.items()
+        },
         ties=sorted(ties),
         autocast={each: [new_name(of_modules, name) for name in names] for each, names in golden.autocast.items()},
         segments={

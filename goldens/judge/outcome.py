@@ -1,6 +1,6 @@
 """The result of a check, as plain data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from goldens.base.enums import TextEnum
@@ -98,6 +98,8 @@ class Outcome:
     same_as: str | None = None
     """The case whose golden this one is held to, if that is another."""
     rename: RenameTrial | None = None
+    headline: str | None = None
+    """What the report's first line says, in place of the verdict's own words."""
     curve: Curve | None = None
     """A training loop's loss, against the golden's."""
     advice: Advice | None = None
@@ -106,6 +108,10 @@ class Outcome:
     @property
     def ok(self) -> bool:
         return self.verdict == Verdict.OK
+
+    def noting(self: "AnyOutcome", *notes: str | None) -> "AnyOutcome":
+        """The same outcome with further notes, each once."""
+        return replace(self, notes=list(dict.fromkeys(filter(None, [*self.notes, *notes]))))
 
     @property
     def label(self) -> str:

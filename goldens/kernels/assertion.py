@@ -23,8 +23,8 @@ from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.keys import GRADIENTS, Key, Kind
 
 __unittest = True  # unittest leaves this module's frames out of a failure's traceback.
-_LARGE_BOUND = 0.5
-"""A gradient or a buffer that passed under a smaller bound than this was really judged."""
+_LARGE_TOLERANCE = 0.5
+"""A gradient or a buffer that passed under a smaller tolerance than this was really judged."""
 _RESULTS = (Kind.OUTPUT, Kind.INPUT)
 
 
@@ -212,6 +212,6 @@ def _unjudged(comparison: Comparison) -> Iterator[str]:
         key for key, tensor in results if key.kind == Kind.OUTPUT and tensor is not None and not tensor.numel()
     ]:
         yield f"{', '.join(empty)} is empty, so only its shape and dtype are checked."
-    wide = [key for key, finding in comparison.passed.items() if finding.allowed >= _LARGE_BOUND or finding.remark]
+    wide = [key for key, finding in comparison.passed.items() if finding.allowed >= _LARGE_TOLERANCE or finding.remark]
     if blind := [key for key in wide if key.kind in (*GRADIENTS, Kind.BUFFER) and _is_blind(comparison, key)]:
         yield f"rounding is as large as {', '.join(blind)}, so zeros would pass. Use other inputs for that."

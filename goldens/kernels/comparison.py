@@ -7,32 +7,32 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from goldens.base.devices import as_fp64, has_fp64
+from goldens.base.devices import as_fp64
 from goldens.base.errors import Refused
 from goldens.judge.compare import Finding
-from goldens.kernels.bound import Bound
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.integers import Choices, IntegerExpectation, Nudge
 from goldens.kernels.pair import Pair, Run, Trial, Variation
 from goldens.kernels.parts import Given, has_huge_elements
 from goldens.kernels.scratch import Write
 from goldens.kernels.tensors import differ
+from goldens.kernels.tolerance import Tolerance
 from goldens.kernels.zeros import Zeros
-from goldens.recording.calibration import JITTER_ULPS
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.dispatch.other_kernels import OtherKernels
+from goldens.run.fp64_device import where_fp64_fits
 from goldens.run.probes import Probe
 from goldens.run.trees import tensors_of
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.keys import GRADIENTS, Key, Kind
-from goldens.spec.lanes import FP32, FP64, Lane
-from goldens.tolerance.results import FP64_MARGIN
+from goldens.spec.lanes import FP32, FP64, Lane, Precision
+from goldens.tolerance.constants import FP64_MARGIN, JITTER_ULPS
 
 Results = Mapping[Key, Tensor | None]
 
-_DRAWS = 3
-_TIE_DRAWS = 12
-"""One draw misses a given near tie about one time in five, and a result may hold thousands."""
+_PATTERNS = 3
+_TIE_PATTERNS = 12
+"""One pattern misses a given near tie about one time in five, and a result may hold thousands."""
 _OTHER_ROUNDINGS = 1024
 """In epsilons of fp32 or fp64. Inputs that have moved this far round differently throughout, even in long sums."""
 _HOPELESS = 0.1
@@ -158,12 +158,17 @@ class Comparison:
 
     def _find_truth(self) -> tuple[Lane, Run]:
         pair, reasons = self.pair, []
-        lanes = [Lane(device, FP64) for device in (pair.lane.device, "cpu") if has_fp64(device)]
-        for lane in dict.fromkeys([*lanes, Lane(pair.lane.device, FP32)] if pair.lane.half else lanes):
-            run = self.rerun(Variation(lane))
+
+        def exact_run(precision: Precision, device: str) -> tuple[Lane, Run] | None:
+            run = self.rerun(Variation(lane := Lane(device, precision)))
             if isinstance(run, Run) and not run.facts.narrow:
                 return lane, run
             reasons.append(run.reason if isinstance(run, CannotRun) else f"the reference runs {run.facts.narrow}")
+            return None
+
+        found = where_fp64_fits(pair.lane.device, partial(exact_run, FP64), is_made=bool)
+        if found := found or (exact_run(FP32, pair.lane.device) if pair.lane.half else None):
+            return found
         raise Refused(
             f"{pair.case.name}: there is no fp64 run to take the truth from: {reasons[0]}. "
             "Write the reference in plain torch operations that take fp64. The candidate comes first, and it second."
@@ -180,7 +185,7 @@ class Comparison:
         return {key: tensor for key in self.expectations if (tensor := found.tensors.get(key)) is not None}
 
     def _judged(self, tensors: Mapping[Key, Tensor], opinions: Iterator[bool]) -> dict[Key, Finding]:
-        """Judge some tensors, and those that fail again after each of the opinions, which may raise their bounds."""
+        """Judge some tensors, and those that fail again after each of the opinions, which may widen a tolerance."""
         findings: dict[Key, Finding] = {}
         while True:
             findings |= {key: self._finding(key, tensor) for key, tensor in tensors.items()}
@@ -230,37 +235,37 @@ class Comparison:
         ).eps
 
     def _each_second_opinion(self) -> Iterator[bool]:
-        """Raise the bounds a little at a time. Only a candidate that is over the first bound pays for these runs."""
+        """Widen the tolerances a little at a time. Only a candidate that is over the first pays for these runs."""
         self.zeros.allow_absolute_errors()
         yield True
         lane, wide = self.pair.lane, self.truth_lane
-        for draw in range(_DRAWS):
-            one_way, other_way = (Disturbance(sign * self._rounding, draw) for sign in (1, -1))
+        for pattern in range(_PATTERNS):
+            one_way, other_way = (Disturbance(sign * self._rounding, pattern) for sign in (1, -1))
             up, down = (self.results_of(Variation(wide, way)) for way in (one_way, other_way))
             # The reference's error on nearby inputs. It may have been lucky on the given ones.
-            probes = [OtherKernels(1, draw)] if lane.precision == FP32 else []
+            probes = [OtherKernels(1, pattern)] if lane.precision == FP32 else []
             usual = self.results_of(Variation(None, one_way, rounded=True), probes)
             truth = self.results_of(Variation(wide, one_way, rounded=True))
             for key, expectation in self.floating.items():
-                expectation.each_part(Bound.allow_response, up.get(key), down.get(key))
-                expectation.each_part(Bound.allow_error_of, usual.get(key), truth.get(key))
+                expectation.each_part(Tolerance.allow_response, up.get(key), down.get(key))
+                expectation.each_part(Tolerance.allow_error_of, usual.get(key), truth.get(key))
             yield True
         if lane.half:
             in_fp32 = self.results_of(Variation(Lane(wide.device, FP32)))
             for key in (key for key in self.floating if key.kind in GRADIENTS):
-                self.floating[key].each_part(Bound.expect_cancellation, in_fp32.get(key))
+                self.floating[key].each_part(Tolerance.expect_cancellation, in_fp32.get(key))
 
     def _may_be_own_rounding(self, key: Key, found: Tensor) -> bool:
         expectation = self.floating[key]
-        return not expectation.non_finite(found) and all(expectation.each_part(Bound.may_be_own_rounding, found))
+        return not expectation.non_finite(found) and all(expectation.each_part(Tolerance.may_be_own_rounding, found))
 
     def _each_own_rounding(self, found: Mapping[Key, Tensor]) -> Iterator[bool]:
         """Allow for the rounding of another order of operations, which no run of the reference can show."""
         lane = self.pair.lane
-        for draw in range(_DRAWS):
-            disturbance = Disturbance((1 if lane.half else _OTHER_ROUNDINGS) * torch.finfo(lane.dtype).eps, draw)
+        for pattern in range(_PATTERNS):
+            disturbance = Disturbance((1 if lane.half else _OTHER_ROUNDINGS) * torch.finfo(lane.dtype).eps, pattern)
             variation = partial(Variation, disturbance=disturbance, rounded=True, inputs_only=True)
-            strided = draw == 0  # This saves a call of the candidate.
+            strided = pattern == 0  # This saves a call of the candidate.
             nearby = self.rerun(variation(), candidate=True, strided=strided)
             if isinstance(nearby, CannotRun):
                 continue
@@ -268,7 +273,7 @@ class Comparison:
             unexplained = []
             for key, tensor in found.items():
                 expectation, there = self.floating[key], (nearby.tensors.get(key), truth.get(key))
-                if not any(expectation.each_part(Bound.allow_own_rounding, tensor, *there)):
+                if not any(expectation.each_part(Tolerance.allow_own_rounding, tensor, *there)):
                     unexplained.append(key)
             if strided and not self._undeclared_writes(nearby):
                 self._follows_strides = not any(key.kind in GRADIENTS for key in unexplained)
@@ -277,7 +282,7 @@ class Comparison:
     def _each_near_tie(self, found: Mapping[Key, Tensor]) -> Iterator[bool]:
         """Excuse the integers that come out as the candidate's do when inputs and scores are nudged."""
         rounding = self._rounding if self.pair.lane.half else JITTER_ULPS * self._rounding
-        nudges = (Nudge(2 * sign * rounding, draw) for draw in range(_TIE_DRAWS) for sign in (1, -1))
+        nudges = (Nudge(2 * sign * rounding, pattern) for pattern in range(_TIE_PATTERNS) for sign in (1, -1))
         for nudge in (None, *nudges):
             choices = Choices(nudge)
             nearby = self.results_of(Variation(self.truth_lane, nudge), [choices])

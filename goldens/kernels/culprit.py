@@ -11,12 +11,12 @@ from goldens.judge.compare import Finding
 from goldens.kernels.comparison import Mismatch
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.pair import AS_GIVEN, Variation
-from goldens.run.build.weights import plain_name
+from goldens.run.subject.weights import plain_name
 from goldens.run.user_code import CannotRun
 from goldens.spec.events import Event
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
-from goldens.tolerance.segments import RECORDED_MARGIN, ROUNDING_EXCESS
+from goldens.tolerance.constants import RECORDED_MARGIN, ROUNDING_EXCESS
 
 
 def culprit_of(mismatch: Mismatch) -> str | None:
@@ -38,7 +38,7 @@ def culprit_of(mismatch: Mismatch) -> str | None:
         in_all = all(event in other and other[event].shape == tensor.shape for other in (truths, usuals))
         if in_all and isinstance(event, Event) and event.call.module in shared:
             layers.append(Layer(event, _finding(event.key, truths[event], usuals[event], tensor, pair.lane)))
-    # An honest module may be a little over the first bound, so one that is far over it is the likelier cause.
+    # An honest module may be a little over the first tolerance, so one that is far over it is the likelier cause.
     if any(layer.finding.excess > ROUNDING_EXCESS for layer in layers):
         layers = [Layer(layer.event, _widened(layer.finding)) for layer in layers]
     users = mismatch.found.facts.users or {

@@ -10,11 +10,11 @@ from goldens.base.devices import as_fp64
 from goldens.base.torch_private import without_modes
 from goldens.kernels.scratch import OUTPUT, UPSTREAM, Write, arguments_by_tensor
 from goldens.kernels.tensors import differ
-from goldens.run.build.subject import Subject
-from goldens.run.build.weights import origins_of
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.executors.eager import Executor, Forward, upstream_gradient
 from goldens.run.state.layouts import storage_of, with_strides
+from goldens.run.subject.builder import Subject
+from goldens.run.subject.weights import origins_of
 from goldens.run.trees import tensors_of
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from goldens.judge.compare import Finding
-from goldens.kernels.bound import Bound
 from goldens.kernels.parts import ORDINARY, Given, parts_of
 from goldens.kernels.tensors import as_real, root_mean_square
-from goldens.numerics.row_norms import MASKED, comparable
+from goldens.kernels.tolerance import Tolerance
+from goldens.numerics.masks import MASKED
+from goldens.numerics.row_norms import comparable
 from goldens.spec.keys import GRADIENTS, Key
 from goldens.spec.lanes import Lane
 
@@ -26,7 +27,7 @@ class Expectation:
         self.usual = as_real(usual)
         self.truth = self.comparable_form(truth)
         parts = [None, *parts_of(self.truth, self.usual, self.dtype, given)]
-        self.bounds = [Bound(key, self.truth, self.usual, self.dtype, lane, part) for part in parts]
+        self.tolerances = [Tolerance(key, self.truth, self.usual, self.dtype, lane, part) for part in parts]
 
     @property
     def reference_breaks(self) -> bool:
@@ -43,31 +44,33 @@ class Expectation:
     @property
     def noise(self) -> float:
         """The reference's own error, relative to the truth."""
-        return self.bounds[0].usual_error.distance * torch.finfo(self.dtype).eps
+        return self.tolerances[0].usual_error.distance * torch.finfo(self.dtype).eps
 
     @property
     def zeros_would_pass(self) -> bool:
-        """Whether zeros would pass under the bounds as they now stand, even in the part that nothing drowns."""
+        """Whether zeros would pass under the tolerances as they now stand, even in the part that nothing drowns."""
         zeros = torch.zeros_like(self.usual)
-        return not self.non_finite(zeros) and self.bounds[-1].judge(zeros).ok
+        return not self.non_finite(zeros) and self.tolerances[-1].judge(zeros).ok
 
     def judge(self, found: Tensor) -> Finding:
-        """Give the error and the bound, relative to the truth."""
+        """Give the error and the tolerance, relative to the truth."""
         found = self.comparable_form(found)
         if remark := self.non_finite(found):
-            return Finding(self.key, math.inf, self.bounds[0].allowed.distance * torch.finfo(self.dtype).eps, remark)
-        return max((bound.judge(found) for bound in self.bounds), key=attrgetter("excess"))
+            return Finding(
+                self.key, math.inf, self.tolerances[0].allowed.distance * torch.finfo(self.dtype).eps, remark
+            )
+        return max((tolerance.judge(found) for tolerance in self.tolerances), key=attrgetter("excess"))
 
     def each_part(self, method: Callable[..., Any], *tensors: Tensor | None) -> list[Any]:
-        """Call a method of `Bound` on each part with some other runs' tensors, unless one of those runs has none."""
+        """Call a method of `Tolerance` on each part with some other runs' tensors, unless one of them has none."""
         alike = [self.comparable_form(tensor) for tensor in tensors if tensor is not None]
         if len(alike) < len(tensors) or any(tensor.shape != self.truth.shape for tensor in alike):
             return []
-        return [method(bound, *alike) for bound in self.bounds]
+        return [method(tolerance, *alike) for tolerance in self.tolerances]
 
     def allow_absolute(self, size: float) -> None:
-        for bound in self.bounds:
-            bound.allow_absolute(size)
+        for tolerance in self.tolerances:
+            tolerance.allow_absolute(size)
 
     def comparable_form(self, found: Tensor) -> Tensor:
         return as_real(found).to(self.usual.device)
@@ -86,10 +89,10 @@ class Expectation:
     def errors(self, found: Tensor) -> tuple[Tensor, float]:
         """The size of each element's error in the part that fails most, and the norm that they may have together."""
         found = self.comparable_form(found)
-        bound = max(self.bounds, key=lambda bound: bound.judge(found).excess)
-        errors = bound.selected((found.double() - self.truth).abs().where(comparable(self.truth, found), 0))
-        norm = root_mean_square(bound.truth) * math.sqrt(errors.numel())
-        allowed = bound.allowed.distance * torch.finfo(self.dtype).eps * norm
+        tolerance = max(self.tolerances, key=lambda tolerance: tolerance.judge(found).excess)
+        errors = tolerance.selected((found.double() - self.truth).abs().where(comparable(self.truth, found), 0))
+        norm = root_mean_square(tolerance.truth) * math.sqrt(errors.numel())
+        allowed = tolerance.allowed.distance * torch.finfo(self.dtype).eps * norm
         return errors.masked_fill(self._wrong_non_finite(found), math.inf), allowed
 
     def _wrong_non_finite(self, found: Tensor) -> Tensor:

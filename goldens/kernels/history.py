@@ -11,7 +11,7 @@ from goldens.kernels.pair import Run
 from goldens.kernels.tensors import as_real, differ, root_mean_square
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.keys import Key
-from goldens.tolerance.segments import ROUNDING_EXCESS
+from goldens.tolerance.constants import ROUNDING_EXCESS
 
 _CLOSE = 4
 """In machine epsilons. Results that are no further apart than this agree, however well others do."""

@@ -1,8 +1,7 @@
 """Judges a result that holds indices, codes or flags. An element may differ only where its own choice was close."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +10,15 @@ from torch import Tensor
 
 from goldens.judge.compare import Finding
 from goldens.kernels.tensors import holds_whole_numbers
-from goldens.run.build.subject import Subject
-from goldens.run.build.weights import Jitter
+from goldens.numerics.masks import MASKED_BY_HAND
 from goldens.run.dispatch.disturbance import Disturbance
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, is_choice, name_of
-from goldens.run.probes import Probe
+from goldens.run.dispatch.modes import Args, Kwargs, bind, is_choice, name_of
+from goldens.run.probes import KernelProbe
+from goldens.run.subject.weights import Jitter
 from goldens.run.tensor_memo import is_plain
 from goldens.spec.keys import Key
 
 _THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "bucketize", "searchsorted"})
-_MASK = 1e4
-"""A score of this size is a mask's entry, and says nothing of how much the others are rounded."""
 
 
 class Nudge(Disturbance):
@@ -30,7 +27,9 @@ class Nudge(Disturbance):
     def applied(self, tensor: Tensor, name: str) -> Tensor:
         if holds_whole_numbers(tensor):
             return tensor
-        moved = Jitter(self.size, self.draw).applied(tensor / math.pi, name) * math.pi  # Jitter spares whole numbers.
+        moved = (
+            Jitter(self.size, self.pattern).applied(tensor / math.pi, name) * math.pi
+        )  # Jitter spares whole numbers.
         return moved.clamp(-1, 1) if tensor.abs().max() <= 1 else moved  # They may be probabilities.
 
 
@@ -62,7 +61,7 @@ class Ranking:
         valid = chosen.clamp(0, self.scores.shape[-1] - 1)
         theirs, ours = (self.scores.gather(-1, each) for each in (valid, self.indices[..., : chosen.shape[-1]]))
         sizes = self.scores.abs()
-        typical = sizes.where(sizes < _MASK, math.nan).nanmedian(-1, keepdim=True).values.nan_to_num(0.0)
+        typical = sizes.where(sizes < MASKED_BY_HAND, math.nan).nanmedian(-1, keepdim=True).values.nan_to_num(0.0)
         near = (theirs == ours) | ((theirs - ours).abs() <= 2 * epsilon * (ours.abs() + typical))
         near &= (valid == chosen) & ((theirs == ours) | ours.isfinite())
         if holds_whole_numbers(self.scores):  # Nothing was rounded.
@@ -73,26 +72,15 @@ class Ranking:
         return near, repeats
 
 
-class Choices(Probe):
+class Choices(KernelProbe):
     """Nudges the values that each choice of a run is made from, as rounding them might, and keeps its rankings."""
-
-    before_modes = True
 
     def __init__(self, nudge: Nudge | None) -> None:
         self.nudge = nudge
         self.rankings: list[Ranking] = []
 
-    @contextmanager
-    def attached(self, subject: Subject) -> Iterator[Subject]:
-        self.rankings = []
-        with _ChoiceMode(self):
-            yield subject
-
-
-class _ChoiceMode(KernelMode):
-    def __init__(self, probe: Choices) -> None:
-        super().__init__()
-        self.probe, self.count = probe, 0
+    def begin(self) -> None:
+        self.rankings, self.count = [], 0
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = name_of(func)
@@ -102,8 +90,8 @@ class _ChoiceMode(KernelMode):
             return func(*args, **kwargs)
         self.count += 1
         scores = args[0].detach()
-        if self.probe.nudge:
-            scores = self.probe.nudge.applied(scores, f"choice {self.count}")
+        if self.nudge:
+            scores = self.nudge.applied(scores, f"choice {self.count}")
         result = func(scores, *args[1:], **kwargs)
         indices = result[-1] if isinstance(result, tuple) else result
         if is_choice(func, args) and not indices.is_floating_point() and scores.dim():
@@ -112,7 +100,7 @@ class _ChoiceMode(KernelMode):
             indices = indices.reshape(*scores.shape[:dim], -1, *scores.shape[dim + 1 :])
             freely = name in ("topk", "sort", "kthvalue") and not given.get("stable")
             kept = (tensor.movedim(dim, -1).clone() for tensor in (scores, indices))
-            self.probe.rankings.append(Ranking(next(kept), next(kept), dim, freely))
+            self.rankings.append(Ranking(next(kept), next(kept), dim, freely))
         return result
 
 

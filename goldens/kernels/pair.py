@@ -14,10 +14,6 @@ from goldens.base.errors import CaseError
 from goldens.kernels.earlier_call import EarlierCall, give_other_values
 from goldens.kernels.executor import KernelCall
 from goldens.kernels.weights import WeightPairs
-from goldens.run.build import weights
-from goldens.run.build.functions import as_module
-from goldens.run.build.reference import ReferenceLink
-from goldens.run.build.subject import Subject
 from goldens.run.device_errors import device_errors
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.execution import RunFacts, execute
@@ -25,6 +21,10 @@ from goldens.run.probes import Probe
 from goldens.run.state import layouts
 from goldens.run.state.environment import differentiable_rnns, reseed
 from goldens.run.state.guard import Snapshot, guarded
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
+from goldens.run.subject.functions import as_module
+from goldens.run.subject.reference import ReferenceLink
 from goldens.run.tensor_memo import is_plain
 from goldens.run.trees import map_tensors, tensors_of
 from goldens.run.user_code import CannotRun, attempt

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from goldens.base.devices import on_fp64_device
-from goldens.numerics.row_norms import MASKED
+from goldens.numerics.equality import any_changed
+from goldens.numerics.masks import MASKED
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -37,12 +38,10 @@ def holds_whole_numbers(tensor: Tensor) -> bool:
 
 
 def differ(before: Tensor, now: Tensor) -> bool:
-    """Compare values and not version counters, since a kernel that writes through a pointer leaves those alone."""
+    """Whether two tensors of any dtype have other values."""
     if before.layout is not torch.strided or before.is_nested:
         return False
     if before.is_floating_point() and before.element_size() == now.element_size() == 1:  # Few operations take these.
         before, now = before.view(torch.uint8), now.view(torch.uint8)
     before, now = as_real(before), as_real(now)
-    if torch.equal(before, now):
-        return False
-    return before.shape != now.shape or bool(((before != now) & ~(before.isnan() & now.isnan())).any())
+    return not torch.equal(before, now) and bool(any_changed(before, now))

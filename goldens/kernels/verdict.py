@@ -13,7 +13,7 @@ from goldens.kernels.expectation import Expectation
 from goldens.kernels.pair import AS_GIVEN, Run, Variation
 from goldens.kernels.tensors import as_real, root_mean_square
 from goldens.run.dispatch.disturbance import Disturbance
-from goldens.run.probes import Probe
+from goldens.run.probes import Eager, Probe
 from goldens.run.user_code import CannotRun
 from goldens.spec.keys import Key
 from goldens.spec.lanes import FP32, FP64, Lane
@@ -68,7 +68,7 @@ def _passes_eagerly(mismatch: Mismatch) -> bool:
         tensors = {f.key: run.tensors.get(f.key) if isinstance(run, Run) else None for f in mismatch.failed}
         return all(t is not None and comparison.expectations[key].judge(t).ok for key, t in tensors.items())
 
-    return passes(Probe()) and not passes()  # Any probe makes a run eager.
+    return passes(Eager()) and not passes()
 
 
 def _wider_run(mismatch: Mismatch, lane: Lane) -> Run | str:
@@ -90,8 +90,8 @@ def _wider_run(mismatch: Mismatch, lane: Lane) -> Run | str:
 
 def _error(expectation: Expectation, found: Tensor) -> float:
     """In the part of the result that huge elements and leftovers do not drown."""
-    bound = expectation.bounds[-1]
-    return root_mean_square(bound.selected(expectation.comparable_form(found)).double() - bound.truth)
+    tolerance = expectation.tolerances[-1]
+    return root_mean_square(tolerance.selected(expectation.comparable_form(found)).double() - tolerance.truth)
 
 
 def _kept_errors(mismatch: Mismatch, wider: Run) -> Iterator[Key]:

@@ -13,13 +13,8 @@ from goldens.kernels.tensors import as_real, root_mean_square
 from goldens.run.trees import tensors_of
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP64, Lane
+from goldens.tolerance.constants import LEAST_ZERO_NOISE, ZERO, ZERO_NOISE
 
-_ZERO = 1e-10
-"""A truth that is this small beside the run's other values may be zero, but for fp64's own rounding."""
-_ZERO_NOISE = 4
-"""In machine epsilons of the run's other values: what a kernel may give where the truth is zero."""
-_LEAST_ZERO_NOISE = 2**-10
-"""For a gradient, as a share of the others. A norm over one element multiplies its rounding by 1 / sqrt(epsilon)."""
 _HUGE = 2**8
 """An input's element that is this much larger than ordinary ones is a mask's entry or a leftover."""
 
@@ -36,20 +31,20 @@ class Zeros:
         """Whether a result is mathematically zero, as a key bias's gradient is. It is all rounding."""
         expectation = self._expectations[key]
         size = root_mean_square(expectation.truth)
-        if size > _ZERO * self._typical_size(key):
+        if size > ZERO * self._typical_size(key):
             return False
         # A result that is merely small comes out the same in the lane.
         is_noise = root_mean_square(expectation.usual.double() - expectation.truth) >= size / 2
         return (
-            is_noise or self._lane.precision == FP64 or (key.kind in GRADIENTS and size <= _ZERO * self._upstream_size)
+            is_noise or self._lane.precision == FP64 or (key.kind in GRADIENTS and size <= ZERO * self._upstream_size)
         )
 
     def allow_absolute_errors(self) -> None:
         eps = torch.finfo(self._lane.dtype).eps
         for key, expectation in self._expectations.items():
             if self.is_zero(key):
-                least = _LEAST_ZERO_NOISE if key.kind in GRADIENTS else 0.0
-                expectation.allow_absolute(max(_ZERO_NOISE * eps, least) * self._typical_size(key))
+                least = LEAST_ZERO_NOISE if key.kind in GRADIENTS else 0.0
+                expectation.allow_absolute(max(ZERO_NOISE * eps, least) * self._typical_size(key))
             for name, gradient in self._upstream.items() if key.kind == Kind.INPUT_GRAD else ():
                 # The backward passes of tanh, sigmoid and softmax subtract from 1 an output that has been rounded.
                 output = self._expectations.get(Key(Kind.OUTPUT, name))
@@ -69,10 +64,8 @@ class Zeros:
     @cached_property
     def _typical_gradient(self) -> float:
         gradients = (each for key, each in self._expectations.items() if key.kind in GRADIENTS)
-        sizes = [root_mean_square(each.bounds[-1].truth) for each in gradients]
-        return statistics.median(
-            [size for size in sizes if size > _ZERO * self._upstream_size] or [self._upstream_size]
-        )
+        sizes = [root_mean_square(each.tolerances[-1].truth) for each in gradients]
+        return statistics.median([size for size in sizes if size > ZERO * self._upstream_size] or [self._upstream_size])
 
     @cached_property
     def _ordinary_input(self) -> float:

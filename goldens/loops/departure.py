@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from goldens.judge.compare import Finding, finding
-from goldens.judge.golden import Bounds, Golden
+from goldens.judge.golden import Golden, Tolerances
 from goldens.numerics.summary import Summary
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column
@@ -41,15 +41,15 @@ def count_steps(tensors: Mapping[Key, Summary]) -> int:
     return 1 + max((step for step, part, _ in places if part in (Part.UPDATE, Part.SKIPPED)), default=-1)
 
 
-def loop_findings(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> list[Finding]:
+def loop_findings(golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary]) -> list[Finding]:
     """A finding for each tensor of the loop that can fail a check, in the order of time."""
     findings = []
     for key in sorted(filter(is_judged, {**golden.tensors, **found}), key=_place):
         truth, summary = golden.tensors.get(key), found.get(key)
-        if truth is not None and bounds[key].distance == math.inf:  # Calibration saw it come and go.
+        if truth is not None and tolerances[key].distance == math.inf:  # Calibration saw it come and go.
             continue
         if truth is not None and summary is not None:
-            findings.append(tensor_finding(key, truth, summary, bounds))
+            findings.append(tensor_finding(key, truth, summary, tolerances))
         elif step_key(key).part not in _NAMED_BY_OPTIMISER:
             findings.append(Finding(key, math.inf, 0.0, NEW if truth is None else GONE))
     return findings
@@ -63,21 +63,23 @@ def first_departure(findings: list[Finding]) -> Departure | None:
     return Departure(step, part, [each for each in findings if step_key(each.key)[:2] == (step, part)])
 
 
-def clue_to(departure: Departure, golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> Departure | None:
+def clue_to(
+    departure: Departure, golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary]
+) -> Departure | None:
     """What went wrong in the calls of the model that led to a departure, if anything did."""
-    clue = first_clue(golden, bounds, found, departure.step) if departure.follows_model else None
+    clue = first_clue(golden, tolerances, found, departure.step) if departure.follows_model else None
     # A weight that was frozen or thawed changes what backward makes, through no fault of the loss.
     other_weights = departure.part == Part.GRAD and any(each.remark in (NEW, GONE) for each in departure.failed)
     return None if clue and clue.part == Part.BACKWARD and other_weights else clue
 
 
-def first_clue(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary], step: int) -> Departure | None:
+def first_clue(golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary], step: int) -> Departure | None:
     """The first thing that the model received, returned or sent back differently in one step."""
     for key in found:
         if key.kind == Kind.STEP and key in golden.tensors and step_key(key).step == step:
             part = step_key(key).part
             if part.is_clue and part != Part.FIRST_INPUT:
-                clue = tensor_finding(key, golden.tensors[key], found[key], bounds)
+                clue = tensor_finding(key, golden.tensors[key], found[key], tolerances)
                 if not clue.ok:
                     # A copy that is wrong at its first call went wrong after the step before.
                     is_earlier = step > 0 and key == StepKey(step, Part.COPY, call_name(0)).key
@@ -85,20 +87,20 @@ def first_clue(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary], ste
     return None
 
 
-def starts_alike(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> bool:
+def starts_alike(golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary]) -> bool:
     """Whether the very first call of the model got the recorded arguments."""
     was, now = (
         {key: s for key, s in tensors.items() if key.kind == Kind.STEP and step_key(key).part == Part.FIRST_INPUT}
         for tensors in (golden.tensors, found)
     )
-    return was.keys() == now.keys() and all(tensor_finding(key, was[key], now[key], bounds).ok for key in was)
+    return was.keys() == now.keys() and all(tensor_finding(key, was[key], now[key], tolerances).ok for key in was)
 
 
-def cuts_batches_anew(golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]) -> bool:
+def cuts_batches_anew(golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary]) -> bool:
     """Whether the first step gave the model the recorded rows, but in calls of another size."""
     shared = [key for key in found if key.kind == Kind.STEP and key in golden.tensors and not step_key(key).step]
     firsts, sums = ([key for key in shared if step_key(key).part == part] for part in (Part.FIRST_INPUT, Part.INPUT))
-    same_rows = all(tensor_finding(key, golden.tensors[key], found[key], bounds).ok for key in sums)
+    same_rows = all(tensor_finding(key, golden.tensors[key], found[key], tolerances).ok for key in sums)
     return same_rows and any(golden.tensors[key].shape != found[key].shape for key in firsts)
 
 
@@ -110,17 +112,17 @@ def blind_from(golden: Golden, column: Column) -> int | None:
         for key, summary in golden.of_kind(Kind.STEP).items()
         if step_key(key).part in (Part.GRAD, Part.UPDATE)
         and key not in blind
-        and summary.norm > golden.truth_bounds[key].distance
+        and summary.norm > golden.truth_tolerances[key].distance
     ]
     first = 1 + max(seeing, default=-1)
     later = (step_key(key) for key in golden.of_kind(Kind.STEP))
     return first if any(step >= first and part == Part.GRAD for step, part, _ in later) else None
 
 
-def tensor_finding(key: Key, truth: Summary, found: Summary, bounds: Bounds) -> Finding:
+def tensor_finding(key: Key, truth: Summary, found: Summary, tolerances: Tolerances) -> Finding:
     if (truth.shape, truth.buckets) != (found.shape, found.buckets):
-        return Finding(key, math.inf, math.inf if bounds[key].distance == math.inf else 0.0, RESHAPED)
-    return finding(key, truth, replace(found, dtype=truth.dtype), bounds[key])
+        return Finding(key, math.inf, math.inf if tolerances[key].distance == math.inf else 0.0, RESHAPED)
+    return finding(key, truth, replace(found, dtype=truth.dtype), tolerances[key])
 
 
 def _place(key: Key) -> tuple[int, int]:

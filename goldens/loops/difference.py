@@ -3,22 +3,22 @@
 import math
 from collections.abc import Mapping
 
-from goldens.judge.golden import Bounds, Golden
+from goldens.judge.golden import Golden, Tolerances
 from goldens.loops.departure import clue_to, count_steps, first_departure, loop_findings
 from goldens.numerics.summary import Summary
 from goldens.spec.keys import Key, Kind
 from goldens.spec.loop_keys import step_key
 
 
-def loop_facts(old: Golden, new: Golden, bounds: Bounds) -> list[str]:
+def loop_facts(old: Golden, new: Golden, tolerances: Tolerances) -> list[str]:
     """The first step and stage at which the new truth would fail the old golden. Models have no such facts."""
     if not (old.options.loop and new.options.loop):
         return []
     was, now = count_steps(old.tensors), count_steps(new.tensors)
     facts = [f"optimiser steps: {was} became {now}"] * (was != now)
-    departure = first_departure(loop_findings(old, bounds, new.tensors))
+    departure = first_departure(loop_findings(old, tolerances, new.tensors))
     if departure and (was == now or departure.step < min(was, now)):
-        place = clue_to(departure, old, bounds, new.tensors) or departure
+        place = clue_to(departure, old, tolerances, new.tensors) or departure
         facts.append(
             f"the loop first differs at optimiser step {place.step} ({place.part.stage}): {place.failed[0].key}"
         )

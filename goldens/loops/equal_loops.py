@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from goldens.judge.compare import Finding
-from goldens.judge.golden import Bounds, Golden
+from goldens.judge.golden import Golden, Tolerances
 from goldens.loops.departure import GONE, NEW, tensor_finding
 from goldens.numerics.summary import Summary
 from goldens.spec.keys import Key, Kind
@@ -12,7 +12,7 @@ from goldens.spec.loop_keys import Part, StepKey, step_key
 
 
 def of_equal_loop(
-    findings: list[Finding], golden: Golden, bounds: Bounds, found: Mapping[Key, Summary]
+    findings: list[Finding], golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary]
 ) -> list[Finding]:
     """The findings that count. It may yield less than the other loop, or yield the same values under other names."""
     new: dict[str, list[Key]] = defaultdict(list)
@@ -23,7 +23,7 @@ def of_equal_loop(
 
     def equals(key: Key, name: str) -> bool:
         other = StepKey(step_key(key).step, Part.YIELD, name).key
-        return other in golden.tensors and tensor_finding(other, golden.tensors[other], found[key], bounds).ok
+        return other in golden.tensors and tensor_finding(other, golden.tensors[other], found[key], tolerances).ok
 
     def counts(finding: Finding) -> bool:
         if not _is_yield(finding.key) or finding.remark not in (NEW, GONE):

@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from contextvars import ContextVar
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,28 +10,11 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError
 from goldens.loops.watch.scalers import Fp32Counters
 from goldens.loops.watch.steps import LoopLog, Plan, StepWatch
-from goldens.run.build.subject import Subject
 from goldens.run.executors.eager import Executor, Forward
+from goldens.run.subject.builder import Subject
 from goldens.run.user_code import user_code
 from goldens.spec.keys import Key
 from goldens.spec.lanes import FP64
-from goldens.spec.loop_keys import LoopLane
-
-_lane: ContextVar[LoopLane | None] = ContextVar("lane", default=None)
-
-
-def current_lane() -> LoopLane | None:
-    """The lane whose model is being built or trained, if there is one."""
-    return _lane.get()
-
-
-@contextmanager
-def in_lane(lane: LoopLane) -> Iterator[None]:
-    token = _lane.set(lane)
-    try:
-        yield
-    finally:
-        _lane.reset(token)
 
 
 class Looping(Executor):

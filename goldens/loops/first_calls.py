@@ -12,26 +12,23 @@ from typing import Any
 from torch import nn
 
 from goldens.base.errors import GoldenError
+from goldens.checking.models import ModelChecker
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, Verdict
-from goldens.loops.executor import in_lane
-from goldens.loops.runner import loop_lane
+from goldens.loops.lane import in_lane, loop_lane
 from goldens.loops.watch.clues import copied
 from goldens.loops.watch.steps import LoopLog
-from goldens.run.build.weights import plain_name
+from goldens.run.hooks.modules import modules_of
 from goldens.spec.case import ALLOWANCES, Case
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import Column, Lane
-
-CheckModel = Callable[[Case, Golden, Lane], Outcome]
-"""Checks one lane of an ordinary case."""
 
 
 def first_calls_case(case: Case, lane: Lane, log: LoopLog) -> Case:
     """The ordinary case of a run's first calls. It has only the lane of that run, whose tensors it holds."""
 
     def replay(model: nn.Module) -> list[Any]:
-        modules = {plain_name(name): module for name, module in model.named_modules()}
+        modules = modules_of(model)
         return [modules[name](*args, **kwargs) for name, (args, kwargs) in copied(log.first_calls).items()]
 
     def model() -> Callable[..., Any]:
@@ -56,7 +53,7 @@ def first_calls_case(case: Case, lane: Lane, log: LoopLog) -> Case:
     return ordinary.under(case.rules)
 
 
-def fault_in_model(case: Case, golden: Golden, lane: Lane, log: LoopLog, check: CheckModel) -> Outcome | None:
+def fault_in_model(case: Case, golden: Golden, lane: Lane, log: LoopLog) -> Outcome | None:
     """The failure of the first calls, if their math has changed."""
     if lane.precision != golden.truth or not golden.of_kind(Kind.OUTPUT):
         return None
@@ -68,10 +65,10 @@ def fault_in_model(case: Case, golden: Golden, lane: Lane, log: LoopLog, check: 
         tensors=tensors,
         precisions=[golden.truth],
         renames=[],
-        bounds={Column(golden.truth): {key: golden.truth_bounds[key] for key in tensors}},
+        tolerances={Column(golden.truth): {key: golden.truth_tolerances[key] for key in tensors}},
     )
     try:
-        outcome = check(ordinary, view, lane)
+        outcome = ModelChecker(ordinary, view).check(lane)
     except GoldenError:  # The calls cannot be repeated outside the loop, so no module is named.
         return None
     is_cut = outcome.verdict == Verdict.STRUCTURE and outcome.location  # A detach that leaves a weight no gradient.

@@ -1,70 +1,66 @@
-"""Turns the errors of a loop's calibration runs into tolerances. docs/training.md gives the reasons."""
+"""What the tensors of a loop suggest of one another's rounding."""
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from goldens.numerics.summary import UNBOUNDED, Gap, Summary
+from goldens.numerics.summary import Gap, Summary
 from goldens.spec.keys import Key
-from goldens.spec.lanes import FP64, Lane
+from goldens.spec.lanes import Lane
 from goldens.spec.loop_keys import Part, StepKey, step_key
-from goldens.tolerance.results import FP64_MARGIN, MARGIN, NOISE_MARGIN, SMALL, WRONG_SCALE
+from goldens.tolerance.constants import SMALL
+from goldens.tolerance.results import Noise, is_all_rounding, result_tolerance, wide_epsilon, worst_of
 
 _OF_WEIGHTS = (Part.UPDATE, Part.MOVED, Part.PRESET, Part.AVERAGE)
 """Differences of weights, which are no more exact than the weights themselves."""
 _NEVER_HALF = (Part.FIRST_INPUT, Part.COPY, Part.INPUT, Part.SETTING, *_OF_WEIGHTS)
 """What mixed precision keeps in fp32."""
-NUDGED_SHARE = 0.5
-"""How much of a nudged run's error counts. The nudge has the margin in it already, but its flips may cancel."""
 
 
-def loop_bounds(
+def loop_tolerances(
     truth: Mapping[Key, Summary],
     errors: Mapping[Key, Sequence[Gap]],
     lane: Lane,
     weight_norms: Mapping[str, float],
     noise: Mapping[Key, Gap] | None,
 ) -> dict[Key, Gap]:
-    """The tolerance of each key of a loop. `noise` holds the bounds of the truth's lane, or None in that lane."""
-    margin = FP64_MARGIN if lane.precision == FP64 else MARGIN
-    wide_ulp = torch.finfo(torch.float64 if lane.precision == FP64 else torch.float32).eps
-    worst = {key: max(error.distance for error in errors[key]) for key in truth}
-    peers = _Peers(truth, worst)
-    bounds = {}
-    for key, summary in truth.items():
-        _, part, name = step_key(key)
-        if worst[key] == math.inf:
-            bounds[key] = UNBOUNDED
-            continue
-        half_ulp = (wide_ulp if part in _NEVER_HALF else torch.finfo(lane.dtype).eps) / 2
-        error = max(worst[key], peers.in_nearby_steps(key), half_ulp * summary.norm)
+    """The tolerance of each key of a loop. `noise` holds the tolerances of the truth's lane, or None in that lane."""
+    worst = {key: worst_of(errors[key]) for key in truth}
+    peers, wide = _Peers(truth, worst), wide_epsilon(lane)
+
+    def expected(key: Key, summary: Summary, rounding: float) -> Iterator[float]:
+        step, part, name = step_key(key)
+        yield from (worst[key], peers.in_nearby_steps(key), rounding * summary.norm)
         if part == Part.SETTING:  # A schedule that ends at zero gets there only up to rounding.
-            error = max(error, 4 * wide_ulp * peers.largest_norm[part, name])
+            yield 4 * wide * peers.largest_norm[part, name]
         elif part == Part.AVERAGE:  # It is rounded again at each step.
-            error = max(error, wide_ulp * math.hypot(*weight_norms.values()) * math.sqrt(step_key(key).step + 1))
+            yield wide * math.hypot(*weight_norms.values()) * math.sqrt(step + 1)
         elif part in _OF_WEIGHTS:
-            error = max(error, wide_ulp * weight_norms.get(name, 0.0))
+            yield wide * weight_norms.get(name, 0.0)
         if part in (Part.GRAD, Part.UPDATE):
-            error = max(error, peers.usual_error(key))
-            gradient = StepKey(step_key(key).step, Part.GRAD, name).key
-            if truth[gradient].norm <= (noise[gradient].distance if noise else 4 * worst[gradient]):
-                # The gradient is mathematically zero, so it is all rounding, which kernels do differently.
-                error = max(NOISE_MARGIN * worst[key], error, half_ulp * peers.usual_norm(key))
+            yield peers.usual_error(key)
         if part == Part.GRAD and lane.half and summary.size < SMALL:
             # Micro-batches' gradients are rounded one by one, and so few elements may cancel in their sum.
-            error = max(error, half_ulp * peers.largest_norm[part, name])
+            yield rounding * peers.largest_norm[part, name]
         if part == Part.UPDATE and lane.half:
             # Adam moves an element by about the learning rate, in the direction of its gradient's sign. Rounding
             # flips a few signs, and calibration may have seen none in a small tensor.
-            error = max(error, min(peers.largest_error(key), summary.norm / math.sqrt(max(summary.size, 1))))
-        distance = margin * error
-        along = max(WRONG_SCALE * summary.norm, 2 * error, MARGIN * max(each.along for each in errors[key]))
-        usable = summary.size >= SMALL and along < min(distance, summary.norm)
-        bounds[key] = Gap(distance, along if usable else math.inf)
-    return bounds
+            yield min(peers.largest_error(key), summary.norm / math.sqrt(max(summary.size, 1)))
+
+    def noise_of(key: Key, summary: Summary) -> Noise:
+        step, part, name = step_key(key)
+        epsilon = wide if part in _NEVER_HALF else torch.finfo(lane.dtype).eps
+        gradient = StepKey(step, Part.GRAD, name).key
+        is_zero = part in (Part.GRAD, Part.UPDATE) and is_all_rounding(
+            gradient, truth[gradient], worst[gradient], noise
+        )
+        zero_beside = peers.usual_norm(key) if is_zero else None
+        return Noise(errors[key], epsilon, max(expected(key, summary, epsilon / 2)), zero_beside)
+
+    return {key: result_tolerance(summary, noise_of(key, summary), lane) for key, summary in truth.items()}
 
 
 class _Peers:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from goldens.base.wording import counted, module_label
+from goldens.base.wording import counted, module_label, some_of
 from goldens.judge.compare import Finding
 from goldens.judge.golden import Golden
 from goldens.loops.departure import GONE, NEW, RESHAPED, Departure, blind_from, count_steps
@@ -94,8 +94,7 @@ def loop_table(golden: Golden) -> list[str]:
 
 
 def _listed(findings: list[Finding]) -> str:
-    names = [step_key(finding.key).name for finding in findings]
-    return ", ".join(names[:_MOST_LISTED]) + f" and {len(names) - _MOST_LISTED} more" * (len(names) > _MOST_LISTED)
+    return some_of([step_key(finding.key).name for finding in findings], _MOST_LISTED)
 
 
 def _clue(truth: Tensors, found: Tensors, clue: Departure) -> str:

@@ -37,3 +37,13 @@ def equal_pairs(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
         order += indices
     found = dict(zip(order, (same for part in to_host(flags) for same in part.tolist()), strict=True))
     return [found[index] for index in range(len(pairs))]
+
+
+def any_changed(before: Tensor, now: Tensor) -> Tensor:
+    """Whether any element has another value, NaN being equal to NaN. It is a tensor, so that a GPU is not waited for.
+
+    Version counters would not do, since a kernel that writes through a pointer leaves them alone.
+    """
+    if before.shape != now.shape:
+        return torch.tensor(True)
+    return ((before != now) & ((before == before) | (now == now))).any()

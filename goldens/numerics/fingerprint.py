@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from goldens.numerics.masks import MASKED
 from goldens.numerics.sketch import BLOCK, bucket_table, sign_table, sketch
 
 SAME = 2e-12
 """How far apart two fingerprints of the same math may be, relative to their size."""
 _LARGE = 4321.5
-_HUGE = 1e30
 _WEIGHTS = np.sqrt(np.arange(1, 17) / 16)
 
 
@@ -29,7 +29,7 @@ def fingerprint(tensor: Tensor) -> float:
     norm = float(torch.linalg.vector_norm(real))
     if not norm < _LARGE:
         # A mask's entries would drown the others, and each dtype has its own.
-        real = real.nan_to_num(_HUGE / 2).clamp(-_HUGE, _HUGE).asinh()
+        real = real.nan_to_num(MASKED / 2).clamp(-MASKED, MASKED).asinh()
         norm = float(torch.linalg.vector_norm(real))
     if not norm:
         return float(np.log(real.numel() + np.pi))

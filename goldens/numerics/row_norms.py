@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from goldens.numerics.masks import MASKED
+
 K = TypeVar("K")
 
-MASKED = 1e30
-"""An fp64 value of at least this size is a mask's entry. Each dtype has its own, so it is not compared."""
 _SHORTEST_ROW = 16
 _BLOCK, _CPU_BLOCK = 1 << 21, 1 << 19
 _FEW_ELEMENTS = 1 << 13

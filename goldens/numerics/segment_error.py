@@ -20,7 +20,7 @@ _FEWEST_LARGE_ROWS = 3
 
 
 class SegmentError(NamedTuple):
-    """An error, or a bound on one, in units of the lane's machine epsilon."""
+    """An error or a tolerance, in units of the lane's machine epsilon."""
 
     distance: float
     """The L2 distance, over the truth's norm."""
@@ -33,6 +33,8 @@ class SegmentError(NamedTuple):
         return SegmentError(*(value * factor for value in self))
 
 
+MEASURES = ("", "wrong scale", "worst row")
+"""The remark for each figure of a SegmentError."""
 NO_ERROR = SegmentError(0.0, 0.0, 0.0)
 
 

@@ -15,9 +15,9 @@ from goldens.pipelines.batches import task_batches
 from goldens.pipelines.reading import first_samples
 from goldens.pipelines.reinforcement import ReinforcementLearningTask
 from goldens.pipelines.task import State, total_loss
-from goldens.run.build.subject import Subject, with_subject
 from goldens.run.randomness.portable import portable_randomness
 from goldens.run.state.environment import isolated
+from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.trees import flatten
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, Lane

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import SGD, AdamW, Optimizer
 
+from goldens.loops.lane import LoopLane
 from goldens.qualify.kernel_models import BATCH, HEADS, LENGTH, WIDTH, Specimen, case_of, ids, sequences, stack
 from goldens.spec.case import Case
-from goldens.spec.loop_keys import LoopLane
 
 _LONG = 256
 _OptimizerOf = Callable[[Iterator[nn.Parameter], LoopLane], Optimizer]

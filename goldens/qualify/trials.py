@@ -17,15 +17,16 @@ from goldens.audit import faults
 from goldens.base.enums import TextEnum
 from goldens.base.errors import ImpossibleLane, ModelError, Unavailable
 from goldens.base.wording import module_label
-from goldens.checking.lane import check
-from goldens.half.segmented_run import segmented_run
+from goldens.half.segmented_run import SegmentedRun, segmented_run
 from goldens.qualify.habit_models import HABIT_SPECIMENS
 from goldens.qualify.kernel_models import BATCH, HEADS, KERNEL_SPECIMENS, LENGTH, WIDTH, Specimen, attend
 from goldens.run.device_errors import BrokenDevice
+from goldens.run.runner import Runner
 from goldens.run.state.environment import overridden
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, FP64, Lane, Precision, require_device
 from goldens.store.files import load
+from goldens.verbs.check import check
 from goldens.verbs.record import record
 
 SPECIMENS = {specimen.case.name: specimen for specimen in (*KERNEL_SPECIMENS, *HABIT_SPECIMENS)}
@@ -139,10 +140,10 @@ def _trial(case: Case, path: Path, lane: Lane, condition: _Condition, specimen: 
 def _worst_segment(case: Case, path: Path, lane: Lane) -> dict[str, float]:
     """The largest share of its tolerance that a segment uses. A result has the failed segments only."""
     golden = load(path)
-    run, recorded = segmented_run(case, golden, lane), golden.segments_for(lane)
-    if isinstance(run, str) or recorded is None or run.measure():
+    run = segmented_run(Runner.of(case, golden), golden, lane)
+    if not isinstance(run, SegmentedRun) or run.measure():
         return {}
-    return {"worst step": run.worst_excess(recorded)}
+    return {"worst step": run.worst_excess()}
 
 
 def _kernels(specimen: Specimen, lane: Lane) -> Iterator[_Condition]:
@@ -189,7 +190,7 @@ def _faults(specimen: Specimen, lane: Lane) -> Iterator[_Condition]:
     # A fault that fp64 shares is fp32's to find. What only a half lane can find is one in half precision alone.
     spares_fp64 = lane.half and not (specimen.case.loop or specimen.decodes or specimen.compiled)
 
-    def planted(name: str, fault: faults.Fault) -> _Condition:
+    def planted(name: str, fault: faults.Planted) -> _Condition:
         def hook(module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
             return output if spares_fp64 and output.dtype is torch.float64 else fault(output)
 

@@ -1,34 +1,19 @@
 """Decides the rules of a new golden from what the model turns out to be, and says what was decided."""
 
-import math
-import statistics
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
 
 from goldens.base.errors import Refused
-from goldens.base.wording import counted, module_label
-from goldens.checking.refusals import WithinLimits
+from goldens.base.wording import counted, module_label, some_of
 from goldens.judge.golden import Golden
-from goldens.numerics.summary import Summary
-from goldens.run.build.layer_constraints import padding_rows
-from goldens.run.build.origins import Kept
-from goldens.run.build.subject import Subject, with_subject
-from goldens.run.probes import Probe
-from goldens.run.runner import observe
-from goldens.run.user_code import CannotRun, attempt
-from goldens.spec import keys
-from goldens.spec.case import Case
+from goldens.recording.new_golden import measure
+from goldens.recording.recorder import Recorder
+from goldens.run.subject.builder import Subject, with_subject
+from goldens.run.subject.layer_constraints import padding_rows
+from goldens.run.subject.origins import Kept
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, Lane, require_device
 
 _MOST_NAMED = 4
-_MOST_SMALL_OUTPUTS = 8
-_SMALL_SHARE = 1 / 256
-"""An output with this share of the largest one's elements, or with just one, may drown in the backward pass."""
-_DROWNS = 4
-_LARGEST_EXPONENT, _SMALLEST_EXPONENT = 14, -6
-"""Within these, an upstream gradient is a normal number in fp16."""
 
 
 @dataclass(frozen=True)
@@ -47,21 +32,22 @@ class _Build:
         return cls(subject.kept, subject.seeded, subject.held, subject.in_eval, has_padding)
 
 
-def new_golden(case: Case, measure: Callable[[Case], Golden]) -> Golden:
-    """Call `measure` with the case under the rules that suit its model. Older rules leave nothing to decide."""
+def new_golden(recorder: Recorder) -> Golden:
+    """Measure the case under the rules that suit its model. Older rules leave nothing to decide."""
+    case = recorder.case
     if not case.rules.as_written:
-        return measure(case)
+        return measure(recorder)
     require_device(case.truth_device)
     build = with_subject(case, Lane(case.truth_device, FP32), _Build.of, reference=True)
     case = case.under(replace(case.rules, kept=frozenset(map(case.seed_name, build.kept))))
     try:
-        golden = measure(_with_balanced_outputs(case))
+        golden = measure(type(recorder)(case).with_rules_decided())
     except Refused as refusal:
         if not (build.has_padding and build.seeded) or case.rules.fills_padding:
             raise
         # Each norm that a row of zeros passes multiplies its gradient by 1 / sqrt(epsilon), which no lane may survive.
         try:
-            golden = measure(_with_balanced_outputs(case.under(replace(case.rules, fills_padding=True))))
+            golden = measure(type(recorder)(case.under(replace(case.rules, fills_padding=True))).with_rules_decided())
         except Refused:
             raise refusal from None
     return replace(golden, notes=[*_notes(build, golden), *golden.notes])
@@ -91,41 +77,4 @@ def _notes(build: _Build, golden: Golden) -> list[str]:
 
 
 def _some(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
-
-
-def _with_balanced_outputs(case: Case) -> Case:
-    """The case with upstream gradients under which a small output, such as a loss, counts as much as the large ones."""
-    if case.loop or case.loss or case.gradients == "none":
-        return case
-    found = _run(case, silenced=())
-    sizes = {key.name: s.size for key, s in found.items() if key.kind == Kind.OUTPUT and s.inexact and s.size}
-    largest = max(sizes.values(), default=0)
-    small = [name for name, size in sizes.items() if size < largest and size <= max(1, _SMALL_SHARE * largest)]
-    small = small[:_MOST_SMALL_OUTPUTS]
-    of_large = _run(case, silenced=small) if small else {}
-    exponents = {name: _exponent(of_large, _run(case, silenced=sizes.keys() - {name})) for name in small}
-    shift = max(min(_LARGEST_EXPONENT - max(exponents.values(), default=0), 0), _SMALLEST_EXPONENT)
-    factors = {name: 2.0 ** min(exponents.get(name, 0) + shift, _LARGEST_EXPONENT) for name in sizes}
-    return case.under(replace(case.rules, upstream={name: factor for name, factor in factors.items() if factor != 1}))
-
-
-def _run(case: Case, silenced: Collection[str]) -> dict[Key, Summary]:
-    """The results of an eager fp32 run in which some outputs send no gradient back. There are none if it raises."""
-    case = replace(case, budget=0).under(replace(case.rules, upstream=dict.fromkeys(silenced, 0.0)))
-    run = partial(
-        observe, case, Lane(case.truth_device, FP32), None, WithinLimits(), [Probe()], draws=True, reference=True
-    )
-    found = attempt(case, run)
-    return {} if isinstance(found, CannotRun) else found.tensors
-
-
-def _exponent(of_large: dict[Key, Summary], of_small: dict[Key, Summary]) -> int:
-    """The power of two by which the large outputs outweigh a small one, in the gradients that both reach."""
-    pairs = [
-        (s.norm, of_small[key].norm) for key, s in of_large.items() if key.kind in keys.GRADIENTS and key in of_small
-    ]
-    ratio = statistics.median([large / small for large, small in pairs if large and small] or [1.0])
-    # Far beyond what a mean explains, the small output's gradient is zero but for rounding.
-    return int(math.log2(ratio)) if _DROWNS <= ratio < 2 ** (_LARGEST_EXPONENT - _SMALLEST_EXPONENT + 1) else 0
+    return some_of(names, _MOST_NAMED)

@@ -10,7 +10,8 @@ from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked, Statu
 from goldens.judge.compare import Finding
 from goldens.judge.elements import WrongElements
 from goldens.judge.outcome import Outcome
-from goldens.report.segments import MEASURES, describe_segment
+from goldens.numerics.segment_error import MEASURES
+from goldens.report.segments import describe_segment
 from goldens.tolerance.segments import SegmentFinding
 
 FORMAT = 1

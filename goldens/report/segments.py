@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from goldens.base.wording import counted, module_label, printable
 from goldens.judge.golden import Golden
 from goldens.judge.indices import WrongIndices
+from goldens.numerics.segment_error import MEASURES
 from goldens.spec.events import Event, Phase, Segment
 from goldens.tolerance.segments import SegmentFinding
 
-MEASURES = ("", "wrong scale", "worst row")
-"""The remark for each figure of a SegmentError."""
 _PHASES = {
     Phase.ENTERED: "the input of",
     Phase.RETURNED: "the output of",
@@ -27,7 +26,7 @@ def describe_segment(segment: Segment) -> str:
 
 
 def segments_table(failures: Sequence[SegmentFinding], limit: int) -> list[str]:
-    """The first failed segments of a run, with errors and bounds in machine epsilons."""
+    """The first failed segments of a run, with errors and tolerances in machine epsilons."""
     names = [printable(describe_segment(finding.segment)) for finding in failures[:limit]]
     title = f"{counted(len(failures), 'segment')} failed, ending in"
     width = max(map(len, [title, *names]))

@@ -4,12 +4,10 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 
-from goldens.base.wording import advising, counted, module_label, printable, record_command
-from goldens.diff.difference import Difference, Widened
+from goldens.base.wording import advising, printable, record_command, shortened
 from goldens.judge.compare import Finding
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Outcome, RenameTrial, Verdict
-from goldens.loops.report import loop_headline
 from goldens.report.places import culprit_words, describe_elements, source_lines
 from goldens.report.segments import segments_table
 from goldens.spec import keys
@@ -17,7 +15,6 @@ from goldens.spec.keys import Kind
 
 _ROWS = 8
 _MOST_LINES = 25
-_DRIFT = 1.1
 _HEADLINES = {
     Verdict.MATH: "the math changed",
     Verdict.PRECISION: "precision was lost",
@@ -34,7 +31,7 @@ def describe(outcome: Outcome) -> str:
     if outcome.ok:
         return printable(head + "; ".join(["ok", *blind, *outcome.notes]))
     failed = [finding for finding in outcome.findings if not finding.ok]
-    lines = source_lines(outcome) + _shortened(outcome.changes, _ROWS if outcome.rename else 2 * _ROWS)
+    lines = source_lines(outcome) + shortened(outcome.changes, _ROWS if outcome.rename else 2 * _ROWS)
     if failed:
         rows = _ROWS // 2 if outcome.failed_segments or outcome.stage else _ROWS
         tally = [] if outcome.stage else [_tally(outcome)]
@@ -56,8 +53,8 @@ def describe(outcome: Outcome) -> str:
     if outcome.recorded_with != outcome.checked_with:
         lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")
     with advising(outcome.advice):
-        lines = [*_shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
-    what = loop_headline(outcome.step, outcome.stage) if outcome.stage else _HEADLINES[outcome.verdict]
+        lines = [*shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
+    what = outcome.headline or _HEADLINES[outcome.verdict]
     headline = f"{head}{what}{culprit_words(outcome)}{_scope(failed)}"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
 
@@ -82,12 +79,12 @@ def _worst_element(outcome: Outcome, failed: Sequence[Finding]) -> list[str]:
     return [describe_elements(elements[f.key]) for f in _by_importance(failed) if f.key in elements][:1]
 
 
-def _keyword(renames: Mapping[str, str]) -> str:
+def renamed_keyword(renames: Mapping[str, str]) -> str:
     return f"renamed={json.dumps(renames, ensure_ascii=False)}"
 
 
 def _rename_lines(trial: RenameTrial) -> list[str]:
-    outcome, start = trial.outcome, f"This looks like a rename. With {_keyword(trial.renames)},"
+    outcome, start = trial.outcome, f"This looks like a rename. With {renamed_keyword(trial.renames)},"
     if outcome.ok:
         return [f"{start} the numbers match"]
     failure = f"{_HEADLINES[outcome.verdict]}{culprit_words(outcome)}"
@@ -102,46 +99,7 @@ def findings_table(findings: Sequence[Finding], limit: int | None) -> list[str]:
         f"{printable(f.key):{width}} {_number(f.error, f):>8} {_number(f.allowed, f):>8} {f.remark}".rstrip()
         for f in ordered
     ]
-    return [f"{'tensor':{width}} {'error':>8} {'allowed':>8}", *_shortened(rows, limit)]
-
-
-def describe_difference(change: Difference, limit: int | None = None) -> list[str]:
-    """What changed between two goldens, with at most `limit` rows of each kind."""
-    lines = [f"DROPPED the {lane} lane" for lane in change.dropped]
-    if change.renames:
-        pairs = ", ".join(f"{old!r} to {new!r}" for renames in change.renames for old, new in renames.items())
-        lines.append(f"renamed{'' if change.values else ', values unchanged'}: {pairs}")
-    lines += _shortened(change.facts, limit)
-    if change.undeclared:
-        lines.append(
-            "This looks like a rename, which gave the weights other values. To see whether anything else changed, "
-            f"restore the old golden and declare {_keyword(change.undeclared)}"
-        )
-    if change.values:
-        first = "" if change.culprit is None else f", first in {module_label(change.culprit)}"
-        lines += [
-            f"values changed in {counted(len(change.values), 'tensor')}{first}:",
-            *(f"  {row}" for row in findings_table(change.values, limit)),
-        ]
-    # New values round differently, which moves every tolerance a little.
-    drifted = [row for row in change.widened if change.values and row.factor < _DRIFT]
-    if widened := change.widened[: len(change.widened) - len(drifted)]:
-        rows = _shortened([_widening(row) for row in widened], limit)
-        lines += [f"{counted(len(widened), 'tolerance')} widened:", *(f"  {row}" for row in rows)]
-    if drifted:
-        most = math.ceil(100 * (drifted[0].factor - 1))
-        lines.append(f"{counted(len(drifted), 'tolerance')} grew with the new values, by at most {most}%")
-    return list(map(printable, lines))
-
-
-def _widening(row: Widened) -> str:
-    growth = f"{row.factor:.3g}x" if row.factor >= 1.01 else f"+{100 * (row.factor - 1):.2g}%"
-    size = f" ({growth})" if row.factor < math.inf else ""
-    return f"WIDENED {row.column} {row.key}: {row.before:.2e} to {row.after:.2e}{size}"
-
-
-def _shortened(lines: Sequence[str], limit: int | None) -> list[str]:
-    return list(lines) if limit is None or len(lines) <= limit else [*lines[:limit], f"... {len(lines) - limit} more"]
+    return [f"{'tensor':{width}} {'error':>8} {'allowed':>8}", *shortened(rows, limit)]
 
 
 def _number(value: float, finding: Finding) -> str:

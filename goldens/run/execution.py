@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from goldens.base.errors import ModelError
-from goldens.run.build.subject import Subject
 from goldens.run.dispatch.gpu_habits import watched_habits
 from goldens.run.dispatch.modes import PlainMode
 from goldens.run.dispatch.precision import true_fp64
@@ -18,6 +17,7 @@ from goldens.run.randomness.portable import portable_randomness, randomness_on_c
 from goldens.run.state.environment import math_attention, plain_dropout_kernels
 from goldens.run.state.layouts import with_strides
 from goldens.run.state.stances import compiling_stance, eager_stance
+from goldens.run.subject.builder import Subject
 from goldens.run.user_code import user_code
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64
@@ -44,9 +44,9 @@ class RunFacts:
     wide_tables: list[str] = field(default_factory=list)
     """The non-persistent buffers that this run kept wide, and that `model.half()` would round."""
     written: list[str] = field(default_factory=list)
-    """The inputs that the model wrote to. `observe` fills it in."""
+    """The inputs that the model wrote to. The runner fills it in."""
     sampler_fault: str | None = None
-    """How a decoder strays when it chooses from half-precision scores. `observe` fills it in."""
+    """How a decoder strays when it chooses from half-precision scores. The runner fills it in."""
 
 
 @dataclass

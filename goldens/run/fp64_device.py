@@ -10,9 +10,10 @@ from goldens.run.user_code import OutOfMemory
 T = TypeVar("T")
 
 
-def where_fp64_fits(device: str, run: Callable[[str], T]) -> T:
-    """Call `run(device)`. Call `run("cpu")` instead if the device has no fp64, or no room for it."""
+def where_fp64_fits(device: str, run: Callable[[str], T], is_made: Callable[[T], bool] = lambda found: True) -> T:
+    """Call `run(device)`. Call `run("cpu")` instead if the device has no fp64 or no room, or gives no run."""
     if device != "cpu" and has_fp64(device):
         with suppress(OutOfMemory):
-            return run(device)
+            if is_made(found := run(device)):
+                return found
     return run("cpu")

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from goldens.run.build import weights
-from goldens.run.build.subject import Subject
+from goldens.run.dispatch.modes import Args, Intercept, Kwargs
 from goldens.run.dispatch.precision import ChoiceWatch, FastHalfProducts
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
 from goldens.spec.keys import Key
 
 
@@ -44,20 +45,49 @@ class Probe:
         return {}
 
 
+class KernelProbe(Probe):
+    """A probe that sits next to the kernels, below the run's own modes, and runs each operation itself."""
+
+    before_modes = True
+
+    def begin(self) -> None:
+        """Forget any earlier run."""
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Run one operation, and return its result. `self.mode.call` also looks inside a custom operator."""
+        raise NotImplementedError
+
+    @contextmanager
+    def attached(self, subject: Subject) -> Iterator[Subject]:
+        self.begin()
+        self.mode = Intercept(self.handle)
+        try:
+            with self.mode:
+                yield subject
+        finally:
+            del self.mode  # It holds this probe, which may hold the run's tensors.
+
+
+class Eager(Probe):
+    """Makes a run eager, even where the model compiles code of its own."""
+
+
 class Survey(Probe):
     """Finds out what recording must know about a model that it has not seen before."""
 
     watches_draws = True
-    chose = False
-    """Whether the model acts on the rank of floating values, as expert routing does."""
+    _watch: ChoiceWatch | None = None
     strays = 0
     """How many parameters the outputs depend on that the model does not hold."""
 
-    @contextmanager
-    def during_forward(self) -> Iterator[None]:
-        with ChoiceWatch() as watch:
-            yield
-        self.chose = watch.chose
+    def during_forward(self) -> AbstractContextManager[Any]:
+        self._watch = ChoiceWatch()
+        return self._watch
+
+    @property
+    def chose(self) -> bool:
+        """Whether the model acts on the rank of floating values, as expert routing does."""
+        return self._watch is not None and self._watch.chose
 
     def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
         self.strays = weights.count_strays(subject.module, roots.values())

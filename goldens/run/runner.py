@@ -1,27 +1,26 @@
-"""Runs a case and reduces its tensors to summaries."""
+"""Builds a case, runs it once, and summarises its tensors. Recording and checking make every run through a Runner."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from torch import Tensor
 
-from goldens.decoding.keys import decodes
-from goldens.decoding.runner import decoded, score_probe
-from goldens.decoding.scores import ScoreWatch
-from goldens.numerics.summary import WHOLE, Request, Summary, summarise_all
-from goldens.run.build.subject import Subject, with_subject
-from goldens.run.build.weights import Jitter
+from goldens.judge.compare import Comparison, compare
+from goldens.judge.golden import Golden
+from goldens.numerics.summary import Summary
 from goldens.run.execution import RunFacts, execute
 from goldens.run.executors.eager import EAGER, Executor
 from goldens.run.probes import Probe
-from goldens.run.user_code import attempt
-from goldens.spec import keys
+from goldens.run.subject.builder import Subject, with_subject
+from goldens.run.subject.weights import Jitter
+from goldens.run.summaries import as_truth, reduced
+from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import Lane
+from goldens.spec.lanes import FP64, Lane
 
-BUCKETS = 256
-TINY_BUCKETS = 16
+AnyRunner = TypeVar("AnyRunner", bound="Runner")
 
 
 @dataclass(frozen=True)
@@ -33,88 +32,67 @@ class Observation:
     facts: RunFacts
 
 
-def summarise_like(key: Key, tensor: Tensor | None, truth: Mapping[Key, Summary]) -> Summary:
-    """Summarise a tensor in the form that the truth is stored in."""
-    return reduced({key: tensor}, truth)[key]
+@dataclass(frozen=True)
+class Runner:
+    """Runs a case in any lane. A kind of case that needs more than one plain run overrides `__call__`."""
 
+    case: Case
+    truth: Mapping[Key, Summary] | None = None
+    """Tensors are summarised as these are. With None the run is the truth, and the case's budget decides."""
+    draws: bool = False
+    """Whether the case is known to draw random numbers."""
+    executor: Executor = EAGER
+    reference: bool = False
+    """Run the case's reference, if it has one, in place of its model."""
 
-def reduced(tensors: Mapping[Key, Tensor | None], truth: Mapping[Key, Summary]) -> dict[Key, Summary]:
-    """Summarise tensors in the forms that the truth is stored in, with one read from their device."""
+    @classmethod
+    def of(cls: type[AnyRunner], case: Case, golden: Golden, executor: Executor = EAGER) -> AnyRunner:
+        """The runner whose runs can be compared with a golden."""
+        return cls(case, golden.tensors, golden.draws, executor)
 
-    def request(key: Key, tensor: Tensor | None) -> Request:
-        known = truth.get(key)
-        comparable = known is not None and tensor is not None and known.size == tensor.numel()
-        # Tokens that end sooner or later are kept whole too, to tell where they first differ.
-        comparable |= known is not None and key.kind == Kind.OUTPUT and not known.inexact and not known.buckets
-        return Request(tensor, known.buckets if known and comparable else TINY_BUCKETS, _may_be_mask(key))
+    def __call__(self, lane: Lane, *probes: Probe, jitter: Jitter | None = None) -> Observation:
+        """Make one run. Raises ModelError if the user's code raises."""
 
-    return summarise_all({key: request(key, tensor) for key, tensor in tensors.items()})
-
-
-def observe(
-    case: Case,
-    lane: Lane,
-    truth: Mapping[Key, Summary] | None,
-    executor: Executor = EAGER,
-    probes: Sequence[Probe] = (),
-    *,
-    draws: bool,
-    reference: bool = False,
-    jitter: Jitter | None = None,
-) -> Observation:
-    """Build the case's model, or its reference, run it once, and summarise its tensors as `truth` stores them.
-
-    With no `truth`, this run is the truth, and the case's budget decides which tensors are kept whole.
-    """
-
-    def reduce(tensors: Mapping[Key, Tensor | None]) -> dict[Key, Summary]:
-        return _as_truth(tensors, case.budget) if truth is None else reduced(tensors, truth)
-
-    def run(*extra: Probe) -> Observation:
-        def action(subject: Subject) -> Observation:
-            given = {} if jitter else reduce(subject.setup)  # With jitter, it is the same as without.
-            capture = execute(subject, executor, [*probes, *extra], draws=draws)
+        def observed(subject: Subject) -> Observation:
+            given = {} if jitter else self._summaries(subject.setup)  # With jitter, it is the same as without.
+            capture = execute(subject, self.executor, probes, draws=self.draws)
             # The flags are read from the device along with the results. No result has an input's key.
             flags = {Key(Kind.INPUT, name): flag for name, flag in capture.written.items()}
-            results = reduce(capture.tensors | flags)
+            results = self._summaries(capture.tensors | flags)
             capture.facts.written = [key.name for key in flags if _is_set(results.pop(key))]
             return Observation(given | results, capture.ties, capture.facts)
 
-        return with_subject(case, lane, action, reference=reference, jitter=jitter)
+        return with_subject(self.case, lane, observed, reference=self.reference, jitter=jitter)
 
-    if truth is not None:
-        if not (executor.eager and decodes(truth)):
-            return run()
-        probe = score_probe(case, lane, truth, draws=draws, reference=reference)
-        return decoded(case, lane, probe, run, case.rules.as_written and not (probes or jitter or reference))
-    found = run()
-    if not any(key.kind == Kind.OUTPUT and s.size and not s.inexact for key, s in found.tensors.items()):
+    def attempt(self, lane: Lane, *probes: Probe, jitter: Jitter | None = None) -> Observation | CannotRun:
+        """Make one run, or say why the user's code raised."""
+        return attempt(self.case, lambda: self(lane, *probes, jitter=jitter))
+
+    def attempt_exactly(self, lane: Lane, *probes: Probe) -> Observation | CannotRun:
+        """As `attempt`, but an fp64 run counts only if every operation in it was fp64."""
+        if lane.precision == FP64 and self.case.no_fp64:
+            return CannotRun.because(self.case, self.case.no_fp64)
+        found = self.attempt(lane, *probes)
+        if isinstance(found, Observation) and found.facts.narrow:
+            return CannotRun.because(self.case, f"it runs {found.facts.narrow}")
         return found
-    watched = attempt(case, lambda: run(ScoreWatch()))  # Its integers may be tokens.
-    return watched if isinstance(watched, Observation) and decodes(watched.tensors) else found
+
+    def compare(self, golden: Golden, lane: Lane, found: Observation, as_fp32: bool = False) -> Comparison:
+        """Hold one of this runner's runs against a golden."""
+        return compare(golden, lane, found, self.executor.kinds, as_fp32=as_fp32)
+
+    def passes(self, golden: Golden, lane: Lane, *probes: Probe) -> bool:
+        """Whether a new run matches a golden."""
+        found = self.attempt(lane, *probes)
+        return isinstance(found, Observation) and self.compare(golden, lane, found).ok
+
+    def through(self: AnyRunner, executor: Executor) -> AnyRunner:
+        return replace(self, executor=executor)
+
+    def _summaries(self, tensors: Mapping[Key, Tensor | None]) -> dict[Key, Summary]:
+        return as_truth(tensors, self.case.budget) if self.truth is None else reduced(tensors, self.truth)
 
 
 def _is_set(flag: Summary) -> bool:
     """Whether a summary is that of True. The sketch of False is all zeros too."""
     return flag.values is not None and bool(flag.values.any())
-
-
-def _may_be_mask(key: Key) -> bool:
-    return key.kind in (Kind.INPUT, Kind.OUTPUT, Kind.BUFFER)
-
-
-def _as_truth(tensors: Mapping[Key, Tensor | None], budget: int | None) -> dict[Key, Summary]:
-    """Results are stored whole while the budget lasts: outputs first, then the smallest."""
-    sizes = {key: t.numel() for key, t in tensors.items() if t is not None and key.kind in keys.RESULTS}
-    buckets, spent = {}, 0
-    for key in sorted(sizes, key=lambda key: (key.kind != Kind.OUTPUT, sizes[key], key)):
-        # A tensor no longer than its sketch is always stored whole.
-        whole = budget is None or sizes[key] <= BUCKETS or spent + 8 * sizes[key] <= budget
-        buckets[key] = WHOLE if whole else BUCKETS
-        spent += 8 * sizes[key] * whole
-    return summarise_all(
-        {
-            key: Request(tensor, buckets.get(key, TINY_BUCKETS), _may_be_mask(key), norm=True)
-            for key, tensor in tensors.items()
-        }
-    )

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 Children = list[tuple[Any, Any]]
 """The keys and values directly inside a container."""
-_SCALARS = frozenset({type(None), bool, int, float, str})
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def children_of(value: Any) -> Children | None:
     """Return the children of a mapping, dataclass, sequence or nested tensor, and None for anything else."""
     # These are the commonest nodes by far, and the tests below are slow.
-    if type(value) in _SCALARS or (type(value) is Tensor and not value.is_nested):
+    if type(value) in SCALARS or (type(value) is Tensor and not value.is_nested):
         return None
     if isinstance(value, Mapping):
         return list(value.items())
@@ -39,7 +39,7 @@ def children_of(value: Any) -> Children | None:
 
 def attributes_of(value: Any, private: bool = False) -> dict[str, Any]:
     """Return a plain object's attributes, slots included. Modules and classes are never opened."""
-    if type(value) in _SCALARS or isinstance(value, nn.Module | type | ModuleType | Logger | enum.Enum):
+    if type(value) in SCALARS or isinstance(value, nn.Module | type | ModuleType | Logger | enum.Enum):
         return {}
     slots = [slot for owner in type(value).__mro__ for slot in getattr(owner, "__slots__", ())]
     found = {slot: getattr(value, slot) for slot in slots if hasattr(value, slot)} | getattr(value, "__dict__", {})

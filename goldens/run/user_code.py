@@ -105,11 +105,16 @@ def user_code(case: Case, what: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class CannotRun:
-    """The answer of `attempt` when the user's code raised."""
+    """Why there is no run. Usually the user's code raised."""
 
     reason: str
     """The error's message, without the case's name in front."""
     error: ModelError
+
+    @classmethod
+    def because(cls, case: Case, reason: str) -> "CannotRun":
+        """For a run that is of no use, though nothing raised."""
+        return cls(reason, ModelError(f"{case.name}: {reason}"))
 
 
 def attempt(case: Case, run: Callable[[], T]) -> T | CannotRun:

@@ -21,7 +21,7 @@ class Kind(TextEnum):
     TRACE = "trace"
     """A tensor that crossed a module's boundary. It helps to find a culprit, and never fails a test."""
     STEP = "step"
-    """What is kept of an optimiser step of a training loop. `spec.training` describes the names."""
+    """What is kept of an optimiser step of a training loop. `spec.loop_keys` describes the names."""
 
 
 _KINDS = {kind.value: kind for kind in Kind}

@@ -1,12 +1,10 @@
-"""The vocabulary of training cases: stages, the keys of an optimiser step, and the lane that a loop sees."""
+"""The keys under which a golden holds a training loop's optimiser steps, and the stage that each belongs to."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from goldens.base.enums import TextEnum
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import Lane
 
 
 class Stage(TextEnum):
@@ -108,23 +106,3 @@ def call_name(index: int) -> str:
 def is_judged(key: Key) -> bool:
     """Whether a key belongs to a loop and can fail a check."""
     return key.kind == Kind.STEP and not step_key(key).part.is_clue
-
-
-@dataclass(frozen=True)
-class LoopLane(Lane):
-    """The lane that a training loop runs in. Its half precisions are mixed: fp32 weights, under autocast.
-
-    Attributes:
-        device: Such as "cpu" or "cuda".
-        precision: "fp64", "fp32", "fp16" or "bf16".
-        dtype: The narrowest dtype that is computed in, which is the one to give to `torch.autocast`.
-        half: Whether the lane is one of mixed precision.
-        rank: This process's place among the `ranks` processes of a parallel run. Otherwise it is 0 of 1.
-    """
-
-    rank: int = 0
-    ranks: int = 1
-
-    @property
-    def autocast(self) -> bool:
-        return self.half

@@ -52,14 +52,14 @@ def decode(data: bytes, index: dict[str, Any]) -> Golden:
     require(stored <= len(data), "its tensors overlap")
     table = read_array(data, index["tolerances"]["offset"], "f8", (len(columns), len(rows), 2))
     require(bool((table >= 0).all()), "a tolerance is negative or NaN")
-    bounds = {
+    tolerances = {
         parsed(Column.parse, column): dict(zip(tensors, map(Gap._make, row), strict=True))
         for column, row in zip(columns, table.tolist(), strict=True)
     }
     fields = {name: index[name] for name in ("name", "torch_version", "device", "ties", "draws", "timings", "notes")}
     golden = Golden(
         tensors=tensors,
-        bounds=bounds,
+        tolerances=tolerances,
         options=RecordedOptions(**index["options"]),
         truth=parsed(Precision, index["truth"]),
         precisions=[parsed(Precision, text) for text in index["lanes"]],
@@ -109,7 +109,7 @@ def _entry(row: Any, data: bytes) -> tuple[Key, Summary]:
 
 def _check_consistent(golden: Golden) -> None:
     require(golden.truth in (FP64, FP32), "its truth is neither fp64 nor fp32")
-    require({golden.truth, *golden.precisions} <= golden.bounds.keys(), "a lane has no tolerances")
+    require({golden.truth, *golden.precisions} <= golden.tolerances.keys(), "a lane has no tolerances")
     require(all(d.keys() <= golden.tensors.keys() for d in golden.output_dtypes.values()), "an output is missing")
     require(all(1 <= factor < math.inf for factor in golden.options.widen.values()), "a widening is malformed")
     ratios = [ratio for rows in golden.timings.values() for ratio in rows.values()]

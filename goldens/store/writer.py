@@ -31,7 +31,7 @@ def encode(golden: Golden) -> bytes:
     import h5py  # Only writing needs it, and a check should not pay for the import.
 
     sketches = [s.values for s in golden.tensors.values() if s.buckets and s.values is not None]
-    table = [[bounds.get(key, UNBOUNDED) for key in golden.tensors] for bounds in golden.bounds.values()]
+    table = [[tolerances.get(key, UNBOUNDED) for key in golden.tensors] for tolerances in golden.tolerances.values()]
     arrays = {
         dataset_path(key): s.values for key, s in golden.tensors.items() if not s.buckets and s.values is not None
     }
@@ -96,6 +96,6 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
         "renames": golden.renames,
         "blueprint": golden.blueprint and vars(golden.blueprint),
         **({"autocast": golden.autocast} if golden.autocast else {}),
-        "tolerances": {"offset": offsets["tolerances"], "columns": list(golden.bounds)},
+        "tolerances": {"offset": offsets["tolerances"], "columns": list(golden.tolerances)},
         "tensors": rows,
     }

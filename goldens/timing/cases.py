@@ -8,10 +8,10 @@ from torch import Tensor
 from goldens.base.errors import Unavailable
 from goldens.base.wording import printable, record_command
 from goldens.judge.golden import Golden
-from goldens.run.build.subject import Subject, with_subject
 from goldens.run.execution import forward_and_backward
 from goldens.run.executors.compiled import compiled
 from goldens.run.executors.eager import Executor
+from goldens.run.subject.builder import Subject, with_subject
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane
 from goldens.timing.gate import SLACK, allowed_ratio, gate

@@ -1,7 +1,4 @@
-"""The bounds of half precision's segments, and what a golden stores of them. docs/half-precision.md gives the reasons.
-
-A segment is the code between two module boundaries. It is named after the tensor that it ends in.
-"""
+"""The tolerances of half precision's segments, and what a golden stores of them."""
 
 import math
 from dataclasses import dataclass, field
@@ -9,21 +6,17 @@ from typing import NamedTuple
 
 from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest
 from goldens.spec.events import Event, Segment
+from goldens.tolerance.constants import (
+    FLOOR,
+    FP32_FLOOR,
+    KERNEL_FLOOR,
+    RECORDED_MARGIN,
+    ROUNDING_EXCESS,
+    SMALL,
+    SMALL_MARGIN,
+)
+from goldens.tolerance.formula import tolerance
 
-FLOOR = SegmentError(1.5, 0.75, 12.0)
-"""Any segment may err this much. One rounding gives a distance of 0.2."""
-KERNEL_FLOOR = SegmentError(0.6, 0.52, 6.0)
-"""A kernel that is held to its own accuracy may still round three times, or scale by one rounded constant."""
-RECORDED_MARGIN = 2
-FP32_FLOOR = SegmentError(0.02, 0.02, 0.2)
-"""The same for a result that the kernel keeps in fp32, such as a loss. It need not round to half precision at all."""
-SMALL = 16
-SMALL_MARGIN = 4
-"""A tensor of fewer than SMALL elements has too few errors to average, so its bounds are this much wider."""
-MERGED_MARGIN = 2
-"""A segment that has absorbed others since recording holds their roundings too, which were never measured."""
-ROUNDING_EXCESS = 4
-"""How far over its tolerance another kernel's rounding may plausibly put a tensor."""
 ANY_ERROR = SegmentError(math.inf, math.inf, math.inf)
 
 
@@ -32,11 +25,11 @@ class RecordedSegments:
     """What recording measured of one lane's segments."""
 
     errors: dict[str, SegmentError] = field(default_factory=dict)
-    """By the segment's name, the errors that are large enough to widen its bound."""
+    """By the segment's name, the errors that are large enough to widen its tolerance."""
     own: dict[str, SegmentError] = field(default_factory=dict)
     """For a model with a reference, its own error in every segment, on the column's type of device."""
     noisy: dict[str, float] = field(default_factory=dict)
-    """The segments that already lost more than rounding should, in words, each with its error over its bound."""
+    """The segments that already lost more than rounding should, in words, each with its error over its tolerance."""
     unavailable: str = ""
     """Why the lane is judged end to end only, if it is."""
 
@@ -66,13 +59,13 @@ def name_of(segment: Segment) -> str:
     )
 
 
-def widens_bound(error: SegmentError) -> bool:
+def widens_tolerance(error: SegmentError) -> bool:
     return any(RECORDED_MARGIN * value > floor for value, floor in zip(error, FLOOR, strict=True))
 
 
 @dataclass(frozen=True)
 class Margins:
-    """What a bound makes of each thing that was measured. The defaults are those of a golden's segments."""
+    """What a tolerance makes of each thing that was measured. The defaults are those of a golden's segments."""
 
     floor: SegmentError = FLOOR
     recorded: float = RECORDED_MARGIN
@@ -94,7 +87,12 @@ class Margins:
 SEGMENT_MARGINS = Margins()
 
 
-def bound_of(
+def each_figure(measured: SegmentError, margin: float, *floors: SegmentError) -> SegmentError:
+    """`tolerance` for each of a segment's three figures."""
+    return SegmentError(*(tolerance(error, margin, *least) for error, *least in zip(measured, *floors, strict=True)))
+
+
+def segment_tolerance(
     recorded: SegmentError,
     own: SegmentError | None,
     response: Response,
@@ -109,19 +107,19 @@ def bound_of(
     """
     luck = margins.for_size(size)
     smooth = response.smooth.times(margins.smooth_if_small if luck > 1 else margins.smooth)
-    bound = largest(margins.floor, recorded.times(margins.recorded), smooth)
+    allowed = each_figure(recorded, margins.recorded, margins.floor, smooth)
     if own is not None:
         floor = largest(FP32_FLOOR, response.smooth.times(0.5)) if in_fp32 else KERNEL_FLOOR
-        bound = SegmentError(*map(min, bound, largest(floor, own.times(RECORDED_MARGIN))))
+        allowed = SegmentError(*map(min, allowed, each_figure(own, RECORDED_MARGIN, floor)))
     flips = response.flips
     if margins.epsilon:  # A share f of flipped ReLUs gives a distance of sqrt(f), but at most f along the truth.
         flips = flips._replace(along=min(flips.distance, flips.distance**2 * margins.epsilon))
-    return largest(bound, flips.times(margins.flips), response.known).times(luck)
+    return each_figure(flips, margins.flips, allowed, response.known).times(luck)
 
 
 @dataclass(frozen=True)
 class SegmentFinding:
-    """One segment's error and bound."""
+    """One segment's error and tolerance."""
 
     segment: Segment
     error: SegmentError
@@ -129,7 +127,7 @@ class SegmentFinding:
 
     @property
     def excess(self) -> float:
-        """The largest error over its bound."""
+        """The largest error over its tolerance."""
         return max(error / allowed for error, allowed in zip(self.error, self.allowed, strict=True))
 
     @property
@@ -143,5 +141,5 @@ class SegmentFinding:
 
     @property
     def measure(self) -> int:
-        """Which of the three figures to show: the first that is over its bound, or else the distance."""
+        """Which of the three figures to show: the first that is over its tolerance, or else the distance."""
         return next((index for index in range(3) if self.error[index] > self.allowed[index]), 0)

@@ -10,30 +10,24 @@ import torch
 
 from goldens.base.errors import DamagedGolden, MissingGolden
 from goldens.base.wording import FunctionAdvice, advising, printable, record_command
-from goldens.checking.as_recorded import bound
-from goldens.decoding.keys import decodes
+from goldens.checking.as_recorded import as_recorded
 from goldens.diff.difference import difference
+from goldens.diff.report import describe_difference
 from goldens.judge.golden import Golden
-from goldens.loops.new_golden import measure_loop
-from goldens.loops.refresh import calibrated_loop, refreshed_loop
-from goldens.loops.report import loop_remarks
 from goldens.recording.device_calibration import calibrated
-from goldens.recording.new_golden import measure
 from goldens.recording.new_rules import new_golden
 from goldens.recording.refresh import reference_failures, refreshed
 from goldens.report.segments import segment_remarks
-from goldens.report.text import describe_difference, older_rules
+from goldens.report.text import older_rules
 from goldens.run.user_code import without_place
-from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP64, Column, device_name, require_device
 from goldens.store.files import load, save
 from goldens.timing.cases import with_timings
+from goldens.verbs.kinds import kind_of
 
 RECORDING = ContextVar("recording", default=False)
 """Whether `record` is running. A case that reads its data only once then makes sure that it can be read again."""
-_FOR_MODELS = measure, refreshed, calibrated
-_FOR_LOOPS = measure_loop, refreshed_loop, calibrated_loop
 
 
 @dataclass(frozen=True)
@@ -108,17 +102,18 @@ def _recorded(
         require_device(device_name(calibrate))
     old = _existing(path, case.name, force)
     details: list[str] = []
-    new, refresh, on_device = _FOR_LOOPS if case.loop else _FOR_MODELS
-    if old and old.options.loop == (case.loop is not None):
-        golden = refresh(case, old, force, accept_precision, details)
+    kind = kind_of(case)
+    if old and old.options.loop == case.stored_options.loop:
+        golden = refreshed(kind(case), old, force, accept_precision, details)
     else:
-        golden = new_golden(case, new)
-    case, _ = bound(case, golden)
+        golden = new_golden(kind(case))
+    case, _ = as_recorded(case, golden)
+    recorder = kind(case)
     if calibrate:
-        golden = on_device(case, golden, device_name(calibrate), accept_precision)
+        golden = calibrated(recorder, golden, device_name(calibrate), accept_precision)
     if timings:
         golden = with_timings(case, golden, details)
-    failures = reference_failures(case, golden)
+    failures = reference_failures(recorder, golden)
     details += older_rules(case.name, golden)
     if golden is old:
         return Recording(case.name, "unchanged", details + failures, bool(failures))
@@ -126,7 +121,8 @@ def _recorded(
         details += describe_difference(difference(_placeless(old), _placeless(golden)), limit=5)
     if not dry_run:
         save(_placeless(golden), path)
-    return Recording(case.name, "changed" if old else "new", details + _remarks(golden) + failures, bool(failures))
+    details += recorder.remarks(golden) + _remarks(golden)
+    return Recording(case.name, "changed" if old else "new", details + failures, bool(failures))
 
 
 def _placeless(golden: Golden) -> Golden:
@@ -155,18 +151,10 @@ def _existing(path: Path, name: str, force: bool) -> Golden | None:
 
 def _remarks(golden: Golden) -> list[str]:
     remarks = [
-        *(loop_remarks(golden) if golden.options.loop else ()),
         *golden.notes,
         *(f"no {lane} lane: {why}" for lane, why in golden.impossible.items() if lane != FP64 or golden.truth == FP64),
     ]
     remarks += [f"not checked: {what}, since {why}" for what, why in golden.excused.items()]
-    gradients = golden.of_kind(*keys.GRADIENTS).values()
-    expects_gradients = not golden.options.loop and not decodes(golden.tensors)
-    if gradients and expects_gradients and all(summary.shape is None for summary in gradients):
-        remarks.append(
-            "no gradient was computed, so only the forward pass is checked. "
-            "Look for detach() or no_grad(), or declare gradients='none'"
-        )
     for precision in golden.precisions:
         blind, judged = golden.blind_tensors(Column(precision))
         if blind:

@@ -18,35 +18,36 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import GoldenError
-from goldens.checking.as_recorded import bound
-from goldens.checking.lane import precheck
-from goldens.checking.model_lane import Result
+from goldens.checking.as_recorded import as_recorded
+from goldens.checking.models import ModelChecker
 from goldens.diagnosis.value_log import ValueLog
 from goldens.diagnosis.value_search import Search
 from goldens.diff.difference import difference
 from goldens.diff.listing import describe_golden
+from goldens.diff.report import describe_difference
 from goldens.half.segmented_run import SegmentedRun, segmented_run
 from goldens.judge.blame import blame, judged_layers
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
 from goldens.judge.new_names import likely_renames
-from goldens.judge.outcome import Verdict
-from goldens.loops.new_golden import measure_loop
-from goldens.loops.runner import observe_loop
-from goldens.loops.verdict import judge_loop
+from goldens.loops.recorder import LoopRecorder
+from goldens.loops.runner import LoopRunner
+from goldens.loops.verdict import LoopChecker, judge_loop
 from goldens.numerics.segment_error import SegmentError
 from goldens.recording.device_calibration import calibrated
+from goldens.recording.models import ModelRecorder
 from goldens.recording.new_golden import measure
 from goldens.report.segments import segments_table
-from goldens.report.text import describe_difference, findings_table
+from goldens.report.text import findings_table
 from goldens.run.hooks.trace import Tracer
-from goldens.run.runner import observe
+from goldens.run.runner import Runner
 from goldens.run.user_code import user_code
 from goldens.spec.case import Case
 from goldens.spec.lanes import BF16, Column, Lane
@@ -160,30 +161,31 @@ def review(original: Golden, golden: Golden) -> None:
 
 def model_consumer(case: Case, original: Golden) -> Consumer:
     lanes = [Lane("cpu", precision) for precision in original.precisions]
+    runner = Runner.of(case, original)
     tracers, log = {lane: Tracer() for lane in lanes}, ValueLog()
-    runs = {lane: observe(case, lane, original.tensors, probes=[tracers[lane]], draws=False) for lane in lanes}
-    observe(case, lanes[0], original.tensors, log.executor, [log], draws=False)
-    stepped = segmented_run(case, original, lanes[-1])
-    assert isinstance(stepped, SegmentedRun) and not stepped.measure()
+    runs = {lane: runner(lane, tracers[lane]) for lane in lanes}
+    runner.through(log.executor)(lanes[0], log)
+    segmented = segmented_run(runner, original, lanes[-1])
+    assert isinstance(segmented, SegmentedRun) and not segmented.measure()
     renamed = replace(case, renamed={"norm": "other"})
     port = Case("Port", case.model, case.inputs, train=True, same_as=case)
 
     def use(golden: Golden) -> None:
         for lane, run in runs.items():
             with suppress(GoldenError):
-                precheck(case, golden, lane)
-                comparison = compare(golden, lane, run.tensors, run.ties)
-                findings_table(comparison.findings or compare(original, lane, run.tensors, run.ties).findings, 3)
+                ModelChecker(case, golden).precheck(lane)
+                comparison = compare(golden, lane, run)
+                findings_table(comparison.findings or compare(original, lane, run).findings, 3)
                 golden.blind_tensors(golden.column_for(lane))
-                layers = judged_layers(golden, golden.bounds_for(lane), tracers[lane].events, shapes=False)
+                layers = judged_layers(golden, golden.tolerances_for(lane), tracers[lane].events, shapes=False)
                 blame(layers, comparison.findings)
                 likely_renames(golden, run.tensors, run.ties)
-        segments_table(stepped.failures(golden.segments_for(lanes[-1]) or RecordedSegments()), 3)
+        segments_table(segmented.failures(golden.segments_for(lanes[-1]) or RecordedSegments()), 3)
         Search(log.values, golden.fingerprints, other_model=False).in_forward(list(log.results.values()))
         with suppress(GoldenError):
-            review(golden, bound(renamed, golden)[1])
+            review(golden, as_recorded(renamed, golden)[1])
         with suppress(GoldenError):
-            held, _ = bound(port, golden)
+            held, _ = as_recorded(port, golden)
             with torch.device("meta"), user_code(held, "reference()"):  # A damaged shape may be of any size.
                 (held.reference or held.model)()
         review(original, golden)
@@ -193,17 +195,17 @@ def model_consumer(case: Case, original: Golden) -> Consumer:
 
 def loop_consumer(case: Case, original: Golden) -> Consumer:
     lanes = [Lane("cpu", precision) for precision in original.precisions]
-    runs = {lane: observe_loop(case, lane, original.tensors, draws=False, clues=True) for lane in lanes}
+    runs = {lane: LoopRecorder(case).runner(original)(lane) for lane in lanes}
 
-    def no_model_check(case: Case, golden: Golden, lane: Lane) -> NoReturn:
-        raise GoldenError("the model is not run again")
+    class Replay(LoopRunner):
+        def __call__(self, lane, *probes, jitter=None):
+            return runs[lane]
 
     def use(golden: Golden) -> None:
         for lane in lanes:
-            with suppress(GoldenError):
-                if precheck(case, golden, lane) is None:
-                    passed = Result(case.name, lane, Verdict.OK, "", "")
-                    str(judge_loop(passed, case, golden, lambda lane, **_: runs[lane], no_model_check))
+            with suppress(GoldenError), mock.patch("goldens.loops.verdict.fault_in_model", return_value=None):
+                if LoopChecker(case, golden).precheck(lane) is None:
+                    str(judge_loop(Replay.of(case, golden), golden, lane))
         review(original, golden)
 
     return use
@@ -216,7 +218,7 @@ def specimens() -> list[tuple[bytes, Consumer]]:
     case = case.under(Rules(seed_names={"first": "old"}))
     errors = {"first output": SegmentError(2.0, 0.5, 9.0), "grad norm.bias": ANY_ERROR}
     golden = replace(
-        calibrated(case, measure(case), "cpu"),
+        calibrated(ModelRecorder(case), measure(ModelRecorder(case)), "cpu"),
         timings={"some CPU": {"cpu fp32 forward": [1.0, 0.9, 1.1]}},
         notes=["a note"],
         renames=[{"old": "first"}],
@@ -227,7 +229,7 @@ def specimens() -> list[tuple[bytes, Consumer]]:
     )
     assert golden.blueprint and golden.blueprint.padding and len(golden.fingerprints)
     loop = Case("Loop", lambda: nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4)), loop=train, dtypes=dtypes)
-    of_loop, old = measure_loop(loop), FORMAT_1.read_bytes()
+    of_loop, old = measure(LoopRecorder(loop)), FORMAT_1.read_bytes()
     return [
         (encode(golden), model_consumer(case, golden)),
         (encode(of_loop), loop_consumer(loop, of_loop)),

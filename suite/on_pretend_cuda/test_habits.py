@@ -18,9 +18,9 @@ from goldens.numerics import stacked
 from goldens.numerics.sketch import bucket_table, sign_table
 from goldens.numerics.summary import identical, summarise
 from goldens.qualify.trials import SPECIMENS, Ending, qualify
-from goldens.run.build import lane_dtypes
 from goldens.run.dispatch import disturbance
 from goldens.run.dispatch.gpu_habits import OPERATORS, Habit, looking_for_habits, watched_habits
+from goldens.run.subject import lane_dtypes
 from goldens.spec.lanes import Lane, Precision
 from suite.pretend_cuda.tools import playing, stand_in_only, surviving_asserts
 from suite.unit.support.cases import CoreTest, applied
@@ -73,7 +73,7 @@ class QualifyTest(CoreTest):
         self.assert_needs("sgd", "fp64", mock.patch.object(stacked._Stack, "sketch", by_atomics), count=2)
 
     def test_what_autocast_bans(self):
-        with mock.patch("goldens.checking.lane.skipping_what_autocast_bans", lambda *_: nullcontext()):
+        with mock.patch("goldens.checking.checker.skipping_what_autocast_bans", lambda *_: nullcontext()):
             first = next(qualify(SPECIMENS["probabilities"], "cuda", [Precision.AUTOCAST_BF16]))
         self.assertEqual(first.ending, Ending.ERROR)
 

@@ -62,7 +62,7 @@ class LanesThatCanRun(CoreTest):
     def test_a_cuda_path_without_fp64_is_calibrated(self):
         for dtypes in ([FP32, FP16], None):
             golden = self.record(case_of(Kernel), dtypes, calibrate="cuda", force=True)
-            self.assertLessEqual({"cuda fp32", "cuda fp16"}, golden.bounds.keys())
+            self.assertLessEqual({"cuda fp32", "cuda fp16"}, golden.tolerances.keys())
             self.verdict("ok", case_of(Kernel), FP16, device="cuda")
         self.assert_skips(case_of(Kernel), FP64)
         self.verdict("ok", case_of(Kernel), FP64)

@@ -9,7 +9,6 @@ from goldens.audit.report import LEGEND, describe_audit
 from goldens.audit.result import Audit
 from goldens.base.errors import GoldenError, ImpossibleLane, Unavailable
 from goldens.base.wording import counted
-from goldens.checking.lane import load_golden, precheck
 from goldens.cli import arguments
 from goldens.cli.workers.catalogue import read_catalogue, read_requirements
 from goldens.cli.workers.pool import Pool
@@ -22,6 +21,8 @@ from goldens.harness.requirements import NOTHING_COMPARED, Attempt, device_words
 from goldens.harness.summary import error_lines, skip_lines
 from goldens.spec.lanes import Lane, require_device
 from goldens.store.paths import project_root
+from goldens.verbs.check import load_golden
+from goldens.verbs.kinds import kind_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +67,7 @@ def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:
         for lane in lanes:
             try:
                 require_device(lane.device)
-                precheck(case, golden, lane)
+                kind_of(case).checker(case, golden).precheck(lane)
                 usable.append(lane)
             except (Unavailable, ImpossibleLane) as error:
                 if isinstance(error, Unavailable) and (named := device_words(lane.device) & required_words()):

@@ -24,8 +24,8 @@ from goldens.cli.workers.catalogue import Catalogue, Entry, Source, find_case, r
 from goldens.cli.workers.pool import close_all
 from goldens.cli.workers.worker import Crashed, Emit, Worker
 from goldens.harness.fixtures import with_fixtures
-from goldens.run.build.subject import Subject, with_subject
 from goldens.run.executors.compiled import compiled
+from goldens.run.subject.builder import Subject, with_subject
 from goldens.spec.keys import Kind
 from goldens.spec.lanes import FP32, Lane, require_device
 from goldens.store.paths import project_root

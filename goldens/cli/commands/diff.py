@@ -10,8 +10,8 @@ from goldens.base.errors import GoldenError
 from goldens.base.wording import counted, printable
 from goldens.cli.git import git, resolve_revision
 from goldens.diff.difference import difference
+from goldens.diff.report import describe_difference
 from goldens.judge.golden import Golden
-from goldens.report.text import describe_difference
 from goldens.store.files import load, parse
 from goldens.store.paths import goldens_folder, project_root
 

@@ -14,8 +14,8 @@ from goldens.export.targets import TARGETS
 from goldens.harness.declared_verbs import short_path
 from goldens.harness.discovery.project import Found
 from goldens.harness.fixtures import with_fixtures
-from goldens.run.build.subject import Subject, with_subject
 from goldens.run.executors.deployed import FlatModel
+from goldens.run.subject.builder import Subject, with_subject
 from goldens.spec.lanes import FP32, Lane
 from goldens.store.paths import file_stem, project_root
 

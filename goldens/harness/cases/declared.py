@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from goldens.base.errors import CaseError
-from goldens.checking.lane import check_lane
-from goldens.checking.model_lane import Result
+from goldens.checking.result import Result
 from goldens.judge.golden import Golden
 from goldens.run.executors.compiled import Compiled
 from goldens.run.executors.deployed import Backend, Deployed
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.timing.cases import TimingResult, check_timing, timed
+from goldens.verbs.check import check_lane
 
 
 @dataclass(frozen=True)

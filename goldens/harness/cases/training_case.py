@@ -7,9 +7,8 @@ from torch import nn
 
 from goldens.base.errors import CaseError
 from goldens.harness.cases.golden_case import GoldenCase
-from goldens.loops.executor import current_lane, in_lane
+from goldens.loops.lane import LoopLane, current_lane, in_lane
 from goldens.spec.lanes import FP32
-from goldens.spec.loop_keys import LoopLane
 
 
 class TrainingCase(GoldenCase):

@@ -13,8 +13,8 @@ from torch.utils.module_tracker import ModuleTracker
 
 from goldens.base.torch_private import never_a_frame, uncompiled_module
 from goldens.loops.watch.sketches import unobserved
-from goldens.run.build.weights import parameters_of, plain_name
 from goldens.run.hooks.traceable import with_each_tensor
+from goldens.run.subject.weights import parameters_of, plain_name
 from goldens.spec.lanes import Lane
 
 

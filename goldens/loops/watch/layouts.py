@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from goldens.base.torch_private import is_persistent, own_buffers, own_parameters
 from goldens.loops.watch import sketches
-from goldens.run.build import weights
+from goldens.run.subject import weights
 
 Shapes = tuple[tuple[int, ...], ...]
 

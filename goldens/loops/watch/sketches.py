@@ -12,6 +12,7 @@ from torch import Tensor
 from goldens.base.devices import as_fp64, on_fp64_device
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
+from goldens.numerics.masks import MASKED_IN_ANY_DTYPE
 from goldens.numerics.sketch import scrambled
 from goldens.numerics.summary import WHOLE, Request, Summary, summarise_all
 
@@ -19,8 +20,6 @@ BUCKETS = 16
 _YIELD_BUCKETS = 256
 _START = 8192
 _ROUNDING_ULPS = 16
-_MASK_LEVEL = 6e4
-"""Masks hold their dtype's lowest value, which differs between lanes. This is just inside fp16's range."""
 
 
 @contextmanager
@@ -98,7 +97,7 @@ def comparable(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return scrambled(on_fp64_device(tensor))
         wide = as_fp64(tensor)
-        return wide.masked_fill(~(wide.abs() < _MASK_LEVEL), 1.0)
+        return wide.masked_fill(~(wide.abs() < MASKED_IN_ANY_DTYPE), 1.0)
 
 
 def _gathered(tensor: Any) -> Tensor:

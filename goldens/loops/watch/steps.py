@@ -24,8 +24,8 @@ from goldens.loops.watch.nudges import Nudge
 from goldens.loops.watch.reachable import Variables
 from goldens.loops.watch.scalers import watching_scalers
 from goldens.numerics.summary import Summary
-from goldens.run.build import weights
-from goldens.run.build.subject import Subject
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
 from goldens.run.trees import flatten, leaves
 from goldens.spec.keys import Key
 from goldens.spec.loop_keys import Part, StepKey, call_name

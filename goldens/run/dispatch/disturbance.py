@@ -1,7 +1,5 @@
 """Disturbs an fp64 run, to learn how far rounding could move each segment's result."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +9,9 @@ from torch import Tensor
 
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
-from goldens.numerics.row_norms import MASKED
-from goldens.run.build.subject import Subject
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, name_of
-from goldens.run.probes import Probe
+from goldens.numerics.masks import MASKED
+from goldens.run.dispatch.modes import Args, Kwargs, name_of
+from goldens.run.probes import KernelProbe
 
 _SHARE_OF_GAP = 1 / 8
 """A value that is nearly 1 moves by at most this share of what it lacks, so log(1 - p) responds in proportion."""
@@ -22,16 +19,16 @@ _SHARE_OF_GAP = 1 / 8
 
 @dataclass(frozen=True)
 class Disturbance:
-    """Multiplies each value by 1 + size or by 1 - size, at random. Disturbances of one draw share their signs.
+    """Multiplies each value by 1 + size or by 1 - size, at random. Disturbances of one pattern share their signs.
 
     A value between -1 and 1 stays there, since it may be a probability or a cosine.
     """
 
     size: float
-    draw: int
+    pattern: int
 
     def applied(self, tensor: Tensor, name: str) -> Tensor:
-        key = stream.key_of("disturbance", self.draw, name)
+        key = stream.key_of("disturbance", self.pattern, name)
         moved = tensor.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
         flat = moved.view(-1).numpy()
         for start in range(0, flat.size, stream.BLOCK):
@@ -50,33 +47,25 @@ class Disturbance:
         return moved if same_form else torch.empty_like(tensor).copy_(moved)
 
 
-class DisturbedKernels(Probe):
+class DisturbedKernels(KernelProbe):
     """Adds to a disturbed run the roundings that lie inside fused attention, and keeps its probabilities valid."""
 
-    before_modes = True
-
     def __init__(self, disturbance: Disturbance) -> None:
         self._disturbance = disturbance
 
-    @contextmanager
-    def attached(self, subject: Subject) -> Iterator[Subject]:
-        with _Disturbing(self._disturbance):
-            yield subject
-
-
-class _Disturbing(KernelMode):
-    def __init__(self, disturbance: Disturbance) -> None:
-        super().__init__()
-        self._disturbance = disturbance
+    def begin(self) -> None:
         self._attention: dict[int, Tensor] = {}
         """The attention weights, by their address. Holding them keeps the address theirs."""
         self._count = 0
+
+    def after_backward(self) -> None:
+        self._attention.clear()
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = name_of(func)
         if name == "binary_cross_entropy":  # A sum of disturbed probabilities may still pass 1.
             args = (args[0].clamp(0, 1), args[1].clamp(0, 1), *args[2:])
-        result = self.call(func, args, kwargs)
+        result = self.mode.call(func, args, kwargs)
         if name == "_safe_softmax" and type(result) is Tensor and not result.is_nested:
             self._attention[result.data_ptr()] = result.data
         elif name == "_softmax_backward_data" and self._attention and args[1].data_ptr() in self._attention:

@@ -5,7 +5,7 @@ rounding from a fault of the model. docs/cuda.md lists them with their sources.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,11 +17,11 @@ from torch.overrides import TorchFunctionMode
 
 from goldens.base.enums import TextEnum
 from goldens.base.torch_private import let_higher_order_operators_pass, tree_map_only
+from goldens.numerics.masks import MASKED_IN_ANY_DTYPE
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in, written_by
+from goldens.run.hooks.modules import hooked
 from goldens.run.state.environment import math_attention, overridden
 from goldens.spec.lanes import Lane
-
-_MASKED = -6e4
 
 
 class Habit(TextEnum):
@@ -135,7 +135,7 @@ def _shows(habit: Habit, given: Kwargs) -> bool:
         return sums and given.get("dtype") is not torch.float32 and any(map(_is_half, first))
     if habit == Habit.MASKED_ROWS:
         mask = given["attn_bias"]
-        return mask is not None and bool((mask <= _MASKED).all(-1).any())
+        return mask is not None and bool((mask <= -MASKED_IN_ANY_DTYPE).all(-1).any())
     return given.get("use_gelu", True)
 
 
@@ -157,23 +157,18 @@ def _converted(
     return targets[0] if targets and isinstance(result, Tensor) else tree_map_only(Tensor, back, result)
 
 
-@contextmanager
-def _recurrences(model: nn.Module, habits: Habits) -> Iterator[None]:
+def _recurrences(model: nn.Module, habits: Habits) -> AbstractContextManager[None]:
     """A function mode turns torch's fast paths off, so it is on only inside recurrent modules."""
     mode = _Recurrences(habits)
 
     def enter(*_: Any) -> None:
         mode.__enter__()
 
-    with ExitStack() as stack:
-        for module in model.modules():
-            if isinstance(module, nn.RNNBase):
-                stack.enter_context(module.register_forward_pre_hook(enter))
-                leave = module.register_forward_hook(
-                    lambda *_: mode.__exit__(None, None, None), prepend=True, always_call=True
-                )
-                stack.enter_context(leave)
-        yield
+    def leave(*_: Any) -> None:
+        mode.__exit__(None, None, None)
+
+    recurrent = {name: module for name, module in model.named_modules() if isinstance(module, nn.RNNBase)}
+    return hooked(recurrent, lambda _: leave, lambda _: enter)
 
 
 class _Recurrences(TorchFunctionMode):

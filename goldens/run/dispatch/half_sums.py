@@ -5,44 +5,33 @@ the number of threads, since each thread has a sum of its own.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from goldens.run.build import weights
-from goldens.run.build.subject import Subject
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, name_of
-from goldens.run.probes import Probe
-
-_PER_ROOT_OF_ROWS = 0.4
-"""In machine epsilons. One thread was measured at 0.16."""
+from goldens.run.dispatch.modes import Args, Kwargs, bind, name_of
+from goldens.run.probes import KernelProbe
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
+from goldens.tolerance.constants import HALF_SUM_ERROR
 
 
-class HalfSums(Probe):
+class HalfSums(KernelProbe):
     """Makes layer norm's sums on one thread, which is their worst case, and notes how far each gradient may err."""
-
-    before_modes = True
 
     def __init__(self) -> None:
         self.allowed: dict[str, float] = {}
         """By the parameter's name, in machine epsilons."""
 
-    @contextmanager
-    def attached(self, subject: Subject) -> Iterator[Subject]:
-        with _OneThread() as mode:
-            yield subject
+    def begin(self) -> None:
+        self.rows: dict[int, int] = {}
+
+    def after_forward(self, subject: Subject, roots: Mapping[str, torch.Tensor]) -> None:
         parameters = weights.parameters_of(subject.module).items()
         self.allowed = {
-            name: _PER_ROOT_OF_ROWS * math.sqrt(mode.rows[id(p)]) for name, p in parameters if id(p) in mode.rows
+            name: HALF_SUM_ERROR * math.sqrt(self.rows[id(p)]) for name, p in parameters if id(p) in self.rows
         }
-
-
-class _OneThread(KernelMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.rows: dict[int, int] = {}
 
     def _note(self, parameter: torch.Tensor, rows: int) -> None:
         self.rows[id(parameter)] = max(self.rows.get(id(parameter), 0), rows)

@@ -1,5 +1,6 @@
 """What the dispatch modes share."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -70,6 +71,17 @@ class PlainMode(KernelMode):
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         return self.call(func, args, kwargs)
+
+
+class Intercept(KernelMode):
+    """Hands each operation to a function, which runs it and returns its result."""
+
+    def __init__(self, handle: Callable[[Any, Args, Kwargs], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        return self._handle(func, args, kwargs)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -5,8 +5,6 @@ method or by FFT. All of these are honest, so their error is added to the result
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,16 +13,10 @@ import torch
 from torch import Tensor
 
 from goldens.numerics import stream
-from goldens.run.build.subject import Subject
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, name_of
-from goldens.run.probes import Probe
+from goldens.run.dispatch.modes import Args, Kwargs, bind, name_of
+from goldens.run.probes import KernelProbe
+from goldens.tolerance.constants import FAST_CONVOLUTION_ERROR, FEW_TERMS, SUM_ERROR
 
-_PER_ROOT_OF_TERMS = 0.15
-"""The error of n terms added in a row, in machine epsilons, over the square root of n."""
-_FEW_TERMS = 64
-"""Below this, the error is less than what jitter adds anyway."""
-_FAST_CONVOLUTION = 24
-"""The error of Winograd's F(4x4, 3x3), the least accurate common method, in machine epsilons."""
 _PRODUCTS = {
     "mm": "self",
     "bmm": "self",
@@ -37,43 +29,14 @@ _PRODUCTS = {
 _REDUCTIONS = frozenset({"sum", "mean", "var", "var_mean", "std", "linalg_vector_norm", "_adaptive_avg_pool2d"})
 
 
-class OtherKernels(Probe):
-    """Adds other kernels' error to an fp32 run. Opposite signs of one `draw` move each value both ways."""
+class OtherKernels(KernelProbe):
+    """Adds other kernels' error to an fp32 run. Opposite signs of one `pattern` move each value both ways."""
 
-    before_modes = True
+    def __init__(self, sign: int, pattern: int) -> None:
+        self.sign, self.pattern = sign, pattern
 
-    def __init__(self, sign: int, draw: int) -> None:
-        self.sign, self.draw = sign, draw
-
-    @contextmanager
-    def attached(self, subject: Subject) -> Iterator[Subject]:
-        with _NoisySums(self.sign, self.draw):
-            yield subject
-
-
-def _error_of(terms: float) -> float:
-    return _PER_ROOT_OF_TERMS * math.sqrt(terms) if terms >= _FEW_TERMS else 0.0
-
-
-def _errors_in_a_row(source: Tensor) -> tuple[Tensor, Tensor]:
-    """How far each channel's mean and variance are off if fp32 terms are added in a row, as channels last does.
-
-    After a ReLU many terms are equal. They all round the same way, so their errors do not average out.
-    """
-    rows = source.detach().movedim(1, -1).reshape(-1, source.shape[1]).to("cpu", torch.float32).numpy()
-
-    def error_of_mean(terms: np.ndarray) -> Tensor:
-        error = np.abs(terms.cumsum(0)[-1] - terms.sum(0, dtype=np.float64)) / len(terms)
-        return torch.from_numpy(error).to(source.device, torch.float32).nan_to_num(0.0, 0.0)
-
-    with np.errstate(all="ignore"):
-        return error_of_mean(rows), error_of_mean(np.square(rows - rows.mean(0)))
-
-
-class _NoisySums(KernelMode):
-    def __init__(self, sign: int, draw: int) -> None:
-        super().__init__()
-        self.sign, self.draw, self.count = sign, draw, 0
+    def begin(self) -> None:
+        self.count = 0
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = func(*args, **kwargs)
@@ -95,7 +58,9 @@ class _NoisySums(KernelMode):
             errors = (_error_of(given["self"].numel() / outputs[0].numel()),) * 2
         elif name.startswith("convolution"):
             weight = given["weight"]
-            fast = _FAST_CONVOLUTION * (weight.dim() > 3 and weight.shape[1] > 1 and math.prod(weight.shape[2:]) > 1)
+            fast = FAST_CONVOLUTION_ERROR * (
+                weight.dim() > 3 and weight.shape[1] > 1 and math.prod(weight.shape[2:]) > 1
+            )
             over_batch = _error_of(given["input"].numel() / given["input"].shape[1])
             errors = (max(fast, _error_of(weight[0].numel())), max(fast, over_batch), over_batch)
         elif name == "native_batch_norm" and given["training"]:
@@ -137,7 +102,26 @@ class _NoisySums(KernelMode):
     def _noise(self, like: Tensor, error: float) -> Tensor:
         """Plus or minus `error` machine epsilons, at random. A fixed size flips every tie that is nearer than that."""
         self.count += 1
-        key = stream.key_of("other kernels", self.draw, self.count)
+        key = stream.key_of("other kernels", self.pattern, self.count)
         signs = stream.fill(torch.empty(like.shape, dtype=like.dtype), partial(stream.bits, key))
         size = self.sign * error * torch.finfo(like.dtype).eps
         return signs.mul_(2 * size).sub_(size).to(like.device)
+
+
+def _error_of(terms: float) -> float:
+    return SUM_ERROR * math.sqrt(terms) if terms >= FEW_TERMS else 0.0
+
+
+def _errors_in_a_row(source: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each channel's mean and variance are off if fp32 terms are added in a row, as channels last does.
+
+    After a ReLU many terms are equal. They all round the same way, so their errors do not average out.
+    """
+    rows = source.detach().movedim(1, -1).reshape(-1, source.shape[1]).to("cpu", torch.float32).numpy()
+
+    def error_of_mean(terms: np.ndarray) -> Tensor:
+        error = np.abs(terms.cumsum(0)[-1] - terms.sum(0, dtype=np.float64)) / len(terms)
+        return torch.from_numpy(error).to(source.device, torch.float32).nan_to_num(0.0, 0.0)
+
+    with np.errstate(all="ignore"):
+        return error_of_mean(rows), error_of_mean(np.square(rows - rows.mean(0)))

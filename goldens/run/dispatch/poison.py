@@ -11,7 +11,7 @@ from goldens.base.torch_private import without_python_dispatch
 from goldens.run.state.layouts import storage_of
 
 ALLOCATORS = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
-_LAYERS = ("torch.nn.modules.", "goldens.run.build.weight_holder")
+_LAYERS = ("torch.nn.modules.", "goldens.run.subject.weight_holder")
 _TORCH_DISPATCH = ("torch._", "torch.utils.")
 
 

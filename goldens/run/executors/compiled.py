@@ -11,12 +11,12 @@ import torch
 
 from goldens.base.errors import CaseError, Unavailable
 from goldens.base.torch_private import has_triton, inductor_backend
-from goldens.run.build.loose_tensors import bound_values
-from goldens.run.build.subject import Subject
 from goldens.run.execution import forward_and_backward
 from goldens.run.executors.eager import Executor
 from goldens.run.state.environment import reseed
 from goldens.run.state.guard import Snapshot
+from goldens.run.subject.builder import Subject
+from goldens.run.subject.loose_tensors import bound_values
 from goldens.run.user_code import user_code
 from goldens.spec.lanes import Lane
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
-from goldens.run.build.subject import Subject
 from goldens.run.executors.eager import EAGER, Executor, Forward, call_subject
+from goldens.run.subject.builder import Subject
 from goldens.run.trees import map_tensors, tensors_of
 from goldens.run.user_code import user_code
 from goldens.spec.keys import Kind

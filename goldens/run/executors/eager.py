@@ -12,9 +12,10 @@ from goldens.base.errors import CaseError
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
 from goldens.numerics.draws import draw_into
-from goldens.run.build import weights
-from goldens.run.build.subject import Subject
+from goldens.numerics.equality import any_changed
 from goldens.run.state import layouts
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
 from goldens.run.trees import flatten, map_tensors, tensors_of
 from goldens.run.user_code import user_code
 from goldens.spec import keys
@@ -37,9 +38,9 @@ class Forward:
 
 
 class Executor:
-    """Runs a model eagerly, in this process. Another way of running one overrides the steps that differ.
+    """Runs a model eagerly, in this process. Another way of running one overrides the methods that differ.
 
-    `run.execute` calls the steps in the order in which they stand here.
+    `run.execute` calls them in the order in which they stand here.
     """
 
     name = ""
@@ -112,17 +113,15 @@ class ForwardOnly(Executor):
 
 
 def _written(before: Mapping[str, Tensor | None], after: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-    """Compares values and not version counters, since a kernel that writes through a pointer leaves those alone."""
+    """For each input, whether it has other values after the call."""
     flags = {}
     with without_modes(), torch.no_grad():
         for name, was in before.items():
             now = after.get(name)
             if was is None or now is None or layouts.storage_of(was) is None or was.is_quantized or was.is_meta:
                 continue
-            if (was.shape, was.dtype, was.device) != (now.shape, now.dtype, now.device):
-                flags[name] = torch.tensor(True)
-            else:
-                flags[name] = ((was != now) & ((was == was) | (now == now))).any()
+            is_alike = (was.dtype, was.device) == (now.dtype, now.device)
+            flags[name] = any_changed(was, now) if is_alike else torch.tensor(True)
     return flags
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,9 +20,9 @@ from goldens.base.torch_private import (
     without_python_dispatch,
     without_transforms,
 )
-from goldens.run.build.subject import Subject
-from goldens.run.build.weights import plain_name
+from goldens.run.hooks.modules import hooked, modules_of
 from goldens.run.probes import Probe
+from goldens.run.subject.builder import Subject
 from goldens.run.tensor_memo import is_plain
 from goldens.run.trees import leaves
 from goldens.spec.events import Call, Event, Phase
@@ -62,16 +62,11 @@ class BoundaryProbe(Probe):
         self._without_graph: dict[str, list[Call]] = defaultdict(list)
         self._deliveries: Counter[Event] = Counter()
         self._listeners: dict[tuple[Any, int], list[_Listener]] = {}
-        with ExitStack() as stack:
-            stack.callback(self._listeners.clear)
-            for name, module in subject.module.named_modules():
-                # A wrapper has its child's plain name, and scripted modules take no hooks.
-                wraps = any(not plain_name(child) for child, _ in module.named_children())
-                if not wraps and not isinstance(module, torch.jit.ScriptModule):
-                    before = partial(self._before, plain_name(name))
-                    stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                    stack.enter_context(module.register_forward_hook(self._after, always_call=True))
-            yield subject
+        try:
+            with hooked(modules_of(subject.module), lambda _: self._after, lambda name: partial(self._before, name)):
+                yield subject
+        finally:
+            self._listeners.clear()
 
     def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
         self._in_backward = True

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.torch_private import is_zero_tensor, next_node_number, running_node
-from goldens.run.build.subject import Subject
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, name_of
+from goldens.run.dispatch.modes import Args, Intercept, KernelMode, Kwargs, name_of
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.hooks.source_lines import running_lines
+from goldens.run.subject.builder import Subject
 from goldens.spec.events import Call
 from goldens.spec.operations import Line, Operation
 
@@ -41,7 +41,8 @@ class OperationProbe(BoundaryProbe):
         self._in_backward = False
         # Autograd numbers nodes for each thread, and would give a GPU's backward pass a thread of its own.
         one_thread = torch.autograd.set_multithreading_enabled(False)
-        with one_thread, super().attached(subject) if self.finds_places else nullcontext(), _Handing(self):
+        mode: Intercept = Intercept(lambda func, args, kwargs: self.ran(self.described(func), func, args, kwargs, mode))
+        with one_thread, super().attached(subject) if self.finds_places else nullcontext(), mode:
             yield subject
 
     def described(self, func: Any) -> Operation:
@@ -68,15 +69,6 @@ class OperationProbe(BoundaryProbe):
         # A node is made just before its operation runs. That of a write to a view is made just after.
         place = bisect_right(self._node_numbers, number) - name.endswith("CopySlices")
         return self._operations[place] if 0 <= place < len(self._operations) else None
-
-
-class _Handing(KernelMode):
-    def __init__(self, probe: OperationProbe) -> None:
-        super().__init__()
-        self.probe = probe
-
-    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        return self.probe.ran(self.probe.described(func), func, args, kwargs, self)
 
 
 def dense_tensors(*values: Any) -> list[Tensor]:

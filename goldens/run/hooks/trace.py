@@ -8,8 +8,8 @@ from torch import Tensor
 
 from goldens.base.torch_private import version_of
 from goldens.numerics.summary import Summary, identical, summarise
-from goldens.run.build.subject import Subject
 from goldens.run.hooks.boundaries import BoundaryProbe
+from goldens.run.subject.builder import Subject
 from goldens.run.tensor_memo import TensorMemo, is_plain
 from goldens.spec.events import Call, Event, Phase
 from goldens.spec.keys import Key

@@ -21,9 +21,9 @@ from torch import Tensor
 
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
-from goldens.run.build.weights import seed_tensor
 from goldens.run.dispatch.modes import Args, Kwargs, name_of, tensors_in
 from goldens.run.state.layouts import is_whole, storage_of
+from goldens.run.subject.weights import seed_tensor
 
 _OVERWRITING = ("copy_", "fill_", "zero_")
 

@@ -14,10 +14,10 @@ from goldens.base.devices import computes_in_place
 from goldens.base.torch_private import replaced_trunc_normal, without_modes
 from goldens.numerics import stream
 from goldens.numerics.draws import HostDraws, device_words, draw_into, float32
-from goldens.run.build import origins
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 from goldens.run.randomness import deferred_draws
 from goldens.run.randomness.draw_ledger import DrawLedger
+from goldens.run.subject import origins
 
 Fill = Callable[[Tensor, int], object]
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from goldens.base.devices import accelerator_of
 from goldens.base.torch_private import unfrozen_flags
 from goldens.numerics import stream
 
@@ -23,17 +24,11 @@ _REDUCED_PRECISION = (
 )
 
 
-def _accelerator(device: str) -> Any:
-    """The module of torch that runs a device, such as `torch.mps`. The CPU needs none."""
-    kind = torch.device(device).type
-    return None if kind in ("cpu", "meta") else torch.get_device_module(kind)
-
-
 def reseed(seed: int, purpose: str, device: str) -> None:
     """Model, inputs and run are seeded apart, so that one more draw in one of them moves nothing in the others."""
     key = stream.key_of("seed", seed, purpose) >> 32
     torch.default_generator.manual_seed(key)
-    if accelerator := _accelerator(device):
+    if accelerator := accelerator_of(device):
         getattr(accelerator, "manual_seed_all", accelerator.manual_seed)(key)
     random.seed(key)
     np.random.seed(key)
@@ -46,7 +41,7 @@ def isolated(device: str) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_rng_state, torch.get_rng_state())
-        if accelerator := _accelerator(device):
+        if accelerator := accelerator_of(device):
             if hasattr(accelerator, "device"):  # MPS has only one.
                 stack.enter_context(accelerator.device(device))
             for index in range(accelerator.device_count()):  # Each card is seeded.

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from goldens.base.torch_private import own_buffers, own_parameters, version_restorer, without_modes
 from goldens.run.state.layouts import overlaps, storage_of
+from goldens.run.trees import SCALARS
 
 _DEPTH = 5
 """How far below a module state is looked for. A key-value cache keeps tensors in objects, in a list, in an object."""
-_STATELESS = frozenset({type(None), bool, int, float, str})
 
 
 @contextmanager
@@ -67,7 +67,7 @@ class Snapshot:
             seen = {id(state.tensor) for state in self._tensors}
             level = [arguments, *(vars(module) for module, _ in self._classes)]
             for _ in range(_DEPTH):
-                fresh = {id(each): each for each in level if type(each) not in _STATELESS and id(each) not in seen}
+                fresh = {id(each): each for each in level if type(each) not in SCALARS and id(each) not in seen}
                 seen.update(fresh)
                 level = [child for value in fresh.values() for child in self._keep(value)]
 

@@ -12,16 +12,16 @@ from torch import nn
 from goldens import GoldenError, record
 from goldens.audit.auditor import SIZES, audit, smallest_caught
 from goldens.audit.report import describe_audit
-from goldens.checking.lane import check_lane
 from goldens.harness.cases.classes import declared_by
-from goldens.recording.new_golden import measure
+from goldens.verbs.check import check_lane
+from suite.unit.support.cases import golden_of
 from suite.unit.support.folders import small_case, small_net
 from suite.unit.support.review import BF16, FP32, FP64, Lambda, ProjectTest, command, small_golden
 
 
 def audited(model, lanes=(FP32,), **options):
     case = small_case(model, dtypes=[lane.dtype for lane in lanes], **options)
-    return audit(case, measure(case), lanes)
+    return audit(case, golden_of(case), lanes)
 
 
 def branches(gate):

@@ -58,7 +58,7 @@ class UnderNoGrad(CoreTest):
             self.record(padded_encoder(), None)
             self.assertEqual(self.recording.status, "unchanged")
             calibrated = self.record(padded_encoder(), None, calibrate="cpu")
-            self.assertLess(calibrated.bounds["cpu fp32"]["no_grad"].distance, 1e-3)
+            self.assertLess(calibrated.tolerances["cpu fp32"]["no_grad"].distance, 1e-3)
 
     def test_a_reference_is_the_truth_for_both_paths(self):
         reference = with_fast_path(torch.tanh).model

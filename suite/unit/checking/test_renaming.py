@@ -9,9 +9,9 @@ from torch import nn
 
 import goldens
 from goldens.diff.difference import difference
+from goldens.diff.report import describe_difference
 from goldens.judge.new_names import likely_renames
 from goldens.numerics.summary import Summary
-from goldens.report.text import describe_difference
 from goldens.spec.keys import Key, Kind
 from goldens.spec.renames import new_name
 from suite.unit.support.cases import CoreTest

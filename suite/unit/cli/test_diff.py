@@ -11,10 +11,10 @@ from torch import nn
 from goldens import GoldenError
 from goldens.cli.git import resolve_revision
 from goldens.diff.difference import difference
-from goldens.recording.new_golden import measure
-from goldens.report.text import describe_difference
+from goldens.diff.report import describe_difference
 from goldens.spec.lanes import FP32
 from goldens.store.files import save
+from suite.unit.support.cases import golden_of
 from suite.unit.support.folders import WIDE, small_case, small_net
 from suite.unit.support.review import ProjectTest, command, small_golden, with_bound
 
@@ -63,7 +63,7 @@ class Differences(unittest.TestCase):
                 )
 
             options = {"budget": budget, "dtypes": [torch.float64], "gradients": "none"}
-            return measure(small_case(lambda: function, lambda: torch.randn(20, 20), **options))
+            return golden_of(small_case(lambda: function, lambda: torch.randn(20, 20), **options))
 
         whole, sketch, changed = golden(None), golden(0), golden(0, 0.1)
         self.assertIn("output 0 is now stored as a sketch", difference(whole, sketch).facts)
@@ -72,7 +72,7 @@ class Differences(unittest.TestCase):
             self.assertEqual([value.key for value in difference(old, new).values], [f"output {n}" for n in range(4)])
 
     def test_names_and_shapes(self):
-        new = measure(small_case(lambda: nn.Sequential(nn.Linear(8, 4)), dtypes=WIDE))
+        new = golden_of(small_case(lambda: nn.Sequential(nn.Linear(8, 4)), dtypes=WIDE))
         facts = difference(small_golden(), new).facts
         self.assertIn("grad 3.weight is gone", facts)
         self.assertIn("output: float64 [4, 16] became float64 [4, 4]", facts)
@@ -81,7 +81,7 @@ class Differences(unittest.TestCase):
 class TwoFiles(ProjectTest):
     def test_exit_status_and_values(self):
         save(small_golden(), self.folder / "a.h5")
-        save(measure(small_case(lambda: small_net(eps=0.01), dtypes=WIDE)), self.folder / "b.h5")
+        save(golden_of(small_case(lambda: small_net(eps=0.01), dtypes=WIDE)), self.folder / "b.h5")
         self.assertEqual(command("diff", "a.h5", "a.h5"), (0, "no change beyond rounding\n", ""))
         status, out, _ = command("diff", "a.h5", "b.h5")
         self.assertEqual(status, 1)

@@ -80,7 +80,7 @@ class Recording(ProjectTest):
         self.assertIn("no cuda:99 device", self.goldens("record", "--calibrate", "cuda:99", status=2).err)
         self.assertFalse(self.golden().exists())
         self.goldens("record", "--calibrate", "cpu")
-        self.assertIn("cpu fp32", load(self.golden()).bounds)
+        self.assertIn("cpu fp32", load(self.golden()).tolerances)
 
     def test_the_script_records_this_repository_from_anywhere(self):
         def main(arguments):

@@ -45,7 +45,7 @@ class Listing(unittest.TestCase):
         self.assertIn("lane cuda fp32 (calibrated): zeros would pass for 1 of 8 tensors", text)
         self.assertIn("time of cpu fp32 forward on Some CPU: 0.500x (0.400 to 0.600)", text)
         self.assertIn("note: a remark", text)
-        allowed = 2 * golden.bounds["fp32"]["output"].distance / golden.tensors["output"].norm
+        allowed = 2 * golden.tolerances["fp32"]["output"].distance / golden.tensors["output"].norm
         self.assertRegex(text, rf"\* +{allowed:.1e}\* +{allowed:.1e}\* +output \[4, 16\]")
         self.assertRegex(text, r"\d +\S+! +grad 1.bias \[16\]")
 

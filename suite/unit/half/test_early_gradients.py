@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import goldens
 from goldens.half.segmented_run import SegmentedRun
+from goldens.run.runner import Runner
 from goldens.spec.lanes import Lane
 from suite.unit.support.cases import CoreTest
 
@@ -55,8 +56,8 @@ def halve_a_gradient_afterwards(net):
 
 class EarlyGradientsTest(CoreTest):
     def measured(self, case, golden):
-        run = SegmentedRun.of(case, golden, Lane.of("cpu", FP16))
-        self.assertEqual(run.measure(), "")
+        run = SegmentedRun.of(Runner.of(case, golden), golden, Lane.of("cpu", FP16))
+        self.assertIsNone(run.measure())
         self.assertEqual(run.failures(golden.segments_for(run.lane)), [])
         return run.errors
 

@@ -120,8 +120,8 @@ class Catching(CoreTest):
             for on in (True, False)
         ]
         self.assertLess(*sizes)
-        wide = {key: bound._replace(distance=1e9, along=1e9) for key, bound in golden.bounds[BF16].items()}
-        blunt = replace(golden, bounds=golden.bounds | {Column(BF16): wide})
+        wide = {key: bound._replace(distance=1e9, along=1e9) for key, bound in golden.tolerances[BF16].items()}
+        blunt = replace(golden, tolerances=golden.tolerances | {Column(BF16): wide})
         self.assertEqual(blunt.blind_tensors(Column(BF16))[0], [])
         self.assertEqual(len(blunt.blind_tensors(Column(BF16), stepwise=False)[0]), 10)
 

@@ -1,4 +1,4 @@
-"""Bounds that wrong math cannot hide in, and that correct rearrangements fit into."""
+"""Tolerances that wrong math cannot hide in, and that correct rearrangements fit into."""
 
 from functools import partial
 

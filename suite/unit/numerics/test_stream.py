@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from goldens.numerics import stream
-from goldens.run.build.weights import seed_tensor
 from goldens.run.executors.eager import upstream_gradient
+from goldens.run.subject.weights import seed_tensor
 from suite.unit.support.cases import portable
 
 

@@ -67,8 +67,8 @@ class PolicyTest(CoreTest):
         self.case = applied(torch.sigmoid)
         golden = self.record(self.case)
         self.assertEqual(self.recording.status, "new")
-        bounds = golden.bounds | {"cuda fp32": golden.bounds["fp32"]}
-        save(replace(golden, bounds=bounds, timings=TIMINGS), self.path)
+        bounds = golden.tolerances | {"cuda fp32": golden.tolerances["fp32"]}
+        save(replace(golden, tolerances=bounds, timings=TIMINGS), self.path)
         self.before = self.path.read_bytes()
 
     def test_a_golden_that_still_passes_stays_byte_for_byte(self):
@@ -86,12 +86,12 @@ class PolicyTest(CoreTest):
             self.path.write_bytes(self.before)
             golden = record()
             self.assertIn(reason, str(self.recording))
-            self.assertEqual((golden.timings, "cuda fp32" in golden.bounds), (TIMINGS, True))
+            self.assertEqual((golden.timings, "cuda fp32" in golden.tolerances), (TIMINGS, True))
 
     def test_a_new_truth_says_what_changed_and_what_was_dropped(self):
         golden = self.record(applied(torch.tanh))
         self.assertEqual(
-            (self.recording.status, golden.timings, list(golden.bounds)), ("changed", {}, ["fp64", "fp32"])
+            (self.recording.status, golden.timings, list(golden.tolerances)), ("changed", {}, ["fp64", "fp32"])
         )
         for words in ("values changed", "dropped the calibration of cuda.", "dropped the timings on another"):
             self.assertIn(words, str(self.recording))
@@ -143,7 +143,7 @@ class CalibrationTest(CoreTest):
         self.assertRegex(str(self.verdict("precision", noisy)), r"calibrate='cpu'\)$")
         new = self.record(noisy, calibrate="cpu")
         self.assertIn("WIDENED cpu fp32", str(self.recording))
-        self.assertEqual(new.bounds["fp32"], old.bounds["fp32"])
+        self.assertEqual(new.tolerances["fp32"], old.tolerances["fp32"])
         self.assertEqual(new.tensors["output"].values.tolist(), old.tensors["output"].values.tolist())
         self.passes(noisy)
 
@@ -167,7 +167,7 @@ class CalibrationTest(CoreTest):
     def test_it_absorbs_no_change_of_the_math(self):
         self.record(self.case(torch.sin))
         self.assertRaisesRegex(Refused, "more than rounding", self.record, self.case(torch.tanh), calibrate="cpu")
-        self.assertNotIn("cpu fp32", load(self.path).bounds)
+        self.assertNotIn("cpu fp32", load(self.path).tolerances)
 
     def test_calibrating_again_changes_nothing(self):
         for _ in range(2):

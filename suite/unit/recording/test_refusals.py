@@ -9,7 +9,6 @@ from torch import nn
 import goldens
 from goldens import GoldenError
 from goldens.base.errors import ImpossibleLane
-from goldens.checking import model_lane, refusals
 from goldens.store import limits
 from suite.unit.support.cases import CoreTest, applied
 
@@ -28,7 +27,10 @@ class Unopened(CoreTest):
 
     def test_a_golden_that_was_recorded_so_no_longer_passes(self):
         case = applied(lambda x: (Sealed(x), 3))
-        with mock.patch.object(model_lane, "unopened_outputs"), mock.patch.object(refusals, "unopened_outputs"):
+        with (
+            mock.patch("goldens.checking.models.unopened_outputs"),
+            mock.patch("goldens.recording.model_truth.unopened_outputs"),
+        ):
             self.record(case)
         self.assertRaisesRegex(GoldenError, "cannot be opened", goldens.check, case, self.path)
 

@@ -12,16 +12,17 @@ from goldens.audit.auditor import audit
 from goldens.audit.report import describe_audit
 from goldens.diff.difference import difference
 from goldens.diff.listing import describe_golden
+from goldens.diff.report import describe_difference
 from goldens.judge.blame import Layer
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.compare import Finding
 from goldens.judge.outcome import Outcome
-from goldens.recording.new_golden import measure
 from goldens.report.data import as_json
 from goldens.report.html import render_html
-from goldens.report.text import describe, describe_difference
+from goldens.report.text import describe
 from goldens.spec.events import Call, Event
 from goldens.spec.keys import Key
+from suite.unit.support.cases import golden_of
 from suite.unit.support.folders import small_case, small_net
 from suite.unit.support.review import FP32, FP64, checked, small_golden, with_bound
 
@@ -137,7 +138,7 @@ class Names(unittest.TestCase):
 
             return small_case(model, name=name, dtypes=[torch.float32])
 
-        golden = measure(case(1e-5))
+        golden = golden_of(case(1e-5))
         looser = with_bound(golden, "fp32", f"grad {name}.weight", 2)
         passed, failed = checked(case(1e-5), golden), checked(case(0.1), golden)
         found = audit(case(1e-5), golden, [FP32])

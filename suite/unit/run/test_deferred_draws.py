@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from goldens.numerics import stream
-from goldens.run.build.user_objects import build_model
 from goldens.run.randomness.deferred_draws import settle_all_but
+from goldens.run.subject.user_objects import build_model
 from goldens.spec.lanes import FP32, FP64, Lane
 from suite.unit.support.cases import CoreTest
 from suite.unit.support.folders import small_case

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 import goldens
-from goldens.run.build.subject import with_subject
 from goldens.run.execution import execute
 from goldens.run.state.environment import _turn_off_tf32
+from goldens.run.subject.builder import with_subject
 from goldens.spec.lanes import PRECISIONS, Lane
 from suite.unit.support.cases import CoreTest, applied
 from suite.unit.support.folders import small_case, small_net

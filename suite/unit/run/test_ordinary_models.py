@@ -5,8 +5,8 @@ from torch import nn
 
 import goldens
 from goldens.base.errors import ModelError
-from goldens.run.build.subject import with_subject
 from goldens.run.execution import execute
+from goldens.run.subject.builder import with_subject
 from goldens.spec.lanes import Lane
 from suite.unit.support.cases import CoreTest, applied, scaled_gradient
 from suite.unit.support.folders import small_case

@@ -8,9 +8,9 @@ import torch
 
 from goldens.base import paths
 from goldens.base.devices import synchronize
-from goldens.run.build.weights import Jitter
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.state.environment import isolated, reseed
+from goldens.run.subject.weights import Jitter
 from goldens.spec.lanes import has_device
 from goldens.timing.hardware import hardware_kind
 

@@ -84,7 +84,7 @@ class WideningTest(unittest.TestCase):
 class TruthTest(CoreTest):
     def test_a_cast_inside_the_model_leaves_the_noise_at_fp64s(self):
         golden = self.record(applied(lambda x: x.float().softmax(-1).to(x.dtype)))
-        self.assertLess(golden.bounds["fp64"]["output"].distance, 1e-12 * golden.tensors["output"].norm)
+        self.assertLess(golden.tolerances["fp64"]["output"].distance, 1e-12 * golden.tensors["output"].norm)
 
     def loads_exactly(self, load):
         saved = small_net()

@@ -142,7 +142,7 @@ class RandomCaseTest(CoreTest):
 
         golden = self.record(applied(attend), None)
         self.assertEqual((golden.draws, golden.notes), (True, []))
-        self.assertLess(golden.bounds["bf16"]["output"].distance, 0.1 * golden.tensors["output"].norm)
+        self.assertLess(golden.tolerances["bf16"]["output"].distance, 0.1 * golden.tensors["output"].norm)
         self.passes(applied(attend), (torch.float32, torch.bfloat16))
 
     def test_pythons_and_numpys_generators_are_seeded(self):

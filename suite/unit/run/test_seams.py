@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from goldens.checking.lane import check_lane
 from goldens.run.executors.eager import Executor
 from goldens.run.probes import Probe
-from goldens.run.runner import observe
+from goldens.run.runner import Runner
 from goldens.spec.lanes import FP32, Lane
+from goldens.verbs.check import check_lane
 from suite.unit.support.cases import CoreTest
 from suite.unit.support.folders import small_case
 
@@ -53,5 +53,5 @@ class Seams(CoreTest):
 
     def test_a_new_probe_sees_each_moment_of_a_run(self):
         diary = Diary()
-        observe(small_case(), LANE, None, probes=[diary], draws=False)
+        Runner(small_case())(LANE, diary)
         self.assertEqual(diary.entries, ["tanh", ("forward", False), ("backward", True), "detached"])

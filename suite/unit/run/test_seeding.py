@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from goldens.run.build.subject import with_subject
+from goldens.run.subject.builder import with_subject
 from goldens.spec.lanes import Lane
 from goldens.spec.rules import Rules
 from suite.unit.numerics.test_stream import digest

@@ -6,7 +6,7 @@ from torch import nn
 import goldens
 from goldens.numerics.summary import identical
 from goldens.run.hooks.trace import Tracer
-from goldens.run.runner import observe
+from goldens.run.runner import Runner
 from goldens.spec.lanes import Lane
 from suite.unit.support.cases import CoreTest
 
@@ -32,7 +32,7 @@ class SharedSketches(CoreTest):
             truth = self.record(case, force=True).tensors
             plain, sharing = Tracer(), Tracer(truth)
             for tracer in (plain, sharing):
-                observe(case, Lane.of("cpu", torch.float32), truth, probes=[tracer], draws=False)
+                Runner(case, truth)(Lane.of("cpu", torch.float32), tracer)
             self.assertEqual(list(sharing.events), list(plain.events))
             self.assertTrue(all(map(identical, sharing.events.values(), plain.events.values())))
             self.assertLess(len(set(sharing.events.values())), 0.6 * len(plain.events))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from goldens import Case, GoldenError
-from goldens.run.build.subject import with_subject
+from goldens.run.subject.builder import with_subject
 from goldens.spec import keys
 from goldens.spec.lanes import Lane
 from suite.unit.support.cases import CoreTest, applied, scaled_gradient

@@ -13,7 +13,6 @@ import torch
 
 from goldens.base.errors import DamagedGolden, GoldenError, Refused
 from goldens.numerics.summary import WHOLE, Gap, summarise
-from goldens.recording.new_golden import measure
 from goldens.spec.keys import Key, Kind
 from goldens.store import limits, seal
 from goldens.store.files import load, save
@@ -22,6 +21,7 @@ from goldens.store.reader import decode
 from goldens.store.writer import dataset_path, encode
 from suite.fuzz.golden import fuzz
 from suite.unit.run.test_outputs import exotic
+from suite.unit.support.cases import golden_of
 from suite.unit.support.folders import WIDE, FolderTest, small_case
 
 ODD_NAMES = ["", "%", "%25", ".", "..", "a/b", "a%2Fb", "/", "A", "a", " a", "\0", "\n", "\ud800", "%D800", "\xd800"]
@@ -31,7 +31,7 @@ ODD_NAMES += ["é", "e\u0301", "重み", "[" * 99, '\\"', "x" * 70_000, "x" * 70
 class FileTest(FolderTest):
     @classmethod
     def setUpClass(cls):
-        cls.golden = measure(exotic(dtypes=WIDE, budget=0))
+        cls.golden = golden_of(exotic(dtypes=WIDE, budget=0))
         cls.data = encode(cls.golden)
 
     def refused(self, data, message):
@@ -44,7 +44,7 @@ class FileTest(FolderTest):
         return seal.seal(self.data + text, len(self.data), len(text))
 
     def test_equal_content_gives_equal_bytes(self):
-        self.assertEqual(encode(measure(exotic(dtypes=WIDE, budget=0))), self.data)
+        self.assertEqual(encode(golden_of(exotic(dtypes=WIDE, budget=0))), self.data)
         self.assertEqual(encode(decode(self.data)), self.data)
 
     def test_no_object_holds_a_time(self):
@@ -71,12 +71,12 @@ class FileTest(FolderTest):
                     np.testing.assert_array_equal(file[dataset_path(key)][()], summary.values, strict=True)
             sketches = np.concatenate([summary.values for summary in tensors.values() if summary.buckets])
             np.testing.assert_array_equal(file["sketches"], sketches)
-            self.assertEqual(file["tolerances"][1].tolist(), list(map(list, self.golden.bounds["fp32"].values())))
+            self.assertEqual(file["tolerances"][1].tolist(), list(map(list, self.golden.tolerances["fp32"].values())))
 
     def test_odd_names_stay_apart(self):
         tensors = {Key(Kind.OUTPUT, name): summarise(torch.tensor(n), WHOLE) for n, name in enumerate(ODD_NAMES)}
-        bounds = {column: dict.fromkeys(tensors, Gap(0.0, 0.0)) for column in self.golden.bounds}
-        save(replace(self.golden, name="a/b\n\ud800", tensors=tensors, bounds=bounds, output_dtypes={}), self.path)
+        bounds = {column: dict.fromkeys(tensors, Gap(0.0, 0.0)) for column in self.golden.tolerances}
+        save(replace(self.golden, name="a/b\n\ud800", tensors=tensors, tolerances=bounds, output_dtypes={}), self.path)
         found = {key: summary.values.item() for key, summary in load(self.path).tensors.items()}
         self.assertEqual(found, {key: number for number, key in enumerate(tensors)})
 
@@ -139,7 +139,7 @@ class FileTest(FolderTest):
 
     def test_a_full_disk_or_an_interrupt_leaves_the_old_golden_alone(self):
         self.path.write_bytes(self.data)
-        other = measure(small_case(dtypes=WIDE))
+        other = golden_of(small_case(dtypes=WIDE))
         for error, raised in ((OSError(errno.ENOSPC, "No space"), GoldenError), (KeyboardInterrupt, KeyboardInterrupt)):
             with mock.patch("os.fsync", side_effect=error):
                 self.assertRaises(raised, save, other, self.path)

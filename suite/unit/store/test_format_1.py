@@ -133,5 +133,5 @@ class Format1(unittest.TestCase):
 
     def test_calibrations_and_timings_open_too(self):
         golden = load(HERE / "seeded.h5")
-        self.assertIn("cpu fp16", golden.bounds)
+        self.assertIn("cpu fp16", golden.tolerances)
         self.assertEqual(golden.timings, {"Example CPU": {"cpu fp32 forward": [0.5, 0.49, 0.51]}})

@@ -64,7 +64,7 @@ class Upgrade(CoreTest):
                 for key, truth in old.tensors.items():
                     if truth.values is not None:
                         self.assertEqual(truth.values.tobytes(), new.tensors[key].values.tobytes())
-                self.assertEqual(new.bounds[FP16], old.bounds[FP16])
+                self.assertEqual(new.tolerances[FP16], old.tolerances[FP16])
                 self.assertEqual(bool(self.verdict("ok", case, torch.float16).segmented), name != "fp32_truth")
                 self.record(case, None)
                 self.assertEqual(self.recording.status, "unchanged")

@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 import goldens
+from goldens.recording.new_golden import measure
 from goldens.run.randomness.portable import portable_randomness
 from goldens.store.files import load
+from goldens.verbs.kinds import kind_of
 from suite.unit.support.folders import WIDE, FolderTest
 
 
@@ -71,3 +73,7 @@ class Wired(nn.Module):
 
     def forward(self, *inputs):
         return self.wiring(self, *inputs)
+
+
+def golden_of(case):
+    return measure(kind_of(case)(case))

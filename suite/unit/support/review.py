@@ -8,10 +8,10 @@ from functools import cache
 from torch import nn
 
 from goldens.__main__ import main
-from goldens.checking.lane import check_lane
 from goldens.judge.checked import FAILED, PASSED, Checked
-from goldens.recording.new_golden import measure
 from goldens.spec.lanes import Column, Lane
+from goldens.verbs.check import check_lane
+from suite.unit.support.cases import golden_of
 from suite.unit.support.folders import WIDE, small_case
 from suite.unit.support.projects import ProjectTest as ProjectTest
 
@@ -20,15 +20,15 @@ FP64, FP32, BF16 = (Lane("cpu", precision) for precision in ("fp64", "fp32", "bf
 
 @cache
 def small_golden():
-    return measure(small_case(dtypes=WIDE))
+    return golden_of(small_case(dtypes=WIDE))
 
 
 def with_bound(golden, column, key, factor):
     """The golden with one tolerance multiplied. A new column starts from its precision's."""
     column = Column.parse(column)
-    bounds = dict(golden.bounds[column.general])
+    bounds = dict(golden.tolerances[column.general])
     bounds[key] = bounds[key]._replace(distance=bounds[key].distance * factor)
-    return replace(golden, bounds=golden.bounds | {column: bounds})
+    return replace(golden, tolerances=golden.tolerances | {column: bounds})
 
 
 def checked(case, golden, lane=FP32):

@@ -1,4 +1,4 @@
-"""Measures how far a floating tensor may be from its truth. docs/kernels.md lists the parts of the bound."""
+"""Measures how far a floating tensor may be from its truth. docs/kernels.md lists the parts of the tolerance."""
 
 import math
 from dataclasses import replace
@@ -9,48 +9,38 @@ from torch import Tensor
 
 from goldens.judge.compare import Finding
 from goldens.kernels.tensors import root_mean_square
-from goldens.numerics.row_norms import MASKED
-from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest, segment_error
+from goldens.numerics.masks import MASKED
+from goldens.numerics.segment_error import MEASURES, NO_ERROR, SegmentError, largest, segment_error
 from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
-from goldens.tolerance.results import FP64_MARGIN, MARGIN
-from goldens.tolerance.segments import (
+from goldens.tolerance.constants import (
+    CANCELLATION,
+    HALF_KERNEL_MARGIN,
     KERNEL_FLOOR,
+    KERNEL_FLOOR_FACTORS,
+    MARGIN,
+    MOST_OWN_ROUNDING,
     RECORDED_MARGIN,
     SMALL_MARGIN,
-    Margins,
-    Response,
-    SegmentFinding,
-    bound_of,
+    TWO_ROUNDINGS,
+    WORST_ROUNDING,
 )
+from goldens.tolerance.segments import Margins, Response, SegmentFinding, segment_tolerance
 
-_MOST_OWN_ROUNDING = 256
-"""In machine epsilons of fp32 or fp64: what another order of operations may lose. A step in TF32 loses 1,700."""
-_FLOOR_FACTORS = {4: 8, 8: FP64_MARGIN}
-"""By a dtype's size. Wide dtypes have no wider accumulator, and their exp() and log() are off by several ulps."""
-_HALF_MARGIN = math.sqrt(3)
-"""Errors add in squares, so a half-precision kernel may round three times as often as its reference."""
-_TWO_ROUNDINGS = 0.3
-"""In machine epsilons: what a half-precision kernel may add, on average, to each value that it reads."""
-_WORST_ROUNDING = 0.5
-"""The same for a small tensor, in which the worst case may happen throughout."""
-_CANCELLATION = 64
-"""In machine epsilons. An fp32 run loses this much only where large terms cancel."""
-_REMARKS = ("", "wrong scale", "worst row")
 _PIECE = 16
 """A long row is also judged in pieces of this length, so that one wrong element does not vanish in it."""
 
 
 def _margins(lane: Lane, dtype: torch.dtype) -> Margins:
-    floor = KERNEL_FLOOR.times(_FLOOR_FACTORS.get(dtype.itemsize, 1))
+    floor = KERNEL_FLOOR.times(KERNEL_FLOOR_FACTORS.get(dtype.itemsize, 1))
     margins = Margins(floor, MARGIN, flips=RECORDED_MARGIN, epsilon=torch.finfo(dtype).eps, graded=True)
     if lane.half:
-        return replace(margins, recorded=_HALF_MARGIN, smooth=_TWO_ROUNDINGS, smooth_if_small=_WORST_ROUNDING)
+        return replace(margins, recorded=HALF_KERNEL_MARGIN, smooth=TWO_ROUNDINGS, smooth_if_small=WORST_ROUNDING)
     return margins
 
 
-class Bound:
-    """The bound on some elements of one result. It starts as what the reference needs, and other runs may raise it."""
+class Tolerance:
+    """The tolerance on some elements of one result. It is what the reference needs, until other runs widen it."""
 
     def __init__(
         self, key: Key, truth: Tensor, usual: Tensor, dtype: torch.dtype, lane: Lane, where: Tensor | None = None
@@ -61,7 +51,7 @@ class Bound:
         self._margins = _margins(lane, dtype)
         self._nearby_error, self._response, self._absolute = NO_ERROR, Response(), 0.0
         # A half-precision kernel keeps its intermediate values in fp32, where another order costs nothing.
-        self._most_own_rounding = 0.0 if lane.half else _MOST_OWN_ROUNDING
+        self._most_own_rounding = 0.0 if lane.half else MOST_OWN_ROUNDING
 
     def selected(self, tensor: Tensor) -> Tensor:
         return tensor if self._where is None else tensor.where(self._where, 0)
@@ -72,12 +62,12 @@ class Bound:
 
     @property
     def allowed(self) -> SegmentError:
-        """The bound as it now stands, in machine epsilons."""
+        """The tolerance as it now stands, in machine epsilons."""
         recorded = largest(self.usual_error, self._nearby_error)
-        return bound_of(recorded, None, self._response, self._effective_size, margins=self._margins)
+        return segment_tolerance(recorded, None, self._response, self._effective_size, margins=self._margins)
 
     def judge(self, found: Tensor) -> Finding:
-        """Give the error and the bound, relative to the truth."""
+        """Give the error and the tolerance, relative to the truth."""
         judged = SegmentFinding(self.key, self._error(found), self._margins.floor)
         if not judged.ok:  # Most results need nothing measured of the reference.
             judged = SegmentFinding(self.key, judged.error, self.allowed)
@@ -87,7 +77,7 @@ class Bound:
             if distance <= allowed or not self.truth.any():
                 return Finding(self.key, distance, allowed, "absolute")
         index, eps = judged.measure, torch.finfo(self.dtype).eps
-        return Finding(self.key, judged.error[index] * eps, judged.allowed[index] * eps, _REMARKS[index])
+        return Finding(self.key, judged.error[index] * eps, judged.allowed[index] * eps, MEASURES[index])
 
     def allow_response(self, up: Tensor, down: Tensor) -> None:
         """Allow for how far the truth moves when its inputs are disturbed both ways: by an epsilon, in a half lane."""
@@ -119,7 +109,7 @@ class Bound:
         """If the reference loses many epsilons in fp32, the candidate's own rounding may be as many of the lane's."""
         lane_eps = torch.finfo(self.lane.dtype).eps
         lost = self._error(in_fp32).distance * lane_eps / torch.finfo(torch.float32).eps
-        if lost * torch.finfo(self.dtype).eps > _CANCELLATION * lane_eps:
+        if lost * torch.finfo(self.dtype).eps > CANCELLATION * lane_eps:
             self._most_own_rounding = SMALL_MARGIN * lost
 
     def allow_absolute(self, size: float) -> None:

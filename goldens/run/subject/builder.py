@@ -10,23 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.memory import one_collection
+from goldens.run.device_errors import device_errors
 from goldens.run.randomness import deferred_draws
 from goldens.run.state import layouts
-from goldens.run.build import weights
-from goldens.run.build.user_objects import BuiltModel, Inputs, build_inputs, build_model
-from goldens.run.build.lane_dtypes import Tables, cast_model, lane_dtype, precise_dtype, wide_tables
-from goldens.run.build.constant_inputs import refuses_gradient, with_fewest_constants
-from goldens.run.device_errors import device_errors
 from goldens.run.state.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
-from goldens.run.build.functions import roots_of
 from goldens.run.state.guard import Snapshot, guarded
-from goldens.run.build.layer_constraints import restore_invariants
-from goldens.run.build.loose_tensors import closure_tensors, naming_unmoved_tensors
-from goldens.run.build.origins import Kept, Origin, origin_of, stays_its_own
-from goldens.run.build.reference import ReferenceLink, StaysItsOwn
+from goldens.run.subject import weights
+from goldens.run.subject.constant_inputs import refuses_gradient, with_fewest_constants
+from goldens.run.subject.functions import roots_of
+from goldens.run.subject.lane_dtypes import Tables, cast_model, lane_dtype, precise_dtype, wide_tables
+from goldens.run.subject.layer_constraints import restore_invariants
+from goldens.run.subject.loose_tensors import closure_tensors, naming_unmoved_tensors
+from goldens.run.subject.origins import Kept, Origin, origin_of, stays_its_own
+from goldens.run.subject.reference import ReferenceLink, StaysItsOwn
+from goldens.run.subject.user_objects import BuiltModel, Inputs, build_inputs, build_model
+from goldens.run.subject.weights import Jitter, is_inexact
 from goldens.run.trees import flatten, map_tensors, tensors_of
 from goldens.run.user_code import CannotRun, attempt, user_code
-from goldens.run.build.weights import Jitter, is_inexact
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane, require_device

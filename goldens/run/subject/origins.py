@@ -18,9 +18,9 @@ from torch.nn.modules.module import (
 
 from goldens.base.enums import TextEnum
 from goldens.base.torch_private import own_buffers, own_parameters, version_of, without_modes
-from goldens.run.state.layouts import is_whole, storage_of
 from goldens.run.dispatch.modes import Args, Kwargs, name_of, tensors_in
 from goldens.run.dispatch.poison import ALLOCATORS
+from goldens.run.state.layouts import is_whole, storage_of
 
 
 class Origin(Flag):

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
-from goldens.run.build import weights
+from goldens.numerics.masks import MASKED_BY_HAND
+from goldens.run.subject import weights
 from goldens.run.user_code import user_code
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES, FP64, Lane
-
-_MASKS = -1e4
 
 
 class Tables(Enum):
@@ -62,7 +61,7 @@ def _loses_nothing(table: Tensor, dtype: torch.dtype) -> bool:
     """Whether each entry is exact in `dtype`, or is there only to mask."""
     if not table.is_floating_point() or table.is_meta or table.layout is not torch.strided:
         return False
-    return bool(((table.to(dtype).to(table.dtype) == table) | (table.float() <= _MASKS)).all())
+    return bool(((table.to(dtype).to(table.dtype) == table) | (table.float() <= -MASKED_BY_HAND)).all())
 
 
 def wide_tables(case: Case, lane: Lane, model: nn.Module) -> list[str]:

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError
 from goldens.base.memory import collect_recent
 from goldens.base.torch_private import own_buffers, own_parameters
+from goldens.run.dispatch.precision import true_fp64
 from goldens.run.randomness import deferred_draws
-from goldens.run.build import weights
 from goldens.run.randomness.child_processes import inherited_by_children
 from goldens.run.randomness.draw_ledger import DrawLedger, Replacements
-from goldens.run.state.environment import plain_dropout_kernels, reseed
-from goldens.run.build.functions import as_module
-from goldens.run.state.guard import Snapshot
-from goldens.run.build.loose_tensors import loose_tensors
-from goldens.run.build.origins import Kept, LoadWatch
-from goldens.run.dispatch.precision import true_fp64
 from goldens.run.randomness.portable import PortableRandomness, portable_randomness
+from goldens.run.state.environment import plain_dropout_kernels, reseed
+from goldens.run.state.guard import Snapshot
 from goldens.run.state.stances import eager_stance
+from goldens.run.subject import weights
+from goldens.run.subject.functions import as_module
+from goldens.run.subject.loose_tensors import loose_tensors
+from goldens.run.subject.origins import Kept, LoadWatch
 from goldens.run.trees import flatten, map_tensors
 from goldens.run.user_code import attempt, user_code
 from goldens.spec.case import Case

@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from goldens.base.errors import ModelError
-from goldens.run.build.weights import plain_name
+from goldens.base.wording import some_of
+from goldens.run.subject.weights import plain_name
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _MIXED_DEVICES = re.compile(
@@ -87,7 +88,7 @@ def _advice(model: nn.Module, call: Callable[..., Any], cause: BaseException) ->
     running = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(cause.__traceback__)]
     innermost = next((module for module in reversed(running) if isinstance(module, nn.Module)), None)
     names = [name for name, holder in unmoved.items() if holder is innermost] or list(unmoved)
-    listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+    listed = some_of(names, _MOST_NAMED)
     if unmoved[names[0]] is None:
         return f"A tensor in a closure stays on the CPU: {listed}. Pass it as an input, or make it a module's buffer"
     attribute = names[0].partition("[")[0].rpartition(".")[2]

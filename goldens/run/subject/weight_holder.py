@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from goldens.base.torch_private import spectral_norm_hooks
-from goldens.run.build import weights
-from goldens.run.build.layer_constraints import padding_rows
-from goldens.run.build.subject import Subject
 from goldens.numerics.summary import Summary
+from goldens.run.subject import weights
+from goldens.run.subject.builder import Subject
+from goldens.run.subject.layer_constraints import padding_rows
 from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
 

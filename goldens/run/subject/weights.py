@@ -74,15 +74,15 @@ def seed_tensor(tensor: Tensor, name: str, seed: int) -> None:
 
 @dataclass(frozen=True)
 class Jitter:
-    """Multiplies each value by 1 + size * u, with u uniform in [-1, 1). Jitters of one draw share their u."""
+    """Multiplies each value by 1 + size * u, with u uniform in [-1, 1). Jitters of one pattern share their u."""
 
     size: float
-    draw: int
+    pattern: int
 
     def applied(self, tensor: Tensor, name: str, in_place: bool = False) -> Tensor:
         if not is_inexact(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
             return tensor
-        key = stream.key_of("jitter", self.draw, name)
+        key = stream.key_of("jitter", self.pattern, name)
         dense = tensor.detach().resolve_conj().to("cpu", copy=not in_place).contiguous()
         flat = (torch.view_as_real(dense) if dense.is_complex() else dense).view(-1).numpy()
         for start in range(0, flat.size, stream.BLOCK):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
+from goldens.run.subject.weights import buffers_of, origins_of, parameters_of
 from goldens.run.user_code import user_code
-from goldens.run.build.weights import buffers_of, origins_of, parameters_of
 from goldens.spec.case import Case
 
 StaysItsOwn = Callable[[Tensor, Tensor | None], bool]

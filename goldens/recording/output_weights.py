@@ -1,0 +1,63 @@
+"""Weights a model's outputs in the backward pass, so that none drowns beside the others."""
+
+import math
+import statistics
+from collections.abc import Collection
+from dataclasses import replace
+
+from goldens.decoding.runner import DecodingRunner
+from goldens.numerics.summary import Summary
+from goldens.recording.limits import WithinLimits
+from goldens.run.probes import Eager
+from goldens.run.user_code import CannotRun
+from goldens.spec import keys
+from goldens.spec.case import Case
+from goldens.spec.keys import Key, Kind
+from goldens.spec.lanes import FP32, Lane
+
+_MOST_SMALL_OUTPUTS = 8
+
+
+_SMALL_SHARE = 1 / 256
+"""An output with this share of the largest one's elements, or with just one, may drown in the backward pass."""
+
+
+_DROWNS = 4
+
+
+_LARGEST_EXPONENT, _SMALLEST_EXPONENT = 14, -6
+"""Within these, an upstream gradient is a normal number in fp16."""
+
+
+def with_balanced_outputs(case: Case) -> Case:
+    """The case with upstream gradients under which a small output, such as a loss, counts as much as the large ones."""
+    if case.loss or case.gradients == "none":
+        return case
+    found = _run(case, silenced=())
+    sizes = {key.name: s.size for key, s in found.items() if key.kind == Kind.OUTPUT and s.inexact and s.size}
+    largest = max(sizes.values(), default=0)
+    small = [name for name, size in sizes.items() if size < largest and size <= max(1, _SMALL_SHARE * largest)]
+    small = small[:_MOST_SMALL_OUTPUTS]
+    of_large = _run(case, silenced=small) if small else {}
+    exponents = {name: _exponent(of_large, _run(case, silenced=sizes.keys() - {name})) for name in small}
+    shift = max(min(_LARGEST_EXPONENT - max(exponents.values(), default=0), 0), _SMALLEST_EXPONENT)
+    factors = {name: 2.0 ** min(exponents.get(name, 0) + shift, _LARGEST_EXPONENT) for name in sizes}
+    return case.under(replace(case.rules, upstream={name: factor for name, factor in factors.items() if factor != 1}))
+
+
+def _run(case: Case, silenced: Collection[str]) -> dict[Key, Summary]:
+    """The results of an eager fp32 run in which some outputs send no gradient back. There are none if it raises."""
+    case = replace(case, budget=0).under(replace(case.rules, upstream=dict.fromkeys(silenced, 0.0)))
+    run = DecodingRunner(case, draws=True, executor=WithinLimits(), reference=True)
+    found = run.attempt(Lane(case.truth_device, FP32), Eager())
+    return {} if isinstance(found, CannotRun) else found.tensors
+
+
+def _exponent(of_large: dict[Key, Summary], of_small: dict[Key, Summary]) -> int:
+    """The power of two by which the large outputs outweigh a small one, in the gradients that both reach."""
+    pairs = [
+        (s.norm, of_small[key].norm) for key, s in of_large.items() if key.kind in keys.GRADIENTS and key in of_small
+    ]
+    ratio = statistics.median([large / small for large, small in pairs if large and small] or [1.0])
+    # Far beyond what a mean explains, the small output's gradient is zero but for rounding.
+    return int(math.log2(ratio)) if _DROWNS <= ratio < 2 ** (_LARGEST_EXPONENT - _SMALLEST_EXPONENT + 1) else 0
