@@ -201,7 +201,7 @@ class LineTest(CoreTest):
             return x.sin()
 
         golden = self.record(applied(wide_only), None)
-        self.assertIn("(test_locating.py, line ", str(self.recording))
+        self.assertIn("(test_source_line.py, line ", str(self.recording))
         self.assertIn("too narrow (really)", golden.impossible["fp16"])
         self.assertNotIn(b"test_locating", self.path.read_bytes())
 
