@@ -18,7 +18,6 @@ from goldens.cli.git import git
 
 _SOURCE_FOLDERS = ("", "src", "lib", "python")
 _PACKAGE = Path(__file__).resolve().parents[1]
-_WORKER_FILES = ("harness/process.py", "cli/worker.py", "cli/catalogue.py", "cli/bench.py")
 
 
 def extract(root: Path, commit: str, folder: Path) -> None:
@@ -48,17 +47,6 @@ class Tree:
         """Our sys.path with the project's entries moved here. The project may hold this very package."""
         holder = [str(_PACKAGE.parent)] if self._in_work_tree(_PACKAGE) else []
         return [str(self._moved(Path(entry).resolve())) for entry in [*holder, *sys.path]]
-
-    def require_same_commands(self, revision: str) -> None:
-        """Where the project is goldens itself, the revision's worker runs that revision's own copy of this command."""
-        if not self._in_work_tree(_PACKAGE):
-            return
-        for file in _WORKER_FILES:
-            if not self._moved(_PACKAGE / file).is_file():
-                raise GoldenError(
-                    f"This project holds goldens itself, and the copy at {revision} is too old to work with this one: "
-                    f"it has no {file}. Choose a later revision."
-                )
 
     def enter(self) -> None:
         """In a worker: from now on, take the project's modules and relative paths from this tree."""

@@ -54,7 +54,6 @@ def run(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="goldens-bench-") as scratch, ExitStack() as stack:
         copy = Path(scratch).resolve()
         extract(root, commit, copy)
-        Tree(root, copy).require_same_commands(options.against)
         new, old = _Side("the work tree", Tree(root, root)), _Side(options.against, Tree(root, copy))
         stack.callback(close_all, [new.worker, old.worker])
         old.worker.start()  # Both import torch at once.

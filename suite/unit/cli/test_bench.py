@@ -48,12 +48,6 @@ class Benching(ProjectTest):
         self.assertIn("Added: skipped: there is no such case at HEAD", out)
         self.assertEqual(self.files(), before)
 
-    def test_a_revision_of_goldens_itself_that_is_too_old_is_refused(self):
-        self.write("", file="goldens/__init__.py", header="")
-        self.commit()
-        with mock.patch("goldens.cli.revision._PACKAGE", self.folder / "goldens"):
-            self.assertIn("the copy at HEAD is too old", self.goldens("bench", "--against", "HEAD", status=2).err)
-
     def test_a_bad_revision_is_named(self):
         self.commit()
         self.assertIn("'nowhere' is not a revision", self.goldens("bench", "--against", "nowhere", status=2).err)

@@ -1,1 +1,0 @@
-"""Builds a case's model and inputs, and gives them their weights and dtypes."""
