@@ -1,4 +1,4 @@
-"""Four hand-written kernels with their plain forms, for benchmark_kernels.py.
+"""Four hand-written kernels with their plain forms, for kernels.py.
 
 Each is written as a GPU kernel is: it loads tiles in half precision, accumulates in fp32, and has its own backward
 pass. `change` names a bug to switch on, or a harmless variant. Attention and the int8 product refuse other dtypes.

@@ -2,7 +2,7 @@
 
   rule      FlashAttention's: the largest error is at most twice that of the plain model in the same dtype
   recorded  a case with a reference, recorded with the correct kernel and checked with the changed one
-  born      the same, recorded with the change already there: the check fails, or recording calls a step noisy
+  born      the same, recorded with the change already there: the check fails, or recording names a noisy segment
   assert    goldens.assert_matches
   stress    the same with stress=True
 
@@ -22,11 +22,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import handwritten_kernels as kernels
 import torch
 from torch import Tensor, nn
 
 import goldens
+from benchmarks.accuracy import handwritten_kernels as kernels
 from goldens.spec.lanes import Lane
 from goldens.store.files import load
 from goldens.timing.hardware import hardware_kind
@@ -199,9 +199,19 @@ class Problem:
         if column in ("assert", "stress"):
             return assertion_passes(*self.in_dtype(change, dtype), stress=column == "stress")
         path = self.golden(change if column == "born" else "")
-        steps = load(path).segments_for(Lane.of("cpu", dtype))
-        named = column == "born" and bool(steps and steps.noisy)
+        segments = load(path).segments_for(Lane.of("cpu", dtype))
+        named = column == "born" and bool(segments and segments.noisy)
         return not named and goldens.check(self.case(change), path, dtype=dtype).ok
+
+    def idle_bugs(self) -> list[str]:
+        """The bugs that change no result, as a misspelt one would. They would count as misses in every column."""
+
+        def results(change: str) -> list[Tensor]:
+            fused, _, inputs = self.in_dtype(change, torch.float16)
+            return results_of(fused, inputs)
+
+        correct = results("")
+        return [bug for bug in self.kernel.bugs if all(map(torch.equal, correct, results(bug)))]
 
     def cost(self, dtype: torch.dtype) -> float:
         """The time of a passing assert_matches over the rule's, as the median of interleaved pairs."""
@@ -219,6 +229,8 @@ def score(name: str, columns: Sequence[str], seeds: int, folder: Path) -> Counte
     kernel, counts = KERNELS[name], Counter[tuple[str, str]]()
     problems = [Problem(kernel, shape, seed, folder) for seed in range(seeds) for shape in range(len(kernel.shapes))]
     first_seed = problems[: len(kernel.shapes)]
+    if idle := problems[0].idle_bugs():
+        sys.exit(f"These bugs of {name} change no result: {', '.join(idle)}. Plant them in handwritten_kernels.py.")
     # An extreme bug counts once, since an early overflow in fp16 is no bug in bf16.
     for what, bugs, most in (("bugs", kernel.bugs, len(DTYPES)), ("extreme bugs", kernel.extreme_bugs, 1)):
         for bug in bugs:

@@ -1,4 +1,4 @@
-"""Liger's Triton kernels with their plain forms, and two bugs to plant in each, for benchmark_liger.py.
+"""Liger's Triton kernels with their plain forms, and two bugs to plant in each, for liger.py.
 
 A bug replaces some text throughout the kernel's module. The texts are those of liger-kernel 0.8.7.
 """

@@ -6,6 +6,7 @@ Each edit in source_edits.py is made to a function of transformers, in memory. E
 rewrites of other lines. The exit status is 1 if fewer than 90% are placed within one line.
 """
 
+import argparse
 import gc
 import inspect
 import sys
@@ -58,7 +59,7 @@ def grade(location: str | None, file: Path, line: int) -> str:
     return ("exact", "one off", "wrong")[min(distance, 2)]
 
 
-def main(names: Sequence[str], folder: Path) -> int:
+def score(names: Sequence[str], folder: Path) -> int:
     tallies: dict[str, Counter[str]] = defaultdict(Counter)
     for name in names:
         architecture, path = ARCHITECTURES[name], folder / f"{name}.h5"
@@ -86,6 +87,15 @@ def main(names: Sequence[str], folder: Path) -> int:
     return int(tallies["all"]["exact"] + tallies["all"]["one off"] < 0.9 * tallies["all"].total())
 
 
-if __name__ == "__main__":
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="ARCHITECTURE", help=f"only these of {', '.join(EDITS)}")
+    names = parser.parse_args().names or list(EDITS)
+    if not set(names) <= set(EDITS):
+        parser.error(f"the architectures are {', '.join(EDITS)}")
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(main(sys.argv[1:] or list(EDITS), Path(scratch)))
+        return score(names, Path(scratch))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -22,7 +22,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.testing._internal.common_methods_invocations import op_db, python_ref_db
 
 import goldens
 from benchmarks.accuracy.operator_formulas import FORMULAS
@@ -45,6 +44,8 @@ def upcast(formula: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) ->
 
 def references(form: str) -> Iterator[tuple[Any, Callable[..., Any]]]:
     """Each operator's entry in op_db, with its reference."""
+    from torch.testing._internal.common_methods_invocations import op_db, python_ref_db  # It needs expecttest.
+
     if form == "decomposition":
         for entry in python_ref_db:
             # Operators that draw are wrapped to set a seed, and their decompositions draw in other ways.

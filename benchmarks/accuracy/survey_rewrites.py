@@ -67,7 +67,7 @@ def other_norms(model: nn.Module) -> bool:
 
 
 def fewer_modules(model: nn.Module) -> bool:
-    """The innermost modules become their callers' own code, so that each step holds several layers."""
+    """The innermost modules become their callers' own code, so that each segment holds several layers."""
     for module in [module for module in model.modules() if not any(True for _ in module.children())]:
         kind: Any = type(module)
         module.__class__ = type(kind.__name__, (kind,), {"__call__": kind.forward})

@@ -1,4 +1,4 @@
-"""What recording and checking cost, next to the bare run, to an earlier commit and to pytest-regressions.
+"""What recording and checking cost, next to the bare run and to pytest-regressions.
 
     python -m benchmarks.speed.checks [minilm] [recording] [half] [gpt] [modules] [commands] [scaling] [billion]
 
@@ -7,9 +7,7 @@ is missed.
 """
 
 import argparse
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import zlib
@@ -31,7 +29,6 @@ from benchmarks.speed.commands import benchmark_commands
 from benchmarks.speed.costs import in_fresh_process, median_ratio, report, seconds
 from benchmarks.speed.profile_parts import print_parts
 from goldens.base.torch_private import cpu_half_matmul_dtypes
-from goldens.cli.revision import extract
 from goldens.models import GPT, GPTConfig
 from goldens.numerics.sketch import sketch
 from goldens.run.build.subject import with_subject
@@ -42,17 +39,7 @@ from goldens.spec.lanes import Lane
 from goldens.timing.ratio import ratio_of_timers
 
 ROOT = Path(__file__).parents[2]
-FIRST_RELEASE = "a8923ce"
 WIDE = (torch.float64, torch.float32)
-_RECORD_MINILM = """
-import sys, time, torch, transformers, goldens
-model = lambda: transformers.AutoModel.from_pretrained(sys.argv[1])
-case = goldens.Case("MiniLM", model, lambda: torch.randint(1000, 30000, (4, 64)), weights="keep")
-model()(case.inputs())
-start = time.perf_counter()
-goldens.record(case, sys.argv[2])
-print(time.perf_counter() - start)
-"""
 
 
 def minilm() -> nn.Module:
@@ -199,23 +186,16 @@ def apply_to_each(function: Callable[[Tensor], object], tensors: list[Tensor]) -
 
 
 def benchmark_recording(folder: Path) -> list[bool]:
-    extract(ROOT, FIRST_RELEASE, folder / "old")
-    times: list[float] = []
-    for tree in 3 * (ROOT, folder / "old"):
-        arguments = [sys.executable, "-c", _RECORD_MINILM, minilm_folder(), str(folder / f"{len(times)}.h5")]
-        environment = os.environ | {"PYTHONPATH": str(tree)}
-        done = subprocess.run(arguments, cwd=tree, env=environment, check=True, capture_output=True, text=True)
-        times.append(float(done.stdout.split()[-1]))
-    new, old = statistics.median(times[::2]), statistics.median(times[1::2])
-    what = f"MiniLM: recording four dtypes, over commit {FIRST_RELEASE}"
-    met = report(what, new / old, "x", 0.6, f"{new:.1f} s against {old:.1f} s")
-    bare(MINILM)
-    print_parts(partial(goldens.record, MINILM, folder / "profiled.h5"), new / old)
+    """It has no target. The bare runs that recording cannot do without show how much of its time is its own."""
     dtypes = dtypes_of_runs(MINILM, folder / "counted.h5")
     floor = min(sum(seconds(partial(fastest_bare, MINILM, dtype)) for dtype in dtypes) for _ in range(2))
-    wide = dtypes.count(torch.float64)
-    print(f"  its {len(dtypes)} runs with a backward pass, {wide} of them in fp64, take {floor / old:.2f}x when bare")
-    return [met]
+    recording = statistics.median(seconds(partial(goldens.record, MINILM, folder / f"{n}.h5")) for n in range(3))
+    print(
+        f"MiniLM: recording four dtypes takes {recording:.1f} s, which is {recording / floor:.2f}x its {len(dtypes)} "
+        f"runs with a backward pass when bare; {dtypes.count(torch.float64)} of them are in fp64"
+    )
+    print_parts(partial(goldens.record, MINILM, folder / "profiled.h5"), recording / floor)
+    return []
 
 
 def dtypes_of_runs(case: goldens.Case, path: Path) -> list[torch.dtype]:
@@ -273,7 +253,7 @@ def unmeasured_run(case: goldens.Case, probes: Sequence[BoundaryProbe]) -> None:
 
 
 def benchmark_half(folder: Path) -> list[bool]:
-    """A half-precision lane is judged step by step, which takes a run in fp64 as well."""
+    """A half-precision lane is judged segment by segment, which takes a run in fp64 as well."""
     path, met = folder / "minilm.h5", []
     if not path.exists():
         goldens.record(MINILM, path)

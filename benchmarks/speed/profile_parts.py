@@ -16,24 +16,24 @@ _PARTS = {
     "seeding and casting": [
         "run.build.subject._Builder.set_weights",
         "run.build.subject.cast_model",
-        "workflows.shadows.in_fp64",
+        "half.shadows.in_fp64",
     ],
     "forward and backward": ["run.execution.forward_and_backward"],
     "sketches": ["run.runner.summarise_all", "run.hooks.trace.Tracer.crossed"],
     "jitter": ["run.build.weights.Jitter.applied", "run.dispatch.other_kernels._NoisySums._spoil"],
-    "steps": [
+    "segments": [
         "half.probes.LaneValues.crossed",
         "half.probes.Shadow.crossed",
         "half.probes.Shadow.measure",
     ],
     "fingerprints": ["diagnosis.value_log.fingerprint"],
     "comparing": [
-        "workflows.judging.compare_on_device",
-        "workflows.calibration.gap",
-        "workflows.calibration.measured_bounds",
-        "workflows.stepwise.segment_errors",
+        "checking.model_lane.compare_on_device",
+        "recording.calibration.gap",
+        "recording.calibration.measured_bounds",
+        "half.segmented_run.segment_errors",
     ],
-    "the file": ["workflows.checking.load", "workflows.recording.save"],
+    "the file": ["checking.lane.load", "verbs.record.save"],
 }
 """The functions under `goldens` that do each part of the work."""
 

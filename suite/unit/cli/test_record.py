@@ -1,7 +1,6 @@
 import errno
-import runpy
+import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 from goldens.store.files import load
@@ -83,19 +82,10 @@ class Recording(ProjectTest):
         self.assertIn("cpu fp32", load(self.golden()).bounds)
 
     def test_the_script_records_this_repository_from_anywhere(self):
-        def main(arguments):
-            seen.append((Path.cwd(), arguments))
-            return 1
-
-        seen = []
-        with (
-            self.inside(),
-            mock.patch("goldens.__main__.main", main),
-            mock.patch.object(sys, "argv", ["regen_goldens.py", "--dry-run"]),
-            self.assertRaises(SystemExit) as stop,
-        ):
-            runpy.run_path(str(REPOSITORY / "scripts" / "regen_goldens.py"), run_name="__main__")
-        self.assertEqual((seen, stop.exception.code), ([(REPOSITORY, ["record", "--dry-run"])], 1))
+        command = [sys.executable, REPOSITORY / "scripts" / "regen_goldens.py", "--dry-run", "suite/test_embedding.py"]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        self.assertIn("2 unchanged", done.stdout)
 
 
 class Layouts(ProjectTest):
