@@ -16,7 +16,7 @@ import goldens
 from goldens.harness.cases.classes import declared_by
 from suite.unit.support.cases import CoreTest
 
-PAGE = (Path(__file__).parents[4] / "docs" / "training.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[3] / "docs" / "training.md").read_text(encoding="utf-8")
 HALF_AND_WIDE = [torch.float32, torch.bfloat16]
 
 
