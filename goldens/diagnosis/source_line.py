@@ -1,4 +1,4 @@
-"""Finds the source line and the operation behind a failure. docs/review.md describes the method."""
+"""Finds the source line and the operation behind a failure. docs/methods/finding-the-line.md has the method."""
 
 import linecache
 from collections.abc import Collection

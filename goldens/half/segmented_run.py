@@ -1,4 +1,4 @@
-"""Judges a half-precision lane segment by segment. docs/half-precision.md describes the method."""
+"""Judges a half-precision lane segment by segment. docs/methods/half-precision.md describes the method."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress

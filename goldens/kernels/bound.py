@@ -1,4 +1,4 @@
-"""Measures how far a floating tensor may be from its truth. docs/kernels.md lists the parts of the bound."""
+"""Measures how far a floating tensor may be from its truth. docs/methods/tolerances.md lists the parts."""
 
 import math
 from dataclasses import replace

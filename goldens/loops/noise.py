@@ -1,4 +1,4 @@
-"""Turns the errors of a loop's calibration runs into tolerances. docs/training.md gives the reasons."""
+"""Turns the errors of a loop's calibration runs into tolerances. docs/methods/tolerances.md gives the reasons."""
 
 import math
 import statistics

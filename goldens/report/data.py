@@ -1,4 +1,4 @@
-"""Results as JSON. docs/review.md lists the fields."""
+"""Results as JSON. docs/failures.md lists the fields."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""How a golden's runs are prepared, beyond what its case declares. docs/format.md describes each version."""
+"""How a golden's runs are prepared, beyond what its case declares. docs/methods/format.md describes each version."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

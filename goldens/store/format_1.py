@@ -1,4 +1,4 @@
-"""Decodes format 1. docs/format.md describes it."""
+"""Decodes format 1. docs/methods/format.md describes it."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Decodes format 2: format 1's fields, with optional ones added. docs/format.md describes it."""
+"""Decodes format 2: format 1's fields, with optional ones added. docs/methods/format.md describes it."""
 
 import math
 from dataclasses import asdict, replace

@@ -1,4 +1,4 @@
-"""Decodes format 3: format 2's fields, with the rules in a field of their own. docs/format.md describes it."""
+"""Decodes format 3: format 2's fields, with the rules in a field of their own. See docs/methods/format.md."""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Turns measured errors into tolerances. docs/tolerances.md gives the reasons."""
+"""Turns measured errors into tolerances. docs/methods/tolerances.md gives the reasons."""
 
 import math
 import statistics

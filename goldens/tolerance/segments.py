@@ -1,4 +1,4 @@
-"""The bounds of half precision's segments, and what a golden stores of them. docs/half-precision.md gives the reasons.
+"""The bounds of half precision's segments, and what a golden stores of them. See docs/methods/half-precision.md.
 
 A segment is the code between two module boundaries. It is named after the tensor that it ends in.
 """

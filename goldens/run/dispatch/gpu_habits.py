@@ -1,7 +1,7 @@
 """The ways in which torch's GPU kernels are less accurate than its CPU kernels by design, and a way around each.
 
 A lane always runs the real kernels. If it fails, it may run again with these avoided, which tells torch's own
-rounding from a fault of the model. docs/cuda.md lists them with their sources.
+rounding from a fault of the model. docs/devices.md lists them with their sources.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The stand-in's kernels that differ from the CPU's as torch's CUDA kernels do. docs/cuda.md has the sources."""
+"""The stand-in's kernels that differ from the CPU's as torch's CUDA kernels do. docs/devices.md has the sources."""
 
 import math
 from functools import partial

@@ -21,7 +21,7 @@ def distance(first, second, buckets=256):
 
 
 def documented_sketch(values, buckets):
-    """docs/format.md, word for word."""
+    """docs/methods/format.md, word for word."""
     signs, bucket_of, starts = (
         list(splitmix64(stream.key_of("sketch", part), count))
         for part, count in (("signs", 2 * BLOCK), ("buckets", 2 * BLOCK), ("offsets", 8))
