@@ -199,7 +199,7 @@ class Mentions(FolderTest):
 
     def test_names_and_options_in_the_text_exist(self):
         keywords = set().union(*map(keywords_of, public_names().values()))
-        theirs = {*FOREIGN, *dir(torch), *dir(torch.Tensor), *dir(torch.nn.init), "help"}
+        theirs = {*FOREIGN, *dir(torch), *dir(torch.Tensor), *dir(torch.nn.init), *dir(torch.nn.functional), "help"}
         for name, page in MANUAL.items():
             examples = " ".join(blocks(r"\w*", page))
             placeholders = re.findall(r"\b[A-Z]+\b", page)
