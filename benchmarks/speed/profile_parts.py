@@ -16,24 +16,24 @@ _PARTS = {
     "seeding and casting": [
         "run.subject.builder._Builder.set_weights",
         "run.subject.builder.cast_model",
-        "workflows.shadows.in_fp64",
+        "half.shadows.in_fp64",
     ],
     "forward and backward": ["run.execution.forward_and_backward"],
     "sketches": ["run.summaries.summarise_all", "run.hooks.trace.Tracer.crossed"],
     "jitter": ["run.subject.weights.Jitter.applied", "run.dispatch.other_kernels.OtherKernels._spoil"],
-    "steps": [
+    "segments": [
         "half.probes.LaneValues.crossed",
         "half.probes.Shadow.crossed",
         "half.probes.Shadow.measure",
     ],
     "fingerprints": ["diagnosis.value_log.fingerprint"],
     "comparing": [
-        "workflows.judging.compare_on_device",
-        "workflows.calibration.gap",
-        "workflows.calibration.measured_tolerances",
-        "workflows.stepwise.segment_errors",
+        "run.runner.compare",
+        "recording.calibration.gap",
+        "recording.calibration.measured_tolerances",
+        "half.segmented_run.segment_errors",
     ],
-    "the file": ["workflows.checking.load", "workflows.recording.save"],
+    "the file": ["verbs.check.load", "verbs.record.save"],
 }
 """The functions under `goldens` that do each part of the work."""
 

@@ -1,1 +1,1 @@
-"""Every tolerance: one formula, and one table of its constants."""
+"""Every tolerance: one formula, and one table of its constants. docs/methods/ gives the methods."""

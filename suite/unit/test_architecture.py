@@ -7,28 +7,9 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "goldens"
 
-FOUNDATION = {"base", "spec", "numerics"}
-WORKFLOWS = {*FOUNDATION, "capture", "judge", "store", "report", "timing"}
-HARNESS = {*WORKFLOWS, "workflows"}
-MAY_IMPORT = {
-    "base": set(),
-    "numerics": {"base"},
-    "spec": {"base"},
-    "export": {"base"},
-    "models": {"base"},
-    "capture": FOUNDATION,
-    "judge": FOUNDATION,
-    "store": {*FOUNDATION, "judge"},
-    "report": {*FOUNDATION, "judge"},
-    "timing": {"base", "spec", "capture", "judge"},
-    "workflows": WORKFLOWS,
-    "kernels": HARNESS,
-    "harness": HARNESS,
-    "distributed": {*HARNESS, "harness"},
-    "pipelines": {*HARNESS, "harness"},
-    "cli": {*HARNESS, "harness", "distributed", "pipelines", "export", "models"},
-}
-"""The table in docs/architecture.md."""
+CORE = ["base", "numerics", "spec", "tolerance", "judge", "store", "run"]
+WAYS_IN = ["harness", "cli"]
+FOLDERS = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
 
 
 def module_name(file):
@@ -65,21 +46,48 @@ class ArchitectureTest(unittest.TestCase):
             for module, names in self.uses.items()
         }
         order = list(graphlib.TopologicalSorter(graph).static_order())
-        self.assertLess(order.index("goldens.spec.case"), order.index("goldens.checking.lane"))
+        self.assertLess(order.index("goldens.spec.case"), order.index("goldens.verbs.check"))
 
-    def test_each_folder_imports_only_what_the_table_allows(self):
-        for folder, allowed in MAY_IMPORT.items():
-            ours = [f"goldens.{part}" for part in (folder, *allowed)]
-            users = self.users(lambda name, ours=ours: within(name, "goldens") and not within(name, *ours))
-            self.assertEqual({module for module in users if within(module, f"goldens.{folder}")}, set())
+    def imported_by(self, folder):
+        names = (name for module, used in self.uses.items() if within(module, f"goldens.{folder}") for name in used)
+        return {name.split(".")[1] for name in names if name.startswith("goldens.")} & FOLDERS - {folder}
 
-    def test_the_root_holds_only_the_two_entry_points_and_the_tables_folders(self):
+    def test_the_core_imports_no_feature_and_only_the_core_before_it(self):
+        for index, folder in enumerate(CORE):
+            self.assertLessEqual(self.imported_by(folder), set(CORE[:index]), folder)
+
+    def test_folders_have_no_cycles(self):
+        order = graphlib.TopologicalSorter({folder: self.imported_by(folder) for folder in FOLDERS}).static_order()
+        self.assertEqual(set(order), FOLDERS)
+
+    def test_only_features_with_test_classes_of_their_own_import_a_way_in(self):
+        users = {folder for folder in FOLDERS - set(WAYS_IN) if self.imported_by(folder) & set(WAYS_IN)}
+        self.assertEqual(users, {"distributed", "pipelines"})
+
+    def test_recording_and_checking_know_nothing_of_loops(self):
+        for folder in ("recording", "checking", "diagnosis", "half", "report", "audit"):
+            self.assertNotIn("loops", self.imported_by(folder), folder)
+
+    def test_the_root_holds_only_the_two_entry_points(self):
         self.assertEqual({file.name for file in PACKAGE.glob("*.py")}, {"__init__.py", "__main__.py"})
-        self.assertEqual({file.parent.name for file in PACKAGE.glob("*/__init__.py")}, set(MAY_IMPORT))
 
-    def test_the_unit_tests_have_the_same_folders(self):
-        folders = {file.parent.name for file in Path(__file__).parent.glob("*/test_*.py")}
-        self.assertEqual(folders, set(MAY_IMPORT))
+    def test_the_architecture_page_names_every_folder(self):
+        page = (PACKAGE.parent / "docs" / "architecture.md").read_text(encoding="utf-8")
+        self.assertEqual({folder for folder in FOLDERS if f"`{folder}/`" not in page}, set())
+
+    def test_each_folder_of_unit_tests_is_one_of_the_package(self):
+        self.assertLessEqual({file.parent.name for file in Path(__file__).parent.glob("*/test_*.py")}, FOLDERS)
+
+    def test_no_test_imports_a_script_or_a_benchmark(self):
+        for file in Path(__file__).parents[1].rglob("*.py"):
+            self.assertFalse([name for name in names_used(file) if within(name, "scripts", "benchmarks")], file)
+
+    def test_one_file_hooks_a_model_for_a_run(self):
+        hooking = {
+            module_name(f) for f in PACKAGE.rglob("*.py") if "register_forward_" in f.read_text(encoding="utf-8")
+        }
+        # The second builds faulty models, whose hooks are the code under test.
+        self.assertEqual(hooking, {"goldens.run.hooks.modules", "goldens.qualify.trials"})
 
     def test_only_the_writer_imports_h5py(self):
         self.assertEqual(self.users(lambda name: within(name, "h5py")), {"goldens.store.writer"})

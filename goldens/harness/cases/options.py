@@ -18,7 +18,7 @@ class CaseOptions(TypedDict, total=False):
 
     name: str
     train: bool
-    weights: Literal["seeded", "keep"]
+    weights: Literal["auto", "seeded", "keep"]
     gradients: Literal["all", "parameters", "none"]
     dtypes: Collection[torch.dtype] | None
     devices: Collection[str]
