@@ -15,13 +15,14 @@ if TYPE_CHECKING:
     from goldens.harness.pytest.plugin import Plugin
 
 _PLUGIN = pytest.StashKey["Plugin"]()
-_RECORDING_OPTIONS = ("force", "accept_precision", "calibrate", "timings")
+_RECORDING_OPTIONS = ("same_numbers", "force", "accept_precision", "calibrate", "timings")
 _OPTIONS = ("record", "device", "dtype", "html", *_RECORDING_OPTIONS)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("goldens", "golden-output tests for PyTorch").addoption
     add("--goldens-record", action="store_true", help="record the selected goldens that are missing or out of date")
+    add("--goldens-same-numbers", action="store_true", help="when recording, accept only numbers that are the same")
     add("--goldens-force", action="store_true", help="when recording, record up-to-date and damaged goldens too")
     add("--goldens-accept-precision", action="store_true", help="when recording, accept lost accuracy")
     add("--goldens-calibrate", metavar="DEVICE", help="when recording, add this device's own noise")

@@ -1,18 +1,17 @@
 """The way of one check, which is the same for every kind of case."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar
 
 from goldens.base.errors import ImpossibleLane
 from goldens.checking.as_recorded import as_recorded
-from goldens.checking.rename_trial import tried_rename
 from goldens.checking.result import Result, passed
 from goldens.checking.runnable import require_recorded, skipping_what_autocast_bans
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Verdict
 from goldens.report.text import older_rules
 from goldens.run.executors.eager import EAGER, Executor
+from goldens.run.libraries import other_versions
 from goldens.run.runner import Runner
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane
@@ -31,16 +30,15 @@ class Checker:
     """Whether every half-precision lane is one of mixed precision."""
 
     def check(self, lane: Lane, executor: Executor = EAGER) -> Result:
-        """Check one lane. If weights have other names than the golden's, also try the likeliest rename."""
-        case, golden = self.case, self.golden
+        """Check one lane."""
+        case, golden = as_recorded(self.case, self.golden)
         with skipping_what_autocast_bans(case, golden, lane, lane.autocast or self.always_autocasts):
-            result = self._check_as_declared(lane, executor, case)
-        if result.ok and executor.eager:
-            return result.noting(*older_rules(case.recorded_as.name, golden))
-        if result.verdict != Verdict.STRUCTURE or case.same_as:
-            return result
-        rename = tried_rename(case, golden, lane, partial(self._check_as_declared, lane, executor))
-        return replace(result, rename=rename, culprit=None) if rename else result
+            checker = type(self)(case, golden)
+            if (result := checker.precheck(lane, executor.name)) is None:
+                result = checker.verdict(self.runner.of(case, golden, executor), lane)
+        if not result.ok:
+            return replace(result, libraries=other_versions(golden.libraries))
+        return result.noting(*older_rules(case.recorded_as.name, golden)) if executor.eager else result
 
     def precheck(self, lane: Lane, via: str = "") -> Result | None:
         """Raise if the golden cannot judge this lane. Give a "setup" result if the case has other options than it."""
@@ -57,9 +55,3 @@ class Checker:
     def verdict(self, run: Runner, lane: Lane) -> Result:
         """Run a lane that has passed `precheck`, and judge it. The case and the golden come from `as_recorded`."""
         raise NotImplementedError
-
-    def _check_as_declared(self, lane: Lane, executor: Executor, case: Case) -> Result:
-        checker = type(self)(*as_recorded(case, self.golden))
-        if (mismatch := checker.precheck(lane, executor.name)) is not None:
-            return mismatch
-        return checker.verdict(self.runner.of(checker.case, checker.golden, executor), lane)

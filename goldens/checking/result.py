@@ -18,6 +18,7 @@ class Result(Outcome):
     Attributes:
         ok: Whether the check passed.
         verdict: "ok", "math", "precision", "changed", "structure" or "setup".
+        numbers: "same", "changed" or "not compared". It answers for the numbers even if the structure changed.
         culprit: The name of the module at fault, "" for the top module, or None.
         location: The source line at fault, as "path/to/file.py:12", or None.
         operation: The operation at fault, such as "mul" or "backward of mul", or None.

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, replace
 
 from goldens.base.torch_private import has_compiled
+from goldens.base.wording import module_label, some_of
 from goldens.diagnosis.compiler_stage import compiled_fault
+from goldens.diagnosis.rejoined import first_causes
 from goldens.diagnosis.source_line import changed_math, located, lost_precision
 from goldens.judge.blame import Layer, blame, blame_by_reference, first_to_differ, judged_layers
 from goldens.judge.compare import Comparison, Finding
@@ -13,8 +15,9 @@ from goldens.judge.golden import Golden
 from goldens.judge.outcome import AnyOutcome, Verdict
 from goldens.judge.verdicts import verdict_on_numbers
 from goldens.run.executors.compiled import Compiled
-from goldens.run.executors.eager import EAGER
+from goldens.run.executors.eager import EAGER, KeepingResults
 from goldens.run.fp64_device import where_fp64_fits
+from goldens.run.hooks.flow import Flow
 from goldens.run.hooks.trace import Tracer
 from goldens.run.probes import Eager
 from goldens.run.runner import Observation, Runner
@@ -158,12 +161,27 @@ def _elements(failure: Failure) -> list[WrongElements]:
 
 
 def _blamed(result: AnyOutcome, failure: Failure) -> AnyOutcome:
-    """Name the culprit by the traces of a run in the failure's lane."""
-    layers, findings = _layers(failure), result.findings
+    """Name the culprit by the traces of a run in the failure's lane, and any separate change that they show."""
+    layers, causes = _layers_with_causes(failure)
     users, first = failure.found.facts.users, first_to_differ(layers)
-    culprit = blame_by_reference(layers, findings, users) if failure.run.case.reference else blame(layers, findings)
+    culprit = blame_by_reference(layers, result.findings, users) if users else blame(layers, result.findings)
     call = first[1].call.index if first and first[1].produced else None
-    return replace(result, layers=layers, culprit=culprit, call=call)
+    others = [module_label(module) for module in dict.fromkeys(event.maker for event in causes) if module != culprit]
+    note = f"a separate change, which that one does not explain, is in {some_of(others, 3)}" if others else None
+    return replace(result, layers=layers, culprit=culprit, call=call).noting(note)
+
+
+def _layers_with_causes(failure: Failure) -> tuple[list[Layer], list[Event]]:
+    """Only fp64 is sharp enough to show that a value which differed has rejoined the recorded ones."""
+    golden, lane, comparison = failure.golden, failure.lane, failure.comparison
+    flow, executor = Flow(), KeepingResults()
+    is_sharp = comparison.precision == FP64 and lane.device_type == golden.device and golden.of_kind(Kind.TRACE)
+    if not is_sharp or isinstance(failure.run.through(executor).attempt(lane, flow), CannotRun):
+        return _layers(failure), []
+    failed = [finding.key for finding in comparison.failed]
+    failed = [key for key in failed if key.kind not in keys.GRADIENTS] or failed
+    layers = judged_layers(golden, comparison.tolerances, flow.events, shapes=False)
+    return first_causes(layers, flow, flow.sources_of(*map(executor.kept.get, failed)))
 
 
 def _changed_structure(result: AnyOutcome, failure: Failure) -> AnyOutcome:

@@ -62,7 +62,7 @@ def changed_math(run: Runner, golden: Golden, device: str, failed: Collection[Ke
     own = [
         Key(key.kind, name)
         for key in failed
-        for name in (users.get(key.name, ()) if case.reference and key.kind in (Kind.GRAD, Kind.BUFFER) else [key.name])
+        for name in (users.get(key.name, ()) if users and key.kind in (Kind.GRAD, Kind.BUFFER) else [key.name])
     ]
     search = Search(log.values, golden.fingerprints, other_model=case.reference is not None)
     forward = [log.results[key] for key in own if key.kind not in keys.GRADIENTS and key in log.results]

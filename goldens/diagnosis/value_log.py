@@ -11,9 +11,10 @@ from torch import Tensor
 
 from goldens.base.torch_private import in_custom_function, without_modes, without_python_dispatch
 from goldens.numerics.fingerprint import fingerprint
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, written_by
+from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, only_creates, written_by
 from goldens.run.executors.eager import Executor
 from goldens.run.hooks.operations import OperationProbe, dense_tensors
+from goldens.run.state.layouts import layout_of
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
 from goldens.run.trees import flatten
@@ -34,15 +35,6 @@ class _Memory:
     """By the offset, shape, strides and dtype of the tensor that holds each."""
     before_writes: dict[object, Value] = field(default_factory=dict)
     writes: list[Value] = field(default_factory=list)
-
-
-def _layout(tensor: Tensor) -> object:
-    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def _creates(name: str) -> bool:
-    """Whether an operation reads only its argument's shape, or else introduces a constant."""
-    return name.endswith("_like") or name.startswith("new_") or name == "lift_fresh"
 
 
 class ValueLog(OperationProbe):
@@ -87,7 +79,7 @@ class ValueLog(OperationProbe):
         name = operation.name
         if not self.complete:
             return mode.call(func, args, kwargs)
-        read = [] if _creates(name) else dense_tensors(*args[name in _OVERWRITING :], *kwargs.values())
+        read = [] if only_creates(name) else dense_tensors(*args[name in _OVERWRITING :], *kwargs.values())
         with without_python_dispatch():
             sources = [self._read(tensor) for tensor in read]
         differentiable = self._note_cuts(operation, read, sources)
@@ -102,7 +94,7 @@ class ValueLog(OperationProbe):
             for tensor in written:
                 self._overwritten(tensor)
             for tensor in (*written, *dense_tensors(result)):
-                memory, layout = self._memory(tensor), _layout(tensor)
+                memory, layout = self._memory(tensor), layout_of(tensor)
                 if layout not in memory.values:
                     value = memory.values[layout] = self._add(tensor, operation, sources)
                     value.is_view = func.is_view
@@ -151,7 +143,7 @@ class ValueLog(OperationProbe):
             memory.before_writes, memory.writes = {}, []
 
     def _read(self, tensor: Tensor) -> Value:
-        memory, layout = self._memory(tensor), _layout(tensor)
+        memory, layout = self._memory(tensor), layout_of(tensor)
         if known := memory.values.get(layout):
             return known
         # A write through another view made this value, or else code that no operation shows.

@@ -147,6 +147,8 @@ def _headline_facts(old: Golden, new: Golden) -> list[str]:
         "recorded with torch": (old.torch_version, new.torch_version),
         "recorded on": (old.device, new.device),
     }
+    shared = (name for name in new.libraries if name in old.libraries)
+    pairs |= {f"recorded with {name}": (old.libraries[name], new.libraries[name]) for name in shared}
     for precision, dtypes in new.output_dtypes.items():
         known = old.output_dtypes.get(precision, {})
         pairs |= {f"{key} in {precision}": (known[key], dtype) for key, dtype in dtypes.items() if key in known}

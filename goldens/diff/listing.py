@@ -28,6 +28,7 @@ def describe_golden(golden: Golden) -> str:
         f"case: {golden.name}",
         f"format {golden.format}",
         f"recorded with torch {golden.torch_version} on {golden.device}; the truth is the {golden.truth} run",
+        *(f"recorded with {name} {version}" for name, version in golden.libraries.items()),
         f"options: {options}",
         f"rules: version {golden.rules.version}",
         *(f"{new} is seeded as {old or 'the top module'}" for new, old in golden.rules.seed_names.items()),

@@ -20,10 +20,9 @@ from goldens.judge.indices import WrongIndices
 from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest, segment_error, segment_errors
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.dispatch.half_sums import HalfSums
-from goldens.run.executors.eager import Executor
+from goldens.run.executors.eager import KeepingResults
 from goldens.run.probes import FastHalfBackward, Probe
 from goldens.run.runner import Observation, Runner
-from goldens.run.subject.builder import Subject
 from goldens.run.subject.weight_holder import WeightHolder
 from goldens.run.tensor_memo import is_plain
 from goldens.run.user_code import CannotRun, OutOfMemory, attempt
@@ -42,16 +41,6 @@ from goldens.tolerance.constants import (
 from goldens.tolerance.segments import ANY_ERROR, RecordedSegments, Response, SegmentFinding, name_of, segment_tolerance
 
 HOOKS_FAIL = "the model compiles code of its own, or hooks break it"
-
-
-class _KeepingResults(Executor):
-    """An eager run whose results stay at hand as tensors."""
-
-    kept: dict[Key, Tensor | None]
-
-    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
-        self.kept = super().results(subject, outputs)
-        return self.kept
 
 
 @dataclass
@@ -86,7 +75,7 @@ class SegmentedRun:
         """
 
         def keeping_values(on_host: bool) -> "SegmentedRun":
-            executor, boundaries = _KeepingResults(), LaneValues(compiles=not probes, on_host=on_host)
+            executor, boundaries = KeepingResults(), LaneValues(compiles=not probes, on_host=on_host)
             found = run.through(executor)(lane, *probes, boundaries, *([FastHalfBackward()] if fast else []))
             results = {key: t for key, t in executor.kept.items() if t is not None and is_plain(t)}
             boundaries.values.update((key, t.cpu() if on_host else t) for key, t in results.items())
@@ -251,7 +240,7 @@ class SegmentedRun:
     def module_of(self, segment: Segment) -> str:
         """The module whose own code a segment is."""
         if isinstance(segment, Event):
-            return segment.call.module if segment.produced else segment.call.caller
+            return segment.maker
         if segment.kind not in (Kind.GRAD, Kind.BUFFER):
             return ""
         # A tied weight's gradient comes from every module that holds it.

@@ -1,7 +1,7 @@
 """Checks and records one declared case. Every test runner and command ends up in these two functions."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from unittest import SkipTest
@@ -14,18 +14,7 @@ from goldens.harness.requirements import device_words, required_words, way_words
 from goldens.judge.checked import FAILED, PASSED, SKIPPED, Checked
 from goldens.spec.lanes import require_device
 from goldens.verbs.check import load_golden
-from goldens.verbs.record import Recording, record
-
-
-@dataclass(frozen=True)
-class RecordFlags:
-    """The keyword arguments of `goldens.record`."""
-
-    dry_run: bool = False
-    force: bool = False
-    accept_precision: bool = False
-    calibrate: str | None = None
-    timings: bool = False
+from goldens.verbs.record import NOT_ACCEPTED, RecordFlags, Recording, record
 
 
 def run_check(declared: Declared, check: Check) -> Checked:
@@ -61,7 +50,7 @@ def record_case(declared: Declared, flags: RecordFlags) -> Recording:
         if needed or flags.calibrate or not declared.path.exists():
             raise GoldenError(f"{declared.case.name} cannot be recorded on this machine: {error}") from None
         raise SkipTest(str(error)) from None
-    if recording.status == "unchanged":
+    if recording.status in ("unchanged", NOT_ACCEPTED):
         return recording
     wrote = f"{'would write' if flags.dry_run else 'wrote'} {short_path(declared.path)}"
     return replace(recording, details=[*recording.details, wrote])

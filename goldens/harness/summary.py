@@ -8,7 +8,9 @@ from unittest import SkipTest
 from goldens.base.errors import GoldenError
 from goldens.base.wording import counted, printable, printable_lines
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
-from goldens.verbs.record import Recording
+from goldens.judge.outcome import Numbers
+from goldens.report.causes import failure_lines, names_lane
+from goldens.verbs.record import NOT_ACCEPTED, Recording
 
 _NAMES_SHOWN = 4
 _WOULD = {"new": "would be new", "changed": "would change"}
@@ -23,6 +25,9 @@ def recording_lines(endings: Mapping[str, Recording | SkipTest | GoldenError], d
     errors = {name: ending for name, ending in endings.items() if isinstance(ending, GoldenError)}
     counts = Counter(recording.status for recording in recordings)
     counts["not matching the reference"] = sum(recording.failing for recording in recordings)
+    counts["with a change of the numbers"] = sum(
+        each.numbers == Numbers.CHANGED and each.status != NOT_ACCEPTED for each in recordings
+    )
     counts["skipped"], counts["could not be recorded"] = len(skips), len(errors)
     totals = ", ".join(f"{count} {word}" for word, count in counts.items() if count)
     last = f"{counted(len(endings), 'case')}: " + "; ".join(
@@ -59,12 +64,12 @@ def check_lines(checks: Sequence[Checked]) -> list[str]:
     for checked in checks:
         cases[checked.case].append(checked)
     lines = [line for own in cases.values() for line in _remarks(own)]
-    lines += skip_lines(((c.case, c.message) for c in checks if c.status == SKIPPED and not _names_lane(c)), "test")
+    lines += skip_lines(((c.case, c.message) for c in checks if c.status == SKIPPED and not names_lane(c)), "test")
     # An error that names no case, such as that of a run which was stopped, is given once for all.
     general = {name: own[0].message for name, own in cases.items() if all(_is_general(checked) for checked in own)}
     for line in error_lines(general):
         lines += ["", line]
-    return lines + [line for name, own in cases.items() if name not in general for line in fault_lines(own)]
+    return lines + failure_lines({name: own for name, own in cases.items() if name not in general})
 
 
 def check_totals(checks: Sequence[Checked]) -> str:
@@ -83,41 +88,11 @@ def _is_general(checked: Checked) -> bool:
     return checked.status == ERROR and checked.case not in checked.message
 
 
-def _names_lane(checked: Checked) -> bool:
-    return checked.message.startswith(printable(f"{checked.case} ["))
-
-
 def _remarks(checks: Sequence[Checked]) -> list[str]:
     name = checks[0].case
     passed = [(c.label, c.result) for c in checks if c.status == PASSED and c.result is not None]
     blind = [f"{result.blind} of {result.judged} tensors in {label}" for label, result in passed if result.blind]
     lines = [f"{name}: zeros would pass for {', '.join(blind)}"] if blind else []
     lines += dict.fromkeys(f"{name}: {note}" for _, result in passed for note in result.notes)
-    lines += [c.message for c in checks if c.status in (PASSED, SKIPPED) and c.result is None and _names_lane(c)]
+    lines += [c.message for c in checks if c.status in (PASSED, SKIPPED) and c.result is None and names_lane(c)]
     return list(map(printable, lines))
-
-
-def fault_lines(checks: Sequence[Checked]) -> list[str]:
-    """The failures of one case. Each cause is given once, in the words of the first lane that met it."""
-    causes = defaultdict(list)
-    for checked in checks:
-        if checked.status in (FAILED, ERROR):
-            causes[cause_of(checked)].append(checked)
-    lines = []
-    for first, *others in causes.values():
-        lines += ["", printable_lines(first.message)]
-        if first.result is not None or _names_lane(first):
-            if others:
-                lines.append(printable(f"  The same in {', '.join(other.label for other in others)}"))
-        elif len(others) + 1 < len(checks):
-            lines.append(printable(f"  In {', '.join(checked.label for checked in (first, *others))}"))
-    return lines
-
-
-def cause_of(checked: Checked) -> object:
-    """Equal for the lanes of a case that fail alike."""
-    result = checked.result
-    if result is None:
-        return checked.message.replace(checked.label, "")
-    # Lost precision is a fault of one lane, with a size and a remedy of its own.
-    return (result.verdict, result.culprit, checked.label if result.verdict == "precision" else "")

@@ -19,6 +19,8 @@ class Layer:
 
     event: Event
     finding: Finding
+    harmless: bool = False
+    """Whether it differs to no ill effect, as when a factor has moved from one module into the next."""
 
 
 def judged_layers(golden: Golden, tolerances: Tolerances, events: Mapping[Event, Summary], shapes: bool) -> list[Layer]:
@@ -70,7 +72,7 @@ def first_to_differ(layers: Sequence[Layer]) -> tuple[str, Event] | None:
     }
     for layer in layers:
         event = layer.event
-        if layer.finding.ok:
+        if layer.finding.ok or layer.harmless:
             continue
         if event.produced:
             return event.call.module, event

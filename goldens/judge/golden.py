@@ -17,7 +17,7 @@ from goldens.tolerance.results import fp32_estimate
 from goldens.tolerance.segments import ANY_ERROR, RecordedSegments
 
 Tolerances = Mapping[Key, Gap]
-FORMAT = 3
+FORMAT = 4
 """The version of the file format that this release writes."""
 
 
@@ -62,6 +62,8 @@ class Golden:
     """The inputs that the model writes to."""
     excused: dict[str, str] = field(default_factory=dict)
     """Why a lane goes without one of its further runs, such as "fp16 under no_grad"."""
+    libraries: dict[str, str] = field(default_factory=dict)
+    """The version of each library, other than torch, whose code ran."""
     format: int = FORMAT
     """The version of the file that it was read from."""
 
@@ -126,6 +128,12 @@ class Golden:
     def results(self) -> dict[Key, Summary]:
         """The tensors that a run produces and is judged by."""
         return {key: summary for key, summary in self.tensors.items() if self.is_result(key)}
+
+    @property
+    def main_output(self) -> Key | None:
+        """The loss, or else the first floating output, or else the first of any kind."""
+        outputs = {key: summary for key, summary in self.of_kind(Kind.OUTPUT).items() if summary.size}
+        return min(outputs, key=lambda key: (not outputs[key].inexact, key.name != "loss"), default=None)
 
     def is_result(self, key: Key) -> bool:
         """A training loop's outputs and gradients are those of its first calls, which only help to find a culprit."""

@@ -44,10 +44,10 @@ def renamed_like(golden: Golden, renames: Renames, weights: Collection[str], mod
         fits = sum(new_name(renames, name) in now for name in before) >= sum(name in now for name in before)
         return renames if fits or not golden.options.reference else {}
 
-    return _renamed(golden, if_it_fits(weight_names(golden), weights), if_it_fits(module_names(golden), modules))
+    return with_new_names(golden, if_it_fits(weight_names(golden), weights), if_it_fits(module_names(golden), modules))
 
 
-def _renamed(golden: Golden, of_weights: Renames, of_modules: Renames) -> Golden:
+def with_new_names(golden: Golden, of_weights: Renames, of_modules: Renames) -> Golden:
     ties = [sorted(new_name(of_weights, name) for name in group) for group in golden.ties]
     # A tied weight goes by the first of its names, and a rename may put another first.
     firsts = {old[0]: new[0] for old, new in zip(golden.ties, ties, strict=True)}
@@ -62,6 +62,8 @@ def _renamed(golden: Golden, of_weights: Renames, of_modules: Renames) -> Golden
     def key(old: Key) -> Key:
         if old.kind == Kind.TRACE and (event := parse_trace(old)):
             return replace(event, call=replace(event.call, module=new_name(of_modules, event.call.module))).key
+        if old.kind == Kind.MAIN_GRAD:
+            return Key(old.kind, text(old.name))
         return Key(old.kind, weight(old.name)) if old.kind in _NAMED_BY_WEIGHT else old
 
     def segment(name: str) -> str:
@@ -129,7 +131,7 @@ def likely_renames(golden: Golden, found: Mapping[Key, Summary], ties: list[list
         return []
     guesses = []
     for pairs in _pairings(before, after):
-        guess = _shortest(_with_aliases(pairs, golden.ties, ties))
+        guess = shortest_renames(with_aliases(pairs, golden.ties, ties))
         if guess and guess not in guesses:
             guesses.append(guess)
     return guesses
@@ -151,7 +153,7 @@ def _pairings(before: Mapping[str, object], after: Mapping[str, object]) -> Iter
             yield {name: pairs[name] for name in before}
 
 
-def _with_aliases(pairs: Mapping[str, str], old_ties: list[list[str]], new_ties: list[list[str]]) -> dict[str, str]:
+def with_aliases(pairs: Mapping[str, str], old_ties: list[list[str]], new_ties: list[list[str]]) -> dict[str, str]:
     olds, news = ({group[0]: group for group in ties} for ties in (old_ties, new_ties))
     expanded: dict[str, str] = {}
     for old, new in pairs.items():
@@ -161,7 +163,7 @@ def _with_aliases(pairs: Mapping[str, str], old_ties: list[list[str]], new_ties:
     return expanded
 
 
-def _shortest(pairs: Mapping[str, str]) -> dict[str, str]:
+def shortest_renames(pairs: Mapping[str, str]) -> dict[str, str]:
     """Few entries that give every old name its new one."""
     renames: dict[str, str] = {}
     for old, new in pairs.items():

@@ -30,6 +30,14 @@ class Verdict(TextEnum):
     """Inputs, kept weights or options changed, so nothing was compared."""
 
 
+class Numbers(TextEnum):
+    """Whether a case still computes its golden's numbers, whatever else has changed. The worst news comes first."""
+
+    CHANGED = "changed"
+    NOT_COMPARED = "not compared"
+    SAME = "same"
+
+
 @dataclass(frozen=True)
 class Source:
     """What a report says about the line at fault."""
@@ -43,14 +51,6 @@ class Source:
     """The line that made its argument, if that is not a neighbour. A step between the two may be missing."""
     doubt: str
     """Why the fault may lie on another line, if it may."""
-
-
-@dataclass(frozen=True)
-class RenameTrial:
-    """A rename that the weights' names suggest, and the result of the same check with it."""
-
-    renames: dict[str, str]
-    outcome: "Outcome"
 
 
 @dataclass(frozen=True, repr=False)
@@ -97,7 +97,12 @@ class Outcome:
     """The run was compiled or exported, and the eager run of the same lane still matches."""
     same_as: str | None = None
     """The case whose golden this one is held to, if that is another."""
-    rename: RenameTrial | None = None
+    renamed: dict[str, str] | None = None
+    """The `renamed=` under which the case would pass."""
+    compared: bool = False
+    """With the verdict "structure": whether what both sides have was compared, and matched."""
+    libraries: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """For a failure, the recorded and the present version of each library that has another now."""
     headline: str | None = None
     """What the report's first line says, in place of the verdict's own words."""
     curve: Curve | None = None
@@ -108,6 +113,12 @@ class Outcome:
     @property
     def ok(self) -> bool:
         return self.verdict == Verdict.OK
+
+    @property
+    def numbers(self) -> Numbers:
+        if self.ok or (self.verdict == Verdict.STRUCTURE and self.compared):
+            return Numbers.SAME
+        return Numbers.NOT_COMPARED if self.verdict in (Verdict.STRUCTURE, Verdict.SETUP) else Numbers.CHANGED
 
     def noting(self: "AnyOutcome", *notes: str | None) -> "AnyOutcome":
         """The same outcome with further notes, each once."""

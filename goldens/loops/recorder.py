@@ -74,7 +74,8 @@ class LoopRecorder(Recorder):
         if inner is None or inner.truth != golden.truth:
             note = "the model's first calls cannot be repeated outside the loop, so a failure will name no module"
             return replace(golden, notes=[*notes, note])
-        shared = {name: getattr(golden, name) for name in ("options", "rules", "precisions", "impossible", "renames")}
+        names = ("options", "rules", "precisions", "impossible", "renames", "libraries")
+        shared = {name: getattr(golden, name) for name in names}
         tensors, draws = inner.tensors | golden.tensors, inner.draws or golden.draws
         return replace(inner, tensors=tensors, draws=draws, notes=notes, **shared)
 

@@ -30,7 +30,7 @@ from goldens.recording.calibration import Calibrator, acts_on_ranks
 from goldens.recording.device_calibration import calibrated
 from goldens.recording.model_truth import model_truth, refuse_useless, truth_notes, with_models_own, with_provenance
 from goldens.recording.no_grad import with_no_grad_run
-from goldens.recording.output_weights import with_balanced_outputs
+from goldens.recording.output_weights import with_balanced_outputs, with_main_gradients
 from goldens.recording.recorder import Recorder, Standing
 from goldens.recording.truth import Truth
 from goldens.report.segments import describe_segment
@@ -109,7 +109,7 @@ class ModelRecorder(Recorder):
         for precision, own in own_runs.items():
             golden.excused.update(table_excuses(run, golden, Lane(case.home_device, precision), own))
         written = {name for each in (*runs.values(), *own_runs.values()) for name in each.facts.written}
-        golden = replace(golden, writes=sorted(written))
+        golden = with_main_gradients(run, replace(golden, writes=sorted(written)))
         return with_no_grad_run(ModelRecorder(case.source_of_truth), golden, runs) if has_no_grad_run(case) else golden
 
     def remarks(self, golden: Golden) -> list[str]:

@@ -49,6 +49,7 @@ def _without_lanes(case: Case, truth: Truth) -> Golden:
     return Golden(
         name=case.name,
         torch_version=str(torch.__version__),
+        libraries=truth.libraries,
         device=truth.lane.device_type,
         options=case.stored_options,
         rules=case.rules,

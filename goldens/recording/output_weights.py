@@ -5,15 +5,21 @@ import statistics
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
+from goldens.decoding.keys import decodes
 from goldens.decoding.runner import DecodingRunner
-from goldens.numerics.summary import Summary
+from goldens.judge.golden import Golden
+from goldens.numerics.summary import UNBOUNDED, Summary
 from goldens.recording.limits import WithinLimits
 from goldens.run.probes import Eager
+from goldens.run.runner import Runner
+from goldens.run.summaries import TINY_BUCKETS
 from goldens.run.user_code import CannotRun
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import FP32, Lane
+from goldens.spec.lanes import FP32, FP64, Lane
 
 _MOST_SMALL_OUTPUTS = 8
 
@@ -61,3 +67,27 @@ def _exponent(of_large: dict[Key, Summary], of_small: dict[Key, Summary]) -> int
     ratio = statistics.median([large / small for large, small in pairs if large and small] or [1.0])
     # Far beyond what a mean explains, the small output's gradient is zero but for rounding.
     return int(math.log2(ratio)) if _DROWNS <= ratio < 2 ** (_LARGEST_EXPONENT - _SMALLEST_EXPONENT + 1) else 0
+
+
+def with_main_gradients(run: Runner, golden: Golden) -> Golden:
+    """The golden with small sketches of the gradients that its main output alone gives.
+
+    Every output feeds the usual gradients, so they cannot be compared once one is gone. These still can.
+    """
+    case, main = run.case, golden.main_output
+    others = [key.name for key, s in golden.of_kind(Kind.OUTPUT).items() if key != main and s.inexact and s.size]
+    if not others or case.loss or case.gradients == "none" or golden.truth != FP64 or decodes(golden.tensors):
+        return golden
+    silenced = case.under(replace(case.rules, upstream={**case.rules.upstream, **dict.fromkeys(others, 0.0)}))
+    forms = {key: replace(s, buckets=TINY_BUCKETS) for key, s in golden.of_kind(*keys.GRADIENTS).items() if s.size}
+    found = replace(run, case=silenced, truth=forms, reference=True).attempt(Lane(case.truth_device, FP64))
+    if isinstance(found, CannotRun):
+        return golden
+    tensors = {Key(Kind.MAIN_GRAD, key): _with_sketch_norm(found.tensors[key]) for key in forms}
+    unjudged = dict.fromkeys(tensors, UNBOUNDED)
+    tolerances = {column: known | unjudged for column, known in golden.tolerances.items()}
+    return replace(golden, tensors=golden.tensors | tensors, tolerances=tolerances)
+
+
+def _with_sketch_norm(summary: Summary) -> Summary:
+    return summary if summary.values is None else replace(summary, norm=float(np.linalg.norm(summary.values)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from goldens.base.errors import Refused
 from goldens.numerics.summary import Summary, gap
+from goldens.run.libraries import Libraries
 from goldens.run.probes import Survey
 from goldens.run.runner import Observation, Runner
 from goldens.run.user_code import CannotRun
@@ -24,6 +25,7 @@ class Truth:
     survey: Survey
     impossible: dict[Column, str]
     """Why it could not run in each wider precision."""
+    libraries: dict[str, str]
     traces: dict[Key, Summary] = field(default_factory=dict)
 
 
@@ -34,14 +36,14 @@ def find_truth(
     impossible: dict[Column, str] = {}
     errors = []
     for precision in precisions:
-        lane, probe = Lane(device, precision), survey()
-        found = run.attempt_exactly(lane, probe)
+        lane, probe, libraries = Lane(device, precision), survey(), Libraries()
+        found = run.attempt_exactly(lane, probe, libraries)
         if isinstance(found, Observation) and found.facts.uncovered:  # A fused kernel may have drawn.
-            found = replace(run, draws=True).attempt_exactly(lane, probe)
+            found = replace(run, draws=True).attempt_exactly(lane, probe, libraries)
         if isinstance(found, CannotRun) and precision != FP64:  # Some operators refuse to run under a mode.
             found = run.attempt(lane)
         if isinstance(found, Observation):
-            return Truth(lane, found, probe, impossible)
+            return Truth(lane, found, probe, impossible, libraries.versions)
         impossible[Column(precision)] = found.reason
         errors += [found.error] if precision != FP64 else []
     raise errors[0]

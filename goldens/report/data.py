@@ -16,8 +16,8 @@ from goldens.tolerance.segments import SegmentFinding
 
 FORMAT = 1
 _COPIED = (
-    *("verdict", "culprit", "call", "location", "operation", "step", "stage"),
-    *("changes", "notes", "blind", "judged", "recorded_with", "checked_with"),
+    *("verdict", "numbers", "culprit", "call", "location", "operation", "step", "stage"),
+    *("changes", "notes", "blind", "judged", "recorded_with", "checked_with", "renamed", "libraries"),
 )
 
 
@@ -44,7 +44,6 @@ def _result(outcome: Outcome) -> dict[str, Any]:
     elements = {wrong.key: _elements(wrong) for wrong in outcome.elements}
     return {name: getattr(outcome, name) for name in _COPIED} | {
         "location_is_certain": outcome.source and not outcome.source.doubt,
-        "renamed": outcome.rename and outcome.rename.renames,
         "tensors": [{"name": f.key, **_measured(f), "worst": elements.get(f.key)} for f in outcome.findings],
         "stepped": outcome.segmented,
         "failed_steps": [_segment(finding) for finding in outcome.failed_segments],

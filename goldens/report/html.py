@@ -11,6 +11,7 @@ import jinja2
 from goldens.base.wording import printable
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.outcome import Verdict
+from goldens.report.causes import urgency
 from goldens.report.curve import curve_plot
 from goldens.report.data import counts
 from goldens.report.plot import large_plot, small_plot, times
@@ -33,7 +34,7 @@ def render_html(checks: Sequence[Checked]) -> str:
         lanes=lanes,
         has_other_runs=len(lanes) < len(labels),
         cases=_grouped(checks, lambda check: check.case),
-        failures=[group for group in groups if group[0].status in (FAILED, ERROR)],
+        failures=sorted((each for each in groups if each[0].status in (FAILED, ERROR)), key=lambda g: urgency(g[0])),
         passes=_grouped((check for check in checks if check.status == PASSED), lambda check: check.case),
         skips=[group for group in groups if group[0].status == SKIPPED],
         anchor=lambda check: anchors[id(check)],
@@ -104,10 +105,14 @@ def _word(check: Checked) -> str:
 
 
 def _places(check: Checked) -> list[tuple[str, str]]:
-    """Return a heading and a text for the source line and the operation that a failure points to."""
+    """Return a heading and a text for a failure's numbers, its source line and its operation."""
     if check.result is None:
         return []
-    named = (("Location", check.result.location), ("Operation", check.result.operation))
+    named = (
+        ("Numbers", check.result.numbers),
+        ("Location", check.result.location),
+        ("Operation", check.result.operation),
+    )
     return [(heading, text) for heading, text in named if text is not None]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from goldens.base.wording import advising, printable, record_command, shortened
 from goldens.judge.compare import Finding
 from goldens.judge.golden import Golden
-from goldens.judge.outcome import Outcome, RenameTrial, Verdict
+from goldens.judge.outcome import Numbers, Outcome, Verdict
 from goldens.report.places import culprit_words, describe_elements, source_lines
 from goldens.report.segments import segments_table
 from goldens.spec import keys
@@ -31,13 +31,15 @@ def describe(outcome: Outcome) -> str:
     if outcome.ok:
         return printable(head + "; ".join(["ok", *blind, *outcome.notes]))
     failed = [finding for finding in outcome.findings if not finding.ok]
-    lines = source_lines(outcome) + shortened(outcome.changes, _ROWS if outcome.rename else 2 * _ROWS)
+    # Beside changed numbers, what changed in the structure matters less.
+    is_aside = outcome.verdict != Verdict.STRUCTURE and failed and not outcome.stage
+    lines = source_lines(outcome) + shortened(outcome.changes, 2 if is_aside else 2 * _ROWS)
     if failed:
         rows = _ROWS // 2 if outcome.failed_segments or outcome.stage else _ROWS
         tally = [] if outcome.stage else [_tally(outcome)]
         lines += [*tally, *findings_table(failed, rows), *_worst_element(outcome, failed)]
-    if outcome.rename:
-        lines += _rename_lines(outcome.rename)
+    if outcome.renamed:
+        lines.append(f"This looks like a rename. With {renamed_keyword(outcome.renamed)}, the numbers match")
     if outcome.failed_segments:
         lines += segments_table(outcome.failed_segments, _ROWS // 2)
     if outcome.verdict == Verdict.PRECISION:
@@ -50,13 +52,21 @@ def describe(outcome: Outcome) -> str:
     if outcome.eager_passes:
         lines.append(f"eager passes in this lane, so the fault is in the {outcome.via or 'compiled'} run alone")
     lines += outcome.notes
-    if outcome.recorded_with != outcome.checked_with:
-        lines.append(f"recorded with torch {outcome.recorded_with}, now {outcome.checked_with}")
+    versions = describe_versions(outcome)
     with advising(outcome.advice):
-        lines = [*shortened(lines, _MOST_LINES - 3), _next_step(outcome)]
+        lines = [*shortened(lines, _MOST_LINES - 3 - len(versions)), *versions, _next_step(outcome)]
     what = outcome.headline or _HEADLINES[outcome.verdict]
     headline = f"{head}{what}{culprit_words(outcome)}{_scope(failed)}"
+    if outcome.verdict == Verdict.STRUCTURE and not outcome.stage:
+        headline += ", but the numbers are the same" if outcome.compared else ", and the numbers were not compared"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
+
+
+def describe_versions(outcome: Outcome) -> list[str]:
+    """A line on the libraries whose versions are not the recorded ones, if there are any."""
+    versions = {"torch": (outcome.recorded_with, outcome.checked_with)} | outcome.libraries
+    others = [f"{name} {was}, now {now}" for name, (was, now) in versions.items() if was != now]
+    return [f"recorded with {'; '.join(others)}"] if others else []
 
 
 def older_rules(name: str, golden: Golden) -> list[str]:
@@ -81,14 +91,6 @@ def _worst_element(outcome: Outcome, failed: Sequence[Finding]) -> list[str]:
 
 def renamed_keyword(renames: Mapping[str, str]) -> str:
     return f"renamed={json.dumps(renames, ensure_ascii=False)}"
-
-
-def _rename_lines(trial: RenameTrial) -> list[str]:
-    outcome, start = trial.outcome, f"This looks like a rename. With {renamed_keyword(trial.renames)},"
-    if outcome.ok:
-        return [f"{start} the numbers match"]
-    failure = f"{_HEADLINES[outcome.verdict]}{culprit_words(outcome)}"
-    return [f"{start} it still fails: {failure}", *(f"  {line}" for line in source_lines(outcome))]
 
 
 def findings_table(findings: Sequence[Finding], limit: int | None) -> list[str]:
@@ -133,8 +135,10 @@ def _next_step_without_golden(outcome: Outcome) -> str:
 
 def _next_step(outcome: Outcome) -> str:
     device = outcome.lane.device_type
-    if outcome.rename:
+    if outcome.renamed:
         return f"Add that keyword to the case. Once it passes, {record_command(outcome.case)} stores the new names."
+    if outcome.numbers == Numbers.SAME:
+        return f"To accept the new structure: {record_command(outcome.case, '--same-numbers')}"
     if outcome.eager_passes and outcome.verdict != Verdict.PRECISION:
         cause = "That is a bug, not rounding. " * (outcome.verdict == Verdict.MATH)
         return f"{cause}Recording again would not help, since goldens are recorded eagerly."

@@ -99,6 +99,7 @@ class Case:
     own_autocast: bool = False
 
     rules = Rules()  # It is not an argument. A golden decides it, through `under`.
+    adapt = None  # Nor is this. See RecordedCase.
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -282,6 +283,8 @@ class RecordedCase(Case):
     """A case with the rules that its golden was recorded by."""
 
     rules: Rules = field(default_factory=Rules)
+    adapt: Callable[[Any], Any] | None = None  # type: ignore[assignment]
+    """Changes each subject that is built, so that a model whose structure has changed can be held to the golden."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

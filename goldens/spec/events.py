@@ -44,6 +44,11 @@ class Event:
         return self.phase in (Phase.GRAD_ENTERED, Phase.GRAD_RETURNED)
 
     @property
+    def maker(self) -> str:
+        """The module whose own code made this tensor."""
+        return self.call.module if self.produced else self.call.caller
+
+    @property
     def produced(self) -> bool:
         """Whether the module made this tensor, as opposed to being handed it."""
         return self.phase in (Phase.RETURNED, Phase.GRAD_RETURNED)

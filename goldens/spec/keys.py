@@ -12,6 +12,8 @@ class Kind(TextEnum):
     GRAD = "grad"
     """The gradient of a parameter."""
     INPUT_GRAD = "input_grad"
+    MAIN_GRAD = "main_grad"
+    """A gradient that the main output alone gives, named as in `main_grad grad head.weight`. It fails no test."""
     BUFFER = "buffer"
     """A persistent buffer, after a run in training mode."""
     NO_GRAD = "no_grad"

@@ -5,10 +5,10 @@ malformed one, follows external links, and reads a virtual dataset with no sourc
 """
 
 from goldens.judge.golden import Golden
-from goldens.store import format_1, format_2, format_3, seal
+from goldens.store import format_1, format_2, format_3, format_4, seal
 from goldens.store.index import read_index
 
-_DECODERS = {1: format_1.decode, 2: format_2.decode, 3: format_3.decode}
+_DECODERS = {1: format_1.decode, 2: format_2.decode, 3: format_3.decode, 4: format_4.decode}
 
 
 def decode(data: bytes) -> Golden:

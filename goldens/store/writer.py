@@ -81,6 +81,7 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
         "options": {name: value for name, value in vars(golden.options).items() if value != defaults[name]},
         "rules": vars(golden.rules) | {"kept": sorted(golden.rules.kept or ())},
         "writes": golden.writes,
+        "libraries": golden.libraries,
         "excused": golden.excused,
         "truth": golden.truth,
         "ties": golden.ties,

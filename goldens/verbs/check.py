@@ -16,6 +16,7 @@ from goldens.run.executors.eager import EAGER, Executor
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane
 from goldens.store.files import load
+from goldens.upgrades.numbers import with_numbers
 from goldens.verbs.kinds import kind_of
 
 
@@ -79,4 +80,5 @@ def load_golden(case: Case, path: Path) -> Golden:
 
 def check_lane(case: Case, golden: Golden, lane: Lane, executor: Executor = EAGER) -> Result:
     """As `check`, for a golden that has been read."""
-    return kind_of(case).checker(case, golden).check(lane, executor)
+    checker = kind_of(case).checker(case, golden)
+    return with_numbers(checker.check(lane, executor), checker, executor)

@@ -4,16 +4,18 @@ import os
 from collections.abc import Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-from goldens.base.errors import DamagedGolden, MissingGolden
+from goldens.base.errors import DamagedGolden, MissingGolden, ModelError
 from goldens.base.wording import FunctionAdvice, advising, printable, record_command
 from goldens.checking.as_recorded import as_recorded
 from goldens.diff.difference import difference
 from goldens.diff.report import describe_difference
 from goldens.judge.golden import Golden
+from goldens.judge.outcome import Numbers
 from goldens.recording.device_calibration import calibrated
 from goldens.recording.new_rules import new_golden
 from goldens.recording.refresh import reference_failures, refreshed
@@ -21,13 +23,34 @@ from goldens.report.segments import segment_remarks
 from goldens.report.text import older_rules
 from goldens.run.user_code import without_place
 from goldens.spec.case import Case
-from goldens.spec.lanes import FP64, Column, device_name, require_device
+from goldens.spec.lanes import FP64, Column, Lane, device_name, require_device
 from goldens.store.files import load, save
 from goldens.timing.cases import with_timings
+from goldens.verbs.check import check_lane
 from goldens.verbs.kinds import kind_of
 
 RECORDING = ContextVar("recording", default=False)
 """Whether `record` is running. A case that reads its data only once then makes sure that it can be read again."""
+
+
+NOT_ACCEPTED = "not accepted"
+_ACCEPTED = {
+    Numbers.SAME: "the numbers are the same",
+    Numbers.CHANGED: "ACCEPTED a change of the numbers",
+    Numbers.NOT_COMPARED: "ACCEPTED numbers that could not be compared with the old ones",
+}
+
+
+@dataclass(frozen=True)
+class RecordFlags:
+    """The keyword arguments of `record`."""
+
+    dry_run: bool = False
+    force: bool = False
+    accept_precision: bool = False
+    calibrate: str | None = None
+    timings: bool = False
+    same_numbers: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,7 +58,8 @@ class Recording:
     """What `record` did. `str()` gives the details.
 
     Attributes:
-        status: "new", "changed" or "unchanged".
+        status: "new", "changed" or "unchanged". With `same_numbers`, it is "not accepted" for a golden that was left.
+        numbers: Whether the numbers were those of the old golden: "same", "changed" or "not compared".
     """
 
     case: str
@@ -43,6 +67,7 @@ class Recording:
     details: list[str] = field(default_factory=list)
     failing: bool = False
     """The model does not match its reference, so its checks will fail."""
+    numbers: Numbers = Numbers.SAME
 
     def __str__(self) -> str:
         return "\n".join([f"{printable(self.case)}: {self.status}", *(f"  {printable(line)}" for line in self.details)])
@@ -58,6 +83,7 @@ def record(
     calibrate: str | None = None,
     timings: bool = False,
     dry_run: bool = False,
+    same_numbers: bool = False,
 ) -> Recording:
     """Write a case's golden, unless the one at `path` is up to date.
 
@@ -70,6 +96,7 @@ def record(
         calibrate: A device, such as "cuda", whose own rounding is added to its tolerances.
         timings: Store this hardware's timing ratios.
         dry_run: Say what would change, and write nothing.
+        same_numbers: Write the golden only if the old one's numbers are proven to be the same.
 
     Returns:
         A recording whose `status` is "new", "changed" or "unchanged", and whose `str()` says what changed.
@@ -90,39 +117,61 @@ def record(
     with advising(FunctionAdvice(os.fspath(path), dtypes=tuple(map(str, dtypes or ())))):
         token = RECORDING.set(True)
         try:
-            return _recorded(case, Path(path), force, accept_precision, calibrate, timings, dry_run)
+            return _recorded(
+                case, Path(path), RecordFlags(dry_run, force, accept_precision, calibrate, timings, same_numbers)
+            )
         finally:
             RECORDING.reset(token)
 
 
-def _recorded(
-    case: Case, path: Path, force: bool, accept_precision: bool, calibrate: str | None, timings: bool, dry_run: bool
-) -> Recording:
-    if calibrate:
-        require_device(device_name(calibrate))
-    old = _existing(path, case.name, force)
+def _recorded(case: Case, path: Path, flags: RecordFlags) -> Recording:
+    if flags.calibrate:
+        require_device(device_name(flags.calibrate))
+    old, kind = _existing(path, case.name, flags.force), kind_of(case)
+    against_old = cache(partial(_first_other_numbers, case, old))
+    if flags.same_numbers and (other := against_old()):
+        return Recording(case.name, NOT_ACCEPTED, other[1].splitlines(), numbers=other[0])
     details: list[str] = []
-    kind = kind_of(case)
     if old and old.options.loop == case.stored_options.loop:
-        golden = refreshed(kind(case), old, force, accept_precision, details)
+        golden = refreshed(kind(case), old, flags.force, flags.accept_precision, details)
     else:
         golden = new_golden(kind(case))
-    case, _ = as_recorded(case, golden)
-    recorder = kind(case)
-    if calibrate:
-        golden = calibrated(recorder, golden, device_name(calibrate), accept_precision)
-    if timings:
-        golden = with_timings(case, golden, details)
+    recorder = kind(as_recorded(case, golden)[0])
+    if flags.calibrate:
+        golden = calibrated(recorder, golden, device_name(flags.calibrate), flags.accept_precision)
+    if flags.timings:
+        golden = with_timings(recorder.case, golden, details)
     failures = reference_failures(recorder, golden)
     details += older_rules(case.name, golden)
     if golden is old:
         return Recording(case.name, "unchanged", details + failures, bool(failures))
+    numbers = Numbers.NOT_COMPARED
     if old:
-        details += describe_difference(difference(_placeless(old), _placeless(golden)), limit=5)
-    if not dry_run:
+        numbers = other[0] if golden.tensors is not old.tensors and (other := against_old()) else Numbers.SAME
+        change = difference(_placeless(old), _placeless(golden))
+        if numbers == Numbers.SAME:  # Weights with new names are seeded anew, which moves every value.
+            change = replace(change, values=[], widened=[] if change.values else change.widened, undeclared={})
+        details = [_ACCEPTED[numbers], *details, *describe_difference(change, limit=5)]
+    if not flags.dry_run:
         save(_placeless(golden), path)
     details += recorder.remarks(golden) + _remarks(golden)
-    return Recording(case.name, "changed" if old else "new", details + failures, bool(failures))
+    return Recording(case.name, "changed" if old else "new", details + failures, bool(failures), numbers)
+
+
+def _first_other_numbers(case: Case, golden: Golden | None) -> tuple[Numbers, str] | None:
+    """Check the source of the truth in each lane of its old golden. Gives the first that is not the same, and why."""
+    if golden is None:
+        return Numbers.NOT_COMPARED, "it has no golden to compare the numbers with"
+    source, compared = case.source_of_truth, False
+    for precision in (each for each in golden.precisions if each in case.precisions):
+        try:
+            result = check_lane(source, golden, Lane(case.truth_device, precision))
+        except ModelError as error:
+            return Numbers.NOT_COMPARED, str(error)
+        if result.numbers != Numbers.SAME:
+            return result.numbers, str(result)
+        compared = True
+    return None if compared else (Numbers.NOT_COMPARED, "the case and its golden have no lane in common")
 
 
 def _placeless(golden: Golden) -> Golden:

@@ -13,18 +13,19 @@ from goldens.cli.workers.catalogue import read_catalogue, read_requirements
 from goldens.cli.workers.pool import Pool
 from goldens.cli.workers.worker import Emit
 from goldens.harness.cases.marks import may_have_fixtures
-from goldens.harness.declared_verbs import RecordFlags, record_case
+from goldens.harness.declared_verbs import record_case
 from goldens.harness.discovery.project import Found
 from goldens.harness.fixtures import with_fixtures
 from goldens.harness.summary import recording_lines
 from goldens.spec.lanes import require_device
 from goldens.store.paths import project_root
-from goldens.verbs.record import Recording
+from goldens.verbs.record import NOT_ACCEPTED, RecordFlags, Recording
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_cases(parser)
     parser.add_argument("--dry-run", action="store_true", help="say what would change, and write nothing")
+    parser.add_argument("--same-numbers", action="store_true", help="accept only cases whose numbers are the same")
     parser.add_argument("--force", action="store_true", help="record up-to-date and damaged goldens too")
     parser.add_argument("--accept-precision", action="store_true", help="accept lost accuracy, widening tolerances")
     parser.add_argument("--calibrate", type=arguments.device, metavar="DEVICE", help="add this device's own noise")
@@ -46,7 +47,12 @@ def run(options: argparse.Namespace) -> int:
     print("\n".join(recording_lines(endings, options.dry_run)) + catalogue.problem_count())
     if catalogue.problems or any(isinstance(ending, GoldenError) for ending in endings.values()):
         return 2
-    return int(any(isinstance(ending, Recording) and ending.failing for ending in endings.values()))
+    return int(
+        any(
+            isinstance(ending, Recording) and (ending.failing or ending.status == NOT_ACCEPTED)
+            for ending in endings.values()
+        )
+    )
 
 
 def _require_device(emit: Emit, device: str) -> None:
@@ -56,7 +62,7 @@ def _require_device(emit: Emit, device: str) -> None:
 def _record_case(emit: Emit, found: Found, flags: RecordFlags) -> Recording:
     recording = with_fixtures(found, partial(record_case, flags=flags))
     file, name = found.places[0]
-    if recording.status == "unchanged" or not may_have_fixtures(file):
+    if recording.status in ("unchanged", NOT_ACCEPTED) or not may_have_fixtures(file):
         return recording
     command = PytestAdvice(f"{relative_path(file)}::{name}").record(recording.case, ())
     remark = f"pytest's fixtures did not run. If the model depends on them, use: {command}"

@@ -9,8 +9,8 @@ from goldens.base.wording import Advice, advising
 from goldens.harness.cases.declared import Check, Declared, checks_of
 from goldens.harness.cases.options import CASE_OPTIONS, CaseOptions
 from goldens.harness.session import RecordingSession, Session
-from goldens.harness.summary import fault_lines
 from goldens.judge.checked import SKIPPED, Checked
+from goldens.report.causes import fault_lines
 from goldens.run.executors.deployed import Backend
 from goldens.spec.case import HOOKS, Case, suggestion
 from goldens.spec.lanes import Lane

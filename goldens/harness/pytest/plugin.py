@@ -15,16 +15,16 @@ from goldens.base.paths import relative_path
 from goldens.base.wording import PytestAdvice, advising
 from goldens.harness.cases.classes import CaseClass, LaneTest, info_of, original_of, places_of
 from goldens.harness.cases.declared import Check
-from goldens.harness.declared_verbs import RecordFlags
 from goldens.harness.discovery.selection import is_chosen_lane, precision_named
 from goldens.harness.pytest.fixture import CheckGolden
 from goldens.harness.pytest.names import id_in_project, names_of, program_of
 from goldens.harness.pytest.summary import Ending, Summary, read_requirements
 from goldens.harness.requirements import Attempt, Requirements
 from goldens.harness.session import RecordingSession, Session, in_session
-from goldens.harness.summary import cause_of
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.report.causes import cause_of, shared_cause
 from goldens.spec.lanes import Lane, device_name, require_device
+from goldens.verbs.record import RecordFlags
 
 _PACKAGE = str(Path(__file__).parents[2]) + os.sep
 _LANE_TEST = pytest.StashKey[LaneTest]()
@@ -133,10 +133,11 @@ class Plugin:
         return results
 
     def _cause(self, item: pytest.Item, faults: list[Checked]) -> str | None:
-        """Equal for the lanes of one case that fail alike, although their advice may name different tests."""
+        """Equal for the tests that fail alike, although their advice may name different tests."""
         if not faults or _LANE_TEST not in item.stash:
             return None
-        return repr((faults[0].case, cause_of(replace(faults[0], message=faults[0].message.replace(item.name, "")))))
+        first = replace(faults[0], message=faults[0].message.replace(item.name, ""))
+        return repr(shared_cause(first) or (first.case, cause_of(first)))
 
     @cached_property
     def _requirements(self) -> Requirements | str:
@@ -146,7 +147,7 @@ class Plugin:
         option = self.config.option
         if not option.goldens_record:
             return Session(prints_timings=True)
-        flags = ("force", "accept_precision", "calibrate", "timings")
+        flags = ("force", "accept_precision", "calibrate", "timings", "same_numbers")
         return RecordingSession(RecordFlags(**{flag: getattr(option, f"goldens_{flag}") for flag in flags}))
 
     def _is_chosen(self, lane: Lane) -> bool:

@@ -131,3 +131,8 @@ def written_by(func: Any, args: Args, kwargs: Kwargs) -> list[Any]:
     if func is torch.ops.aten.native_batch_norm.default and args[5]:
         names = ["running_mean", "running_var"]  # In training it writes to these, and does not declare it.
     return [value for name, value in bind(func, args, kwargs).items() if name in names] if names else []
+
+
+def only_creates(name: str) -> bool:
+    """Whether an operation reads only its argument's shape, or else introduces a constant."""
+    return name.endswith("_like") or name.startswith("new_") or name == "lift_fresh"

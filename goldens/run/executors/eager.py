@@ -71,7 +71,7 @@ class Executor:
         autocast = torch.autocast(lane.device_type, lane.dtype) if lane.autocast else nullcontext()
         with torch.set_grad_enabled(case.gradients != "none"), autocast:
             outputs, opaque = call_subject(subject, inputs)
-        names = [LOSS] if case.loss else outputs
+        names = [name for name in outputs if name == LOSS or not case.loss]
         roots = {name: tensor for name in names if (tensor := outputs[name]) is not None and tensor.requires_grad}
         return Forward(outputs, roots, opaque, _written(before, flatten(inputs)[0]) if before else {})
 
@@ -140,7 +140,7 @@ def call_subject(subject: Subject, inputs: Any) -> tuple[dict[str, Tensor | None
         if LOSS in found:
             found[f"{LOSS}.model"] = found[LOSS]
         found[LOSS] = loss
-    return found, opaque
+    return subject.name_outputs(found), opaque
 
 
 def upstream_gradient(name: str, output: Tensor, seed: int) -> Tensor:
@@ -157,3 +157,13 @@ def upstream_gradient(name: str, output: Tensor, seed: int) -> Tensor:
         if not transposed.is_contiguous():
             return transposed
     return torch.stack([gradient, gradient], -1)[..., 0]
+
+
+class KeepingResults(Executor):
+    """An eager run whose results stay at hand as tensors."""
+
+    kept: dict[Key, Tensor | None]
+
+    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
+        self.kept = super().results(subject, outputs)
+        return self.kept

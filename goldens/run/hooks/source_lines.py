@@ -12,7 +12,7 @@ _MOST_LINES = 4
 
 
 @cache
-def _is_model_code(module: str) -> bool:
+def is_model_code(module: str) -> bool:
     """Libraries such as transformers count as the model's code. torch, Triton and Python's own library do not."""
     package = module.partition(".")[0]
     return package not in ("torch", "triton", *sys.stdlib_module_names) and not is_machinery(module)
@@ -24,7 +24,7 @@ def running_lines() -> tuple[Line, ...]:
     frame = inspect.currentframe()
     while frame and frame.f_code is not forward_and_backward.__code__ and len(lines) < _MOST_LINES:
         file = frame.f_code.co_filename
-        if _is_model_code(str(frame.f_globals.get("__name__"))) and not file.startswith("<"):
+        if is_model_code(str(frame.f_globals.get("__name__"))) and not file.startswith("<"):
             lines.append(Line(file, frame.f_lineno))
             if frame.f_code.co_name == "forward":  # The culprit already says where this was called from.
                 break

@@ -131,3 +131,8 @@ def _memory_of(group: Mapping[str, Tensor]) -> tuple[Tensor, list[_Layout]]:
     stop = min(max(ends) + _MARGIN, views[0].untyped_storage().nbytes() // views[0].element_size())
     memory = views[0].detach().as_strided((stop - start,), (1,), start)
     return memory, [_Layout(view.shape, view.stride(), int(view.storage_offset() - start)) for view in views]
+
+
+def layout_of(tensor: Tensor) -> object:
+    """Equal for two tensors of one storage that hold the same elements in the same way."""
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

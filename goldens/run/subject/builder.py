@@ -22,7 +22,7 @@ from goldens.run.subject.lane_dtypes import Tables, cast_model, lane_dtype, prec
 from goldens.run.subject.layer_constraints import restore_invariants
 from goldens.run.subject.loose_tensors import closure_tensors, naming_unmoved_tensors
 from goldens.run.subject.origins import Kept, Origin, origin_of, stays_its_own
-from goldens.run.subject.reference import ReferenceLink, StaysItsOwn
+from goldens.run.subject.reference import Link, ReferenceLink, StaysItsOwn
 from goldens.run.subject.user_objects import BuiltModel, Inputs, build_inputs, build_model
 from goldens.run.subject.weights import Jitter, is_inexact
 from goldens.run.trees import flatten, map_tensors, tensors_of
@@ -51,7 +51,7 @@ class Subject:
     The others may share memory with the model, so read them before it runs.
     """
     ties: list[list[str]]
-    link: ReferenceLink | None
+    link: Link | None
     uncovered: set[str] = field(default_factory=set)
     """Random operations that the portable stream does not cover."""
     opaque: dict[Key, str] = field(default_factory=dict)
@@ -65,6 +65,9 @@ class Subject:
     """The parts that stay in eval mode in a model that trains."""
     wide_tables: list[str] = field(default_factory=list)
     """The non-persistent buffers that are still wide, and that `model.half()` would round."""
+
+    name_outputs: Callable[[dict[str, Tensor | None]], dict[str, Tensor | None]] = dict
+    """Gives the outputs the names that they were recorded under."""
 
     @property
     def seeded(self) -> list[str]:
@@ -90,7 +93,7 @@ def with_subject(
             has_weights = any(weight.requires_grad for weight in subject.module.parameters())
             differentiated = list(subject.leaves)
             with naming_unmoved_tensors(subject.module, subject.call, lane.device_type):
-                return action(subject)
+                return action(case.adapt(subject) if case.adapt else subject)
 
     def attempted(cast_tables: Tables) -> T | CannotRun:
         def with_constants(names: frozenset[str]) -> T | CannotRun:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,16 @@ def _paired(subject: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> d
         if name not in pairs and spare[tensor.shape]:
             pairs[name] = spare[tensor.shape].pop(0)
     return pairs
+
+
+class Link(Protocol):
+    """Gives a subject's results the names and forms of the model that its weights came from."""
+
+    def users(self) -> dict[str, list[str]]: ...
+
+    def gradients(self, of_subject: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]: ...
+
+    def buffers(self, of_subject: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
 
 
 class ReferenceLink:

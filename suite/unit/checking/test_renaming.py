@@ -53,8 +53,8 @@ class RenameTest(CoreTest):
     def test_the_failure_gives_the_keyword_and_says_whether_the_numbers_match(self):
         self.record(blocks())
         self.assertIn('renamed={"*.fc1": "*.up"}, the numbers match', str(self.verdict("structure", blocks("up"))))
-        with_bug = str(self.verdict("structure", blocks("up", 0.2)))
-        self.assertIn('renamed={"*.fc1": "*.up"}, it still fails: the math changed in module 0', with_bug)
+        with_bug = str(self.verdict("math", blocks("up", 0.2)))
+        self.assertIn("the math changed in module 0", with_bug)
         self.assertIn("hidden = nn.functional.leaky_relu(", with_bug)
 
     def test_recording_stores_the_map_so_the_keyword_can_go(self):
@@ -82,16 +82,16 @@ class RenameTest(CoreTest):
             return lambda: nn.Sequential(*extra, nn.Linear(8, 8), nn.Linear(8, 8))
 
         self.record(small_case(layers()))
-        shift = self.verdict("structure", small_case(layers(nn.Identity()))).rename
-        self.assertEqual((shift.renames, shift.outcome.ok), ({"0": "1", "1": "2"}, True))
-        case = small_case(layers(nn.Identity()), renamed=shift.renames)
+        shift = self.verdict("structure", small_case(layers(nn.Identity()))).renamed
+        self.assertEqual(shift, {"0": "1", "1": "2"})
+        case = small_case(layers(nn.Identity()), renamed=shift)
         self.record(case)
         self.passes(case)
 
     def test_wrapping_unwrapping_and_single_parameters(self):
         self.record(small_case())
         wrapped = small_case(lambda: named(net=small_net()), renamed={"": "net"})
-        self.assertEqual(self.verdict("structure", replace(wrapped, renamed={})).rename.renames, {"": "net"})
+        self.assertEqual(self.verdict("structure", replace(wrapped, renamed={})).renamed, {"": "net"})
         self.record(wrapped)
         self.passes(small_case(renamed={"net": ""}))
 
@@ -117,7 +117,7 @@ class RenameTest(CoreTest):
         for weights in ("seeded", "keep"):
             self.record(tied("a", weights=weights), force=True)
             self.passes(tied("z", weights=weights, renamed={"a": "z"}))
-            self.assertEqual(self.verdict("structure", tied("z", weights=weights)).rename.renames, {"a": "z"})
+            self.assertEqual(self.verdict("structure", tied("z", weights=weights)).renamed, {"a": "z"})
 
     def test_a_reference_or_its_model_may_be_renamed(self):
         def case(model, reference, slope=0.1, **options):

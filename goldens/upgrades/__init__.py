@@ -1,0 +1,1 @@
+"""Says whether the numbers changed, even when the structure did."""
