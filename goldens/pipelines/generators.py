@@ -7,7 +7,7 @@ import pickle
 import random
 import types
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ import torch
 _MAX_OBJECTS = 20_000
 _MAX_ITEMS = 64
 _HORIZON_BYTES = 1 << 23
+_GENERATORS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _CLOSED = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, np.generic, types.ModuleType)
 
 
@@ -47,11 +48,16 @@ def on_one_sequence(first: GeneratorState, second: GeneratorState) -> bool:
 
 
 def generator_states(roots: dict[str, Any]) -> dict[str, GeneratorState]:
-    """Map the path of each generator within `roots`, and of each library's global one, to its state."""
-    states = {
-        "Python's global generator": GeneratorState("random", pickle.dumps(random.getstate())),
-        "NumPy's global generator": GeneratorState("numpy", pickle.dumps(np.random.get_state(legacy=False))),
-        "torch's global generator": GeneratorState("torch", torch.get_rng_state().numpy().tobytes()),
+    """The state of each generator that `generators_in` finds."""
+    return {name: state for name, generator in generators_in(roots).items() if (state := state_of(generator))}
+
+
+def generators_in(roots: dict[str, Any]) -> dict[str, Any]:
+    """Each library's global generator, and each generator within `roots` by its path."""
+    found = {
+        "Python's global generator": cast(types.MethodType, random.seed).__self__,
+        "NumPy's global generator": cast(types.MethodType, np.random.rand).__self__,
+        "torch's global generator": torch.default_generator,
     }
     queue = collections.deque(roots.items())
     seen: dict[int, Any] = {}  # Holding each object keeps its id from being reused.
@@ -60,24 +66,41 @@ def generator_states(roots: dict[str, Any]) -> dict[str, GeneratorState]:
         if isinstance(node, _CLOSED) or id(node) in seen:
             continue
         seen[id(node)] = node
-        if (state := _state(node)) is not None:
-            states[f"the random generator {path}"] = state
+        if state_of(node) is not None:
+            found[f"the random generator {path}"] = node
         else:
             queue.extend(_children(path, node))
-    return states
+    return found
 
 
-def _state(node: Any) -> GeneratorState | None:
-    if isinstance(node, random.Random) and not isinstance(node, random.SystemRandom):
+def reseed(generator: Any, seed: int) -> None:
+    """Seed any generator that has a `state_of`, in place."""
+    if isinstance(generator, random.Random):
+        random.Random.seed(generator, seed)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.RandomState):
+        bits = getattr(np.random, cast(Any, generator.get_state(legacy=False))["bit_generator"])
+        generator.set_state(np.random.RandomState(bits(seed)).get_state(legacy=False))
+    else:
+        bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+        bits.state = type(bits)(seed).state
+
+
+def state_of(node: Any) -> GeneratorState | None:
+    """The state of a generator, or None for any other object."""
+    if not issubclass(type(node), _GENERATORS):  # isinstance() would ask a proxy for its class.
+        return None
+    if isinstance(node, random.SystemRandom):
+        return None
+    if isinstance(node, random.Random):
         return GeneratorState("random", pickle.dumps(random.Random.getstate(node)))
-    if isinstance(node, torch.Generator) and node.device.type == "cpu":
-        return GeneratorState("torch", node.get_state().numpy().tobytes())
+    if isinstance(node, torch.Generator):
+        return GeneratorState("torch", node.get_state().numpy().tobytes()) if node.device.type == "cpu" else None
     if isinstance(node, np.random.RandomState):
         state: Any = node.get_state(legacy=False)
-    elif isinstance(node, np.random.Generator | np.random.BitGenerator):
-        state = (node.bit_generator if isinstance(node, np.random.Generator) else node).state
     else:
-        return None
+        state = (node.bit_generator if isinstance(node, np.random.Generator) else node).state
     return GeneratorState("numpy", pickle.dumps(state)) if hasattr(np.random, state["bit_generator"]) else None
 
 
@@ -114,7 +137,15 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
             continue
     yield "defaults", function.__defaults__
     # Following every global would walk whole libraries.
-    for name in code.co_names:
+    for name in _names_in(code):
         value = function.__globals__.get(name)
-        if _state(value) is not None or getattr(value, "__module__", None) == function.__module__:
+        if state_of(value) is not None or getattr(value, "__module__", None) == function.__module__:
             yield name, value
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """The global names of a function, with those of its generator expressions and inner functions."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

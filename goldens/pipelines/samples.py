@@ -16,6 +16,7 @@ from goldens.run.trees import Children, attributes_of, children_of, map_children
 
 _ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 _GLIMPSED = 64
+_PHRASE, _MOST_PHRASES = 8, 64
 
 Glimpse = dict[str, np.ndarray]
 
@@ -66,6 +67,22 @@ def digest(sample: Any) -> bytes:
             except Exception:
                 return uuid.uuid4().bytes
     return result.digest()
+
+
+def field_digests(sample: Any) -> dict[str, bytes]:
+    return {path: digest(leaf) for path, leaf in _leaves(sample)}
+
+
+def phrases(sample: Any) -> set[int]:
+    """Hashes of some runs of tokens in a sample, by which a text is known wherever it has been packed."""
+    found: set[int] = set()
+    for _, leaf in _leaves(sample):
+        values = _values(leaf)
+        if values is not None and values.dtype.kind in "iu" and values.ndim == 1 and len(values) >= _PHRASE:
+            factors = np.random.default_rng(0).integers(2**63, size=_PHRASE, dtype=np.uint64)
+            hashes = np.lib.stride_tricks.sliding_window_view(values.astype(np.uint64), _PHRASE) @ factors
+            found.update(np.unique(hashes)[:_MOST_PHRASES].tolist())
+    return found
 
 
 def glimpse(sample: Any) -> Glimpse:

@@ -4,7 +4,7 @@ Only the sampler, `collate_fn` and `worker_init_fn` are wrapped. The dataset sta
 `worker_init_fn` reaches it through `get_worker_info()`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,18 +43,30 @@ class WatchedLoader:
         else:
             batching = {"batch_sampler": _Recorded(original.batch_sampler, self.indices, batched=True)}
         watcher = _Watcher(original)
-        self.loader = DataLoader(
-            original.dataset,
-            num_workers=original.num_workers if num_workers is None else num_workers,
-            collate_fn=watcher.collate,
-            worker_init_fn=watcher.start_worker,
-            pin_memory=original.pin_memory,
-            timeout=original.timeout,
-            multiprocessing_context=original.multiprocessing_context,
-            generator=original.generator,
-            prefetch_factor=original.prefetch_factor,
-            **batching,
-        )
+        count = original.num_workers if num_workers is None else num_workers
+        self.loader = with_workers_of(original, count, watcher.start_worker, watcher.collate, **batching)
+
+
+def with_workers_of(
+    original: DataLoader,
+    count: int,
+    start_worker: Callable[[int], None],
+    collate: Callable[[Any], Any],
+    **batching: Any,
+) -> DataLoader:
+    """A loader of the same dataset, whose `count` workers are started as the original's are."""
+    return DataLoader(
+        original.dataset,
+        num_workers=count,
+        collate_fn=collate,
+        worker_init_fn=start_worker,
+        pin_memory=original.pin_memory,
+        timeout=original.timeout,
+        multiprocessing_context=original.multiprocessing_context,
+        generator=original.generator,
+        prefetch_factor=original.prefetch_factor,
+        **batching,
+    )
 
 
 @dataclass

@@ -10,9 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from goldens.pipelines.faults import PipelineFault
 from goldens.pipelines.generators import GeneratorState, on_one_sequence
+from goldens.pipelines.hidden_repeats import repeats_in_another_order, repeats_in_order
 from goldens.pipelines.noisy_repeats import line_up
-from goldens.pipelines.reading import Reader
+from goldens.pipelines.reading import Reader, declared_length
 from goldens.pipelines.samples import Glimpse
+from goldens.pipelines.shared_draws import Effect, effect_of
 from goldens.pipelines.watched_loader import GLIMPSED_SAMPLES, WATCHED_BATCHES, Origin, WatchedLoader
 
 # Samples read from each worker of a stream: always, and while the workers have samples in common.
@@ -26,6 +28,7 @@ _States = list[GeneratorState | None]
 class _Worker:
     number: int
     batches: int = 0
+    samples: int = 0
     digests: list[bytes] = field(default_factory=list)
     glimpses: list[Glimpse] = field(default_factory=list)
     distinctive: bool = False
@@ -45,10 +48,12 @@ class WorkerEvidence:
         self.workers = [_Worker(number) for number in range(loader.num_workers)]
         self._first_maker: dict[bytes, int] = {}
         self._overlap = False
+        self._effects: dict[str, Effect] = {}
 
     def add(self, origin: Origin) -> None:
         worker = self.workers[origin.worker]
         worker.batches += 1
+        worker.samples += origin.size
         worker.distinctive |= origin.distinctive
         worker.glimpses += origin.glimpses
         worker.generators += origin.generators
@@ -80,13 +85,16 @@ class WorkerEvidence:
             if name is not None and repeats:
                 return
             if "repeated_stream" in checks and (repeats or (name is None and self._repeats_with_noise(first, second))):
-                noise = "" if repeats else " apart from noise"
-                raise PipelineFault(
-                    f"{who} yield the same samples{noise}: every worker repeats the stream. "
-                    "Give each worker its own shard "
-                    "or seed in __iter__, using torch.utils.data.get_worker_info().",
-                    "repeated_stream",
-                )
+                raise _repeated_stream(who, noisy=not repeats)
+        if "repeated_stream" in checks and self.is_stream and len(active) > 1 and self._hides_repeats(finished):
+            raise _repeated_stream("Workers 0 and 1", noisy=True)
+
+    def _hides_repeats(self, finished: bool) -> bool:
+        if finished and self.workers[0].samples != self.workers[1].samples:
+            return False
+        is_finite = finished or declared_length(self.loader.dataset) is not None
+        limit = max(_MANY_SAMPLES, self.workers[0].samples)
+        return repeats_in_order(self.loader, is_finite) or repeats_in_another_order(self.loader, limit, finished)
 
     def _repeats(self, first: _Worker, second: _Worker, finished: bool) -> bool:
         if finished and len(first.digests) != len(second.digests):
@@ -128,31 +136,45 @@ class WorkerEvidence:
     def _shared_generator(self, first: _Worker, second: _Worker) -> str | None:
         for name in first.generators[-1]:
             ours, theirs = first.states(name), second.states(name)
-            if not (_keeps_drawing(ours) and _keeps_drawing(theirs)):
+            both_draw = _keeps_drawing(ours) and _keeps_drawing(theirs)
+            # A stream is read on, to meet a rare draw. Until the first one, copies have a state in common.
+            if not (both_draw or (self.is_stream and not set(ours).isdisjoint(theirs))):
                 continue
             pairs = list(zip(ours[1:], theirs[1:], strict=False))
             if not all(a is not None and b is not None and on_one_sequence(a, b) for a, b in (pairs[0], pairs[-1])):
                 continue
-            if not self.is_stream or self._spoils_stream(first, second, ours, theirs):
+            if not self.is_stream or self._spoils_stream(first, second, name):
                 return name
         return None
 
-    def _spoils_stream(self, first: _Worker, second: _Worker, ours: _States, theirs: _States) -> bool:
+    def _spoils_stream(self, first: _Worker, second: _Worker, name: str) -> bool:
         """Say whether a generator that the workers share does harm in a stream.
 
         Draws after sharding give every shard the same noise, which is a fault. Draws before sharding need one seed.
         """
-        if not len(set(ours)) == len(ours) > 2:  # It draws now and then, as when it shuffles once a pass.
-            return False
+        ours, theirs = first.states(name), second.states(name)
+        always_draws = len(set(ours)) == len(ours) > 2 and _keeps_drawing(theirs)
         early = second.digests[:_FEW_SAMPLES]
         if early == first.digests[:_FEW_SAMPLES]:
-            return True
+            return always_draws
+        if name not in self._effects:
+            self._effects[name] = effect_of(name, self.loader, _MANY_SAMPLES)
+        if self._effects[name] is not Effect.UNKNOWN or not always_draws:
+            return self._effects[name] is Effect.SAME_NOISE
         # If the draws come first, sharding only deals out the samples that a lone worker would make.
         unsharded = self._lone_worker(_MANY_SAMPLES * len(self.workers), until=early)
         if set(early) <= set(unsharded):
             return False
         # If the samples hold other randomness, that comparison proves nothing. Then only equal states count.
         return ours[1] == theirs[1] or unsharded[:1] == self.workers[0].digests[:1]
+
+
+def _repeated_stream(who: str, noisy: bool) -> PipelineFault:
+    return PipelineFault(
+        f"{who} yield the same samples{' apart from noise' if noisy else ''}: every worker repeats the stream. "
+        "Give each worker its own shard or seed in __iter__, using torch.utils.data.get_worker_info().",
+        "repeated_stream",
+    )
 
 
 def _keeps_drawing(states: _States) -> bool:
