@@ -61,13 +61,14 @@ def describe(outcome: Outcome) -> str:
 
 def older_rules(name: str, golden: Golden) -> list[str]:
     """A remark on what recording again would add, if the golden has older rules than a new one."""
-    if golden.rules.as_written:
+    if not golden.rules.as_written:
+        more = "copies of the model" if golden.options.loop else "the no_grad path, writes to inputs, model.half()"
+        left_out = f"loaded weights, frozen tables, uninitialised memory, {more} and more"
+    elif golden.options.loop and not golden.rules.finds_loose_copies:
+        left_out = "copies of the weights that are kept in NumPy or as loose tensors"
+    else:
         return []
-    more = "copies of the model" if golden.options.loop else "the no_grad path, writes to inputs, model.half()"
-    return [
-        "its golden has older rules, which leave out loaded weights, frozen tables, uninitialised memory, "
-        f"{more} and more. To add them: {record_command(name, '--force')}"
-    ]
+    return [f"its golden has older rules, which leave out {left_out}. To add them: {record_command(name, '--force')}"]
 
 
 def _by_importance(findings: Sequence[Finding]) -> list[Finding]:

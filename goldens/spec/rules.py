@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-LATEST_RULES = 3
+LATEST_RULES = 4
 
 
 @dataclass(frozen=True)
@@ -29,3 +29,8 @@ class Rules:
     def as_written(self) -> bool:
         """Whether a run keeps loaded weights, tables, eval mode and the inputs' memory as the user's code made them."""
         return self.version >= 3
+
+    @property
+    def finds_loose_copies(self) -> bool:
+        """Whether a loop's copies of the weights are also found in NumPy arrays and in tensors on their own."""
+        return self.version >= 4

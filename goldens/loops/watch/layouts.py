@@ -1,9 +1,11 @@
 """Pairs the tensors in a module, a dict, a list or one long vector with the model's, by their names or shapes."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,14 +16,26 @@ from goldens.run.subject import weights
 Shapes = tuple[tuple[int, ...], ...]
 
 
+class Candidate(NamedTuple):
+    """What may be a copy of the model, or of a part of it."""
+
+    choices: list[dict[str, Tensor]]
+    """The ways to give its tensors the names of the model's, as for a copy of one of several equal blocks."""
+    is_loose: bool = False
+    """Whether it is one tensor, of which only the shape is known to fit."""
+
+
 class Layouts:
     """The orders in which a module, a dict or a list may hold the model's tensors."""
 
-    def __init__(self, model: nn.Module, named: Mapping[str, Tensor], optimised: list[Tensor]) -> None:
+    def __init__(self, model: nn.Module, named: Mapping[str, Tensor], optimised: list[Tensor], loose: bool) -> None:
+        self._loose = loose
         self._named, self._names = named, {id(tensor): name for name, tensor in named.items()}
         self._modules = {id(module): module for module in model.modules()}
         self._by_own_name = {name: self._names[id(t)] for name, t in _tensors_of(model).items() if id(t) in self._names}
         self._flat = [self._known(model.parameters()), self._known(p for p in model.parameters() if p.requires_grad)]
+        if loose:
+            self._flat += [self._known(_tensors_of(model).values()), self._known(optimised)]
         orders = [self._known(_tensors_of(module).values()) for module in model.modules()]
         orders += [self._known(module.parameters()) for module in model.modules()]
         self._by_shapes: dict[Shapes, dict[tuple[str, ...], None]] = defaultdict(dict)
@@ -32,16 +46,31 @@ class Layouts:
         """Whether these are still the model's tensors."""
         return {id(tensor): name for name, tensor in named.items()} == self._names
 
-    def copies_in(self, holders: Iterable[Any]) -> Iterator[list[dict[str, Tensor]]]:
-        """For each holder of a copy, the ways to give its tensors the names of the model's."""
+    def copies_in(self, holders: Iterable[Any]) -> Iterator[Candidate]:
+        """Each holder that has the layout of a copy, and then each tensor that is left and has a weight's shape."""
         gradients = [tensor.grad for tensor in self._named.values() if tensor.is_leaf and tensor.grad is not None]
         taken = set(map(_address, [*self._named.values(), *gradients]))
+        # The list keeps converted arrays alive, so that no address is used twice.
+        holders = list(map(_in_torch, holders) if self._loose else holders)
         for holder in holders:
             choices = [] if id(holder) in self._modules else self._choices(holder)
             addresses = set(map(_address, choices[0].values())) if choices else set()
             if addresses - taken:  # Otherwise it is a view of the model, or a part of a copy that has been found.
                 taken |= addresses
-                yield choices
+                yield Candidate(choices)
+        for tensor in filter(_is_plain, holders) if self._loose else ():
+            if (choices := self._weights_like(tensor)) and _address(tensor) not in taken:
+                taken.add(_address(tensor))
+                yield Candidate(choices, is_loose=True)
+
+    def _weights_like(self, tensor: Tensor) -> list[dict[str, Tensor]]:
+        """The tensor under the name of each weight that has its shape, as it is or flattened."""
+        with sketches.unobserved():
+            return [
+                {name: tensor.reshape(weight.shape)}
+                for name, weight in self._named.items()
+                if tensor.shape in (weight.shape, (weight.numel(),))
+            ]
 
     def _known(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         return [tensor for tensor in tensors if id(tensor) in self._names]
@@ -86,6 +115,23 @@ def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
             if tensor is not None:
                 found.setdefault(id(tensor), (weights.plain_name(f"{prefix}.{name}".lstrip(".")), tensor))
     return dict(found.values())
+
+
+def _in_torch(holder: Any) -> Any:
+    """A holder whose NumPy arrays are tensors."""
+    if issubclass(type(holder), dict):
+        return {key: _as_tensor(value) for key, value in dict.items(holder)}
+    return list(map(_as_tensor, holder)) if issubclass(type(holder), list | tuple) else _as_tensor(holder)
+
+
+def _as_tensor(value: Any) -> Any:
+    """A floating array as a tensor in the same memory, by which a view of the model is known."""
+    if not issubclass(type(value), np.ndarray) or value.dtype.char not in "efdFD" or not value.dtype.isnative:
+        return value
+    is_shareable = all(stride >= 0 and stride % value.itemsize == 0 for stride in value.strides)
+    with sketches.unobserved(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of a read-only array, but nothing writes to it here.
+        return torch.from_numpy(np.asarray(value) if is_shareable else np.array(value))
 
 
 def _is_plain(value: Any) -> bool:

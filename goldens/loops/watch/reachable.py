@@ -4,9 +4,11 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator
-from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from contextlib import suppress
+from types import CellType, CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 from torch.utils.data import DataLoader, Dataset
@@ -24,10 +26,13 @@ _OF_ANY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Variables:
-    """The local variables of the functions between a loop's caller and the optimiser."""
+    """The local variables of the functions between a loop's caller and the optimiser.
 
-    def __init__(self, caller: CodeType) -> None:
-        self._caller = caller
+    With `loose`, NumPy arrays count as tensors, and the members of a collection are also given one by one.
+    """
+
+    def __init__(self, caller: CodeType, loose: bool) -> None:
+        self._caller, self._loose = caller, loose
         self._frames: list[FrameType] = []
 
     def look(self) -> None:
@@ -52,23 +57,35 @@ class Variables:
             if issubclass(type(value), _CLOSED) or id(value) in seen:
                 continue
             seen[id(value)] = value
-            inside = _inside(value)
-            if issubclass(type(value), Tensor | nn.Module):
+            inside = _inside(value) + (_in_slots(value) if self._loose else [])
+            if self._is_tensor(value) or issubclass(type(value), nn.Module):
                 yield value
-            elif issubclass(type(value), dict | list | tuple) and any(map(_is_tensor, inside)):
+            elif issubclass(type(value), dict | list | tuple) and any(map(self._is_tensor, inside)):
                 yield value
-                inside = [each for each in inside if not _is_tensor(each)]
+                if not self._loose or len(inside) > _LONGEST:
+                    inside = [each for each in inside if not self._is_tensor(each)]
             is_data = type(value) in (dict, list, tuple, deque) and len(inside) > _LONGEST
             if depth < _DEEPEST and not is_data:
                 waiting.extend((each, depth + 1) for each in inside)
 
-
-def _is_tensor(value: object) -> bool:
-    return issubclass(type(value), Tensor)  # isinstance() would ask a proxy for its class.
+    def _is_tensor(self, value: object) -> bool:
+        # isinstance() would ask a proxy for its class.
+        return issubclass(type(value), (Tensor, np.ndarray) if self._loose else Tensor)
 
 
 def _is_machinery(module_name: object) -> bool:
     return is_machinery(module_name) or _OTHER_MACHINERY.match(str(module_name)) is not None
+
+
+def _in_slots(value: Any) -> list[Any]:
+    found = []
+    for owner in type(value).__mro__:
+        if "__slots__" in vars(owner) and not _is_machinery(owner.__module__):
+            for slot in vars(owner).values():
+                if type(slot) is MemberDescriptorType:
+                    with suppress(AttributeError):  # It is not set yet.
+                        found.append(slot.__get__(value))
+    return found
 
 
 def _inside(value: Any) -> list[Any]:

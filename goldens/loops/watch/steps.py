@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, takewhile
 from types import CodeType
 from typing import Any
@@ -16,7 +17,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from goldens.base.errors import Refused
 from goldens.loops.watch import sketches
-from goldens.loops.watch.averages import Averages
+from goldens.loops.watch.averages import Averages, rounding_of_a_copy
 from goldens.loops.watch.calls import CallWatch, ModelCall
 from goldens.loops.watch.clues import Clues
 from goldens.loops.watch.layouts import Layouts
@@ -96,7 +97,11 @@ class StepWatch:
         self._strays: dict[str, Tensor] = {}
         self._last: dict[str, Summary] = {}
         """Each weight as it was last seen."""
-        self._variables, self._optimised = Variables(caller), list[Tensor]()
+        self._loose = subject.case.rules.finds_loose_copies
+        weight_dtype = torch.float32 if subject.lane.half else subject.lane.dtype
+        of_a_copy = partial(rounding_of_a_copy, weight_dtype=weight_dtype, is_truth=not plan.known)
+        self._rounding: Callable[[Summary, torch.dtype], float] = of_a_copy if self._loose else sketches.rounding_of
+        self._variables, self._optimised = Variables(caller, self._loose), list[Tensor]()
         self._averages: Averages | None = None
         self._layouts: Layouts | None = None
         self._overflows: dict[frozenset[str], tuple[int, float]] = {}
@@ -107,7 +112,7 @@ class StepWatch:
         with self._stack as stack:
             self._last = sketches.sketched(self._weights())
             if self._case.rules.as_written:
-                self._averages = Averages(self._last | sketches.sketched(self._buffers()))
+                self._averages = Averages(self._last | sketches.sketched(self._buffers()), self._rounding)
             stack.callback(self._variables.forget)
             eager = torch.compiler.disable  # The loop may have compiled the code that calls these.
             stack.enter_context(register_optimizer_step_pre_hook(eager(self._before_update)))
@@ -207,7 +212,7 @@ class StepWatch:
         """Keep the copies of the model that have changed since the last update."""
         named = {name: t for name, t in (tensors | self._buffers()).items() if weights.is_inexact(t)}
         if not (self._layouts and self._layouts.is_for(named)):
-            self._layouts = Layouts(self._calls.model, named, self._optimised)
+            self._layouts = Layouts(self._calls.model, named, self._optimised, self._loose)
         keys = (StepKey(self._step - 1, Part.AVERAGE, str(index)).key for index in count())
         expected = [self._plan.known[key] for key in takewhile(self._plan.known.__contains__, keys)]
         now = {name: self._last[name] for name in tensors}

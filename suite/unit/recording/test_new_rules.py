@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import goldens
+from goldens.spec.rules import LATEST_RULES
 from goldens.store.files import load
 from suite.unit.store.test_format_1 import HERE
 from suite.unit.store.test_format_2_frozen import model_case
@@ -100,5 +101,5 @@ class OlderRules(CoreTest):
         self.assertEqual((self.record(model_case(), None).rules.version, self.recording.status), (2, "unchanged"))
         self.assertIn("older rules", str(self.recording))
         self.record(model_case(), None, force=True)
-        self.assertEqual(load(self.path).rules.version, 3)
+        self.assertEqual(load(self.path).rules.version, LATEST_RULES)
         self.assertNotIn("older rules", str(goldens.check(model_case(), self.path)))
