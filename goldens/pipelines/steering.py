@@ -14,7 +14,8 @@ from goldens.pipelines.reading import Reader
 from goldens.pipelines.samples import Glimpse, field_digests, glimpse, phrases
 from goldens.pipelines.watched_loader import GLIMPSED_SAMPLES, with_workers_of
 
-_FROZEN_SEED, _OTHER_SEED = 1, 2
+_FROZEN_SEED, _OTHER_SEED = 0x9E3779B9, 0x85EBCA6B
+"""A seed that a user might choose would change nothing in that user's generator."""
 
 
 @dataclass(frozen=True)
