@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import goldens
+from benchmarks.accuracy.diffusion_models import DIFFUSERS
 from goldens.base.torch_private import tree_leaves, tree_map_only
 from goldens.run.state.environment import overridden
 from goldens.store.files import load
@@ -80,44 +81,7 @@ def _built(kind: type[nn.Module], arguments: Any, positional: int, keywords: lis
 def diffusers(samples: int) -> Iterator[goldens.Case]:
     import diffusers as library
 
-    def image(channels: int = 4, size: int = 16) -> Tensor:
-        return torch.randn(2, channels, size, size)
-
-    def steps() -> Tensor:
-        return torch.randint(1000, (2,))
-
-    blocks = {"block_out_channels": (16, 32), "layers_per_block": 1, "norm_num_groups": 4}
-    unet = blocks | {"sample_size": 16, "in_channels": 4, "out_channels": 4}
-    coder = blocks | {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
-    heads = {"num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4, "num_layers": 2}
-    text = {"joint_attention_dim": 16, "pooled_projection_dim": 16}
-    models: dict[str, tuple[dict[str, Any], Callable[[], Any]]] = {
-        "UNet2DModel": (
-            unet
-            | {
-                "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
-                "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
-            },
-            lambda: (image(), steps()),
-        ),
-        "UNet2DConditionModel": (
-            unet
-            | {
-                "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
-                "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
-                "cross_attention_dim": 16,
-            },
-            lambda: (image(), steps(), torch.randn(2, 5, 16)),
-        ),
-        "AutoencoderKL": (coder, lambda: image(3)),
-        "VQModel": (coder, lambda: image(3)),
-        "DiTTransformer2DModel": (heads | {"sample_size": 8}, lambda: (image(size=8), steps(), steps())),
-        "SD3Transformer2DModel": (
-            heads | text | {"sample_size": 8, "caption_projection_dim": 32, "out_channels": 4},
-            lambda: (image(size=8), torch.randn(2, 5, 16), torch.randn(2, 16), steps()),
-        ),
-    }
-    for name, (config, inputs) in models.items():
+    for name, (config, inputs) in DIFFUSERS.items():
         yield goldens.Case(name, partial(getattr(library, name), **config), inputs)
 
 
