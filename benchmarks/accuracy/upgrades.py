@@ -1,6 +1,7 @@
 """Record models on an old release of a library, and see whether `result.numbers` is right on the installed one.
 
-    pip install --no-deps --target OLD transformers==4.57.6 'huggingface_hub<1' 'tokenizers<0.23' diffusers==0.36.0
+    pip install --no-deps --target OLD transformers==4.57.6 requests
+    pip install --no-deps --target OLD 'huggingface_hub<1' 'tokenizers<0.23' diffusers==0.36.0
     python -m benchmarks.accuracy.upgrades OLD [--library diffusers] [--keep FOLDER] [--bf16] [NAME ...]
 
 The right answer comes from the library: the old release saves the seeded model, and the new one loads that checkpoint.
@@ -67,7 +68,10 @@ def plain_results(kind: Any, folder: Path) -> dict[str, Tensor]:
 def record(library: str, case: goldens.Case, folder: Path) -> None:
     def save(subject: Subject) -> None:
         cast(Any, subject.module).save_pretrained(folder)
-        torch.save(map_tensors(lambda _, tensor: tensor.detach(), subject.inputs), folder / "inputs.pt")
+        torch.save(
+            map_tensors(lambda _, t: t.detach().double() if t.is_floating_point() else t, subject.inputs),
+            folder / "inputs.pt",
+        )
 
     goldens.record(case, folder / "golden.h5")
     with_subject(case.under(load(folder / "golden.h5").rules), Lane("cpu", FP32), save)
@@ -93,6 +97,7 @@ def main() -> int:
     parser.add_argument("--record-only", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # Models would fetch GPU kernels through it.
     with tempfile.TemporaryDirectory() as temporary:
         root, library = options.keep or Path(temporary), options.library
         if not options.record_only:

@@ -23,7 +23,7 @@ def run_check(declared: Declared, check: Check) -> Checked:
     ended = partial(Checked, case.name, check.label)
     required = required_words([check.via])
     # Read first: a missing golden is a failure even in a lane that would skip.
-    golden = load_golden(case, declared.path)
+    golden = load_golden(case, declared.path) if check.needs_golden else None
     absent = device_words(check.lane.device)
     try:
         require_device(check.lane.device)

@@ -105,6 +105,8 @@ class Outcome:
     """For a failure, the recorded and the present version of each library that has another now."""
     headline: str | None = None
     """What the report's first line says, in place of the verdict's own words."""
+    next_step: str | None = None
+    """The report's last line, for a check that has no golden to record."""
     curve: Curve | None = None
     """A training loop's loss, against the golden's."""
     advice: Advice | None = None

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 
-from goldens.base.wording import printable
 from goldens.judge.outcome import Outcome, Verdict
 from goldens.kernels.comparison import Mismatch
 from goldens.kernels.culprit import culprit_of
@@ -14,8 +13,6 @@ from goldens.kernels.verdict import Diagnosis, diagnosis_of
 from goldens.report.text import describe
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP64
-
-_OF_A_GOLDEN = "; inputs and weights are unchanged"
 
 
 def report(mismatch: Mismatch) -> str:
@@ -38,10 +35,9 @@ def report(mismatch: Mismatch) -> str:
         changes=[*writes, *mismatch.changes],
         findings=mismatch.findings,
         notes=[*_places(mismatch), *_circumstances(mismatch), *filter(None, [diagnosis.note])],
+        next_step=_advice(mismatch, diagnosis),
     )
-    # The last line of the usual report says how to record, and there is nothing to record here.
-    text = describe(outcome).rpartition("\n")[0].replace(_OF_A_GOLDEN, "")
-    return f"{text}\n  {printable(_advice(mismatch, diagnosis))}"
+    return describe(outcome)
 
 
 def _places(mismatch: Mismatch) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 from goldens.base.errors import GoldenError, Refused
 from goldens.base.wording import counted
 from goldens.checking.refusals import refuse_lane, refuse_nan, refuse_other_tensors, refuse_unmatched_widen
+from goldens.invariants.gradients import GradCheck
 from goldens.judge.compare import Comparison
 from goldens.judge.golden import Golden
 from goldens.loops.calibration import LoopCalibrator
@@ -74,6 +75,7 @@ class LoopRecorder(Recorder):
         if inner is None or inner.truth != golden.truth:
             note = "the model's first calls cannot be repeated outside the loop, so a failure will name no module"
             return replace(golden, notes=[*notes, note])
+        notes += [note for note in inner.notes if note.startswith(GradCheck.broken)]
         names = ("options", "rules", "precisions", "impossible", "renames", "libraries")
         shared = {name: getattr(golden, name) for name in names}
         tensors, draws = inner.tensors | golden.tensors, inner.draws or golden.draws

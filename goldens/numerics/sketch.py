@@ -116,6 +116,14 @@ def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | N
     return total.new_zeros(2, buckets).scatter_add_(1, bucket_of.view(2, -1), total.view(2, -1)).sum(0)
 
 
+def add_spread(target: Tensor, per_bucket: Tensor) -> None:
+    """Add to a contiguous tensor the direction d for which `(x * d).sum()` is `sketch(x) @ per_bucket`, for any x."""
+    signs, bucket_of = sign_table(target.device), bucket_table(len(per_bucket), target.device)
+    by_place = per_bucket.to(target.device)[bucket_of]
+    for block, (window, offset) in zip(target.view(-1).split(BLOCK), block_starts(target.numel()), strict=True):
+        block.addcmul_(signs[window : window + len(block)], by_place[offset : offset + len(block)])
+
+
 def _nonzero_runs(tensor: Tensor) -> Tensor | None:
     """Which whole runs hold more than zeros, if few do, as in an embedding's gradient. Every byte is read."""
     if tensor.numel() < 16 * BLOCK or type(tensor) is not Tensor or not tensor.is_cpu or not tensor.is_contiguous():

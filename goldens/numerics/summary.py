@@ -17,6 +17,7 @@ from goldens.numerics.stacked import Totals, totals_of
 from goldens.numerics.transfer import to_host
 
 K = TypeVar("K")
+Shape = tuple[int, ...]
 
 WHOLE = 0
 """In place of a number of buckets: the values themselves are kept."""

@@ -21,6 +21,7 @@ from goldens.decoding.keys import decodes
 from goldens.decoding.verdict import excuse_sampler
 from goldens.half.segmented_run import SegmentedRun, segmented_run
 from goldens.half.stored_segments import calibrated_segments, measured_run, segments_to_store, with_segments
+from goldens.invariants.gradients import backward_remark
 from goldens.judge.blame import judged_layers
 from goldens.judge.compare import Comparison, compare
 from goldens.judge.golden import Golden
@@ -109,6 +110,7 @@ class ModelRecorder(Recorder):
         for precision, own in own_runs.items():
             golden.excused.update(table_excuses(run, golden, Lane(case.home_device, precision), own))
         written = {name for each in (*runs.values(), *own_runs.values()) for name in each.facts.written}
+        golden.notes.extend(filter(None, [backward_remark(run, golden)]))
         golden = with_main_gradients(run, replace(golden, writes=sorted(written)))
         return with_no_grad_run(ModelRecorder(case.source_of_truth), golden, runs) if has_no_grad_run(case) else golden
 

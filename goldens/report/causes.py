@@ -43,7 +43,7 @@ def shared_cause(checked: Checked) -> object:
         return None
     if result.verdict in (Verdict.STRUCTURE, Verdict.SETUP):
         return result.verdict, result.numbers, result.location, tuple(dict.fromkeys(map(_in_general, result.changes)))
-    return (result.verdict, result.location, result.operation) if result.location else None
+    return (result.verdict, result.headline, result.location, result.operation) if result.location else None
 
 
 def _in_general(change: str) -> str:
@@ -95,7 +95,13 @@ def cause_of(checked: Checked) -> object:
     if result is None:
         return checked.message.replace(checked.label, "")
     # Lost precision is a fault of one lane, with a size and a remedy of its own.
-    return (result.verdict, result.numbers, result.culprit, checked.label if result.verdict == "precision" else "")
+    return (
+        result.verdict,
+        result.numbers,
+        result.headline,
+        result.culprit,
+        checked.label if result.verdict == "precision" else "",
+    )
 
 
 def names_lane(checked: Checked) -> bool:

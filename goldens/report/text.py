@@ -36,13 +36,13 @@ def describe(outcome: Outcome) -> str:
     lines = source_lines(outcome) + shortened(outcome.changes, 2 if is_aside else 2 * _ROWS)
     if failed:
         rows = _ROWS // 2 if outcome.failed_segments or outcome.stage else _ROWS
-        tally = [] if outcome.stage else [_tally(outcome)]
+        tally = [] if outcome.headline else [_tally(outcome)]
         lines += [*tally, *findings_table(failed, rows), *_worst_element(outcome, failed)]
     if outcome.renamed:
         lines.append(f"This looks like a rename. With {renamed_keyword(outcome.renamed)}, the numbers match")
     if outcome.failed_segments:
         lines += segments_table(outcome.failed_segments, _ROWS // 2)
-    if outcome.verdict == Verdict.PRECISION:
+    if outcome.verdict == Verdict.PRECISION and (outcome.stage or not outcome.headline):
         excesses = [finding.excess for finding in failed] + [step.excess for step in outcome.failed_segments]
         worst = max(excesses, default=math.inf)
         size = (
@@ -54,10 +54,14 @@ def describe(outcome: Outcome) -> str:
     lines += outcome.notes
     versions = describe_versions(outcome)
     with advising(outcome.advice):
-        lines = [*shortened(lines, _MOST_LINES - 3 - len(versions)), *versions, _next_step(outcome)]
+        lines = [
+            *shortened(lines, _MOST_LINES - 3 - len(versions)),
+            *versions,
+            outcome.next_step or _next_step(outcome),
+        ]
     what = outcome.headline or _HEADLINES[outcome.verdict]
     headline = f"{head}{what}{culprit_words(outcome)}{_scope(failed)}"
-    if outcome.verdict == Verdict.STRUCTURE and not outcome.stage:
+    if outcome.verdict == Verdict.STRUCTURE and not (outcome.stage or outcome.next_step):
         headline += ", but the numbers are the same" if outcome.compared else ", and the numbers were not compared"
     return "\n".join(map(printable, [headline, *(f"  {line}" for line in lines)]))
 
@@ -122,7 +126,7 @@ def _tally(outcome: Outcome) -> str:
         passed = [finding.ok for finding in outcome.findings if finding.key.kind in kinds]
         if passed:
             parts.append(f"{label} match" if all(passed) else f"{passed.count(False)} of {len(passed)} {label} differ")
-    return "; ".join([*parts, "inputs and weights are unchanged"])
+    return "; ".join(parts if outcome.next_step else [*parts, "inputs and weights are unchanged"])
 
 
 def _next_step_without_golden(outcome: Outcome) -> str:

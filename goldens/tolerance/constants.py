@@ -112,3 +112,17 @@ ROUNDED_TABLE_EXCESS = 2
 """An error of this many tolerances at recording might count as far beyond rounding on another machine."""
 FP32_FAR_FROM_TRUTH = 1e-3
 """Recording remarks on an fp32 run whose usual error is this share of the norm."""
+
+
+# An invariant. Each is a share of a tensor's norm.
+
+INVARIANT_ERROR = {8: 1e-10, 4: 1e-4}
+"""By a dtype's size, how far a protected part may move. A model that has the property meets it to 1e-13 in fp64."""
+DIFFERENCE_STEP = 1e-8
+"""How far GradCheck moves weights. fp64 resolves the result's change to 1e-8, and few kinks lie so near."""
+SLOPE_ERROR = 2e-6
+"""How far a slope may be from the backward pass's, relative to the size of its terms."""
+KINKED = 1e-4
+"""If the slopes on the two sides differ by this much, a kink lies between, and the measurement says nothing."""
+OFF_THE_KINK = 1e-5
+"""How far the weights and inputs are jittered, so that an exact tie or zero no longer is one."""

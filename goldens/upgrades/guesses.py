@@ -8,7 +8,8 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 from itertools import accumulate, permutations
 
-from goldens.upgrades.pairs import Pair, Piece, Shape
+from goldens.numerics.summary import Shape
+from goldens.upgrades.pairs import Pair, Piece
 from goldens.upgrades.units import Group, Unit
 
 _BEAM = 150

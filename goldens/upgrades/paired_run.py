@@ -14,7 +14,7 @@ from goldens.judge.blame import Layer
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden, Tolerances
 from goldens.numerics.summary import gap
-from goldens.run.executors.eager import ForwardOnly, KeepingResults
+from goldens.run.executors.eager import KeepingOutputs
 from goldens.run.hooks.flow import Flow, Node
 from goldens.run.runner import Observation
 from goldens.run.summaries import summarise_like
@@ -25,10 +25,6 @@ from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 from goldens.spec.renames import new_name
 from goldens.upgrades.translation import Translation
-
-
-class _Forward(ForwardOnly, KeepingResults):
-    """A forward pass whose outputs stay at hand."""
 
 
 @dataclass
@@ -43,7 +39,7 @@ class PairedRun:
 
     @classmethod
     def of(cls, case: Case, translation: Translation, lane: Lane) -> "PairedRun | CannotRun":
-        golden, flow, executor = translation.golden, Flow(), _Forward()
+        golden, flow, executor = translation.golden, Flow(), KeepingOutputs()
         run = DecodingRunner.of(translation.applied_to(case), golden, executor)
         found = run.attempt_exactly(lane, flow)
         if isinstance(found, CannotRun):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-Shape = tuple[int, ...]
+from goldens.numerics.summary import Shape
 
 
 @dataclass(frozen=True)

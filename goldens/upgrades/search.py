@@ -11,7 +11,7 @@ from torch import Tensor
 
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
-from goldens.numerics.summary import gap
+from goldens.numerics.summary import Shape, gap
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.summaries import summarise_like
@@ -24,7 +24,7 @@ from goldens.spec.lanes import FP32, Lane
 from goldens.spec.renames import parts_of
 from goldens.upgrades.guesses import guesses_for
 from goldens.upgrades.paired_run import PairedRun
-from goldens.upgrades.pairs import Pair, Piece, Shape, as_recorded_weights
+from goldens.upgrades.pairs import Pair, Piece, as_recorded_weights
 from goldens.upgrades.translation import Translation
 from goldens.upgrades.units import groups_of, pattern_of
 

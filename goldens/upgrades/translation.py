@@ -10,6 +10,7 @@ from torch import Tensor
 
 from goldens.judge.golden import Golden
 from goldens.judge.new_names import shortest_renames
+from goldens.numerics.summary import Shape
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
 from goldens.run.subject.layer_constraints import restore_invariants
@@ -17,7 +18,7 @@ from goldens.run.subject.reference import Link
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.renames import new_name
-from goldens.upgrades.pairs import Pair, Shape, as_recorded_weights, copy_piece
+from goldens.upgrades.pairs import Pair, as_recorded_weights, copy_piece
 
 
 @dataclass(frozen=True)

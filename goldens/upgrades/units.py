@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
+from goldens.numerics.summary import Shape
 from goldens.spec.renames import parts_of
-from goldens.upgrades.pairs import Shape
 
 _INDEX = re.compile(r"(?<![^._])\d+(?![^._])")
 

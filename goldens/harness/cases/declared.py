@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from goldens.base.errors import CaseError
 from goldens.checking.result import Result
-from goldens.judge.golden import Golden
+from goldens.invariants.invariant import Invariant
 from goldens.run.executors.compiled import Compiled
 from goldens.run.executors.deployed import Backend, Deployed
 from goldens.spec.case import Case
@@ -24,7 +25,9 @@ class Check:
     lane: Lane
     via: str
     """Empty for a plain eager run."""
-    run: Callable[[Golden], Result | TimingResult]
+    run: Callable[[Any], Result | TimingResult]
+    """It is given the golden, unless it needs none."""
+    needs_golden: bool = True
 
     @property
     def label(self) -> str:
@@ -49,7 +52,7 @@ class Declared:
         return self.path, self.case.name if self.case.same_as else ""
 
 
-def checks_of(case: Case, backends: Sequence[Backend] = ()) -> list[Check]:
+def checks_of(case: Case, backends: Sequence[Backend] = (), invariants: Sequence[Invariant] = ()) -> list[Check]:
     """Every check of a case that runs in this process."""
     if not isinstance(backends, list | tuple) or not all(
         not isinstance(backend, type) and isinstance(getattr(backend, "name", None), str) and hasattr(backend, "run")
@@ -79,6 +82,26 @@ def checks_of(case: Case, backends: Sequence[Backend] = ()) -> list[Check]:
     checks += [
         Check(lane, f"{part} time", partial(check_timing, case, lane=lane, part=part)) for lane, part in timed(case)
     ]
+    return checks + _invariant_checks(case, invariants)
+
+
+def _invariant_checks(case: Case, invariants: Sequence[Invariant]) -> list[Check]:
+    if not isinstance(invariants, list | tuple) or not all(isinstance(each, Invariant) for each in invariants):
+        raise CaseError(f"{case.name}: invariants must be a list such as [goldens.invariants.Causal()].")
+    if invariants and case.loop:
+        raise CaseError(f"{case.name}: invariants are about a model. List them on a GoldenCase of that model.")
+    names = [each.name for each in invariants]
+
+    def check(invariant: Invariant, device: str, golden: None) -> Result:
+        return invariant.check(case, device)
+
+    checks = []
+    for index, invariant in enumerate(invariants):
+        earlier = names[:index].count(invariant.name)
+        via = f"{invariant.name} {earlier + 1}" if earlier else invariant.name
+        # Each counts as a check of the case's widest lane.
+        lanes = (Lane(device, case.precisions[0]) for device in case.devices)
+        checks += [Check(lane, via, partial(check, invariant, lane.device), needs_golden=False) for lane in lanes]
     return checks
 
 

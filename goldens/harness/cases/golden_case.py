@@ -66,6 +66,7 @@ class GoldenCase(unittest.TestCase):
         variants: A list of values, or a dict from a name to a value. Each is a case with a golden of its own, and
             `self.variant` holds its value.
         backends: Back ends to hold to the same golden, such as `[goldens.export.OnnxRuntime()]`.
+        invariants: Properties that need no golden, such as `[goldens.invariants.Causal()]`. Each is a test.
         parallel: Parallel runs to hold to the same golden, such as `[goldens.distributed.DDP()]`.
         same_as: Another GoldenCase, whose golden this one is held to. It has no golden of its own, and takes the
             other's inputs(), outputs(), loss(), cast() and options unless it has its own.
@@ -182,7 +183,8 @@ def _declare(instance: GoldenCase, label: str, path: Path | None = None) -> Decl
     original = _original_of(instance, label)
     arguments |= {**instance._golden_hooks(), "name": name, "same_as": original and original.case}
     case = Case(**arguments)
-    checks = checks_of(case, options.get("backends", [])) + parallel_checks_of(case, options.get("parallel", []), cls)
+    checks = checks_of(case, options.get("backends", []), options.get("invariants", []))
+    checks += parallel_checks_of(case, options.get("parallel", []), cls)
     path = path or (original.path if original else golden_path(case.name, cls._golden_info.source))
     return Declared(case, path, checks)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypedDict
 import torch
 
 from goldens.base.errors import CaseError
+from goldens.invariants.invariant import Invariant
 from goldens.run.executors.deployed import Backend
 from goldens.spec.case import HOOKS, Case, suggestion
 
@@ -39,6 +40,7 @@ class ClassOptions(CaseOptions, total=False):
 
     variants: Mapping[str, Any] | Sequence[Any] | None
     backends: Sequence[Backend]
+    invariants: Sequence[Invariant]
     parallel: Sequence[Any]
     same_as: type
 

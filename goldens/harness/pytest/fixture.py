@@ -9,6 +9,7 @@ from goldens.base.wording import Advice, advising
 from goldens.harness.cases.declared import Check, Declared, checks_of
 from goldens.harness.cases.options import CASE_OPTIONS, CaseOptions
 from goldens.harness.session import RecordingSession, Session
+from goldens.invariants.invariant import Invariant
 from goldens.judge.checked import SKIPPED, Checked
 from goldens.report.causes import fault_lines
 from goldens.run.executors.deployed import Backend
@@ -52,6 +53,7 @@ class CheckGolden:
         inputs: Callable[[], Any] | None = None,
         *,
         backends: Sequence[Backend] = (),
+        invariants: Sequence[Invariant] = (),
         **options: "Unpack[FixtureOptions]",
     ) -> None:
         """Check a model against this test's golden in every lane that this machine has, or record the golden.
@@ -61,6 +63,7 @@ class CheckGolden:
             inputs: A function that returns a tensor, a tuple of arguments, or a dict of keyword arguments. Give
                 `loop=` in its place to check a training loop.
             backends: Back ends to hold to the same golden, such as `[goldens.export.OnnxRuntime()]`.
+            invariants: Properties that need no golden, such as `[goldens.invariants.Causal()]`.
             **options: The other arguments of `goldens.Case`. `name` tells apart several goldens of one test, which
                 are otherwise numbered.
 
@@ -73,7 +76,10 @@ class CheckGolden:
         """
         __tracebackhide__ = True
         try:
-            declared = self._declare(model, inputs, backends, dict(options))
+            case = self._case(model, inputs, dict(options))
+            declared = Declared(
+                case, function_golden_path(case.name, self._file), checks_of(case, backends, invariants)
+            )
         except GoldenError as error:
             raise AssertionError(str(error)) from None
         checks = [check for check in declared.checks if self._is_chosen(check.lane)]
@@ -91,7 +97,7 @@ class CheckGolden:
             return None
         return self.results[0][1].message if self.results else "no lane matches --goldens-device and --goldens-dtype"
 
-    def _declare(self, model: Any, inputs: Any, backends: Sequence[Backend], options: dict[str, Any]) -> Declared:
+    def _case(self, model: Any, inputs: Any, options: dict[str, Any]) -> Case:
         known = [*CASE_OPTIONS, *HOOKS, "loop"]
         for option in options.keys() - known:
             hint = f" {_CLASS_ONLY[option]}" if option in _CLASS_ONLY else suggestion(option, known)
@@ -101,5 +107,4 @@ class CheckGolden:
         if name in self._names:
             raise CaseError(f"{self._test_id} has two goldens named {label!r}. Give each a name= of its own.")
         self._names.append(name)
-        case = Case(name, model, **options if inputs is None else options | {"inputs": inputs})
-        return Declared(case, function_golden_path(name, self._file), checks_of(case, backends))
+        return Case(name, model, **options if inputs is None else options | {"inputs": inputs})

@@ -167,3 +167,7 @@ class KeepingResults(Executor):
     def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
         self.kept = super().results(subject, outputs)
         return self.kept
+
+
+class KeepingOutputs(ForwardOnly, KeepingResults):
+    """A forward pass whose outputs stay at hand."""

@@ -1,0 +1,65 @@
+"""No position sees a later one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from goldens.base.wording import some_of
+from goldens.invariants.axis import Axis, Named, chosen_inputs, is_label
+from goldens.invariants.invariant import Invariant
+from goldens.invariants.padding import real_places
+from goldens.invariants.places import Places
+from goldens.invariants.runs import Change, Runs
+from goldens.run.trees import tensors_of
+
+
+@dataclass(frozen=True)
+class Causal(Invariant):
+    """Changes the inputs from some position on, and requires the earlier outputs to stay.
+
+    Args:
+        dim: The dimension of the inputs that counts positions.
+        input: The name or position of the input to change, or a list of them. By default it is every input but masks,
+            positions and labels, or those of the decoder if some are named `decoder_...`.
+
+    Example:
+        >>> Causal().check(goldens.Case("Sum", lambda: lambda x: x.cumsum(1), lambda: torch.randn(2, 8))).ok
+        True
+    """
+
+    dim: int = 1
+    input: Named = None
+
+    broken = "an earlier position sees a later one"
+
+    def changes(self, runs: Runs) -> Iterator[Change]:
+        has_decoder = any(name.startswith("decoder_") for name in runs.named_inputs)
+
+        def is_ours(name: str) -> bool:
+            return not has_decoder or name.startswith("decoder_") or is_label(name)
+
+        chosen = chosen_inputs(runs, "Causal", self.dim, self.input, is_ours)
+        axis = Axis.of(runs, self.dim, chosen, is_ours)
+        if axis.size < 2:
+            return
+        real, gauge = _real_places(runs, axis, is_ours), axis.taken(range(axis.size - 1)).inputs
+        # An odd cut in the middle falls inside a block of a chunked kernel.
+        for cut in dict.fromkeys([(axis.size // 2) | 1 if axis.size > 3 else 1, 1, axis.size - 1]):
+            earlier = torch.arange(axis.size) < cut
+            places = Places(real & earlier, real & earlier, axis.size - 1, self.dim)
+            what = f"{some_of(chosen, 3)} changes from position {cut} on"
+            yield Change(what, axis.redrawn(~earlier), places.aligned, gauge)
+
+
+def _real_places(runs: Runs, axis: Axis, is_ours: Callable[[str], bool]) -> Tensor:
+    """A padded position on the left may attend to nothing, and then holds a mix of everything."""
+    given = tensors_of(runs.inputs)
+    for name, key in runs.named_inputs.items():
+        is_padding = name.endswith(("attention_mask", "padding_mask")) and given[key].dim() == 2
+        if is_padding and is_ours(name) and given[key].shape[1] == axis.size:
+            real = real_places(name, given[key])
+            if not real.all():
+                return real
+    return torch.ones(axis.size, dtype=torch.bool)
