@@ -37,11 +37,11 @@ _LATENT = _SHARED | {
 _MORE: list[tuple[str, str, dict[str, Any], Callable[[], Any]]] = [
     (
         "ForCausalLM",
-        "Qwen2 Gemma Gemma2 Granite Olmo Olmo2 Cohere Starcoder2 SmolLM3 Glm Glm4 Helium Nemotron",
+        "Qwen2 Gemma Gemma2 Granite Olmo Olmo2 Cohere Starcoder2 SmolLM3 Glm Glm4 Helium Nemotron StableLm",
         GROUPED,
         text,
     ),
-    ("ForCausalLM", "Phi StableLm Persimmon BioGpt Falcon", TEXT, text),
+    ("ForCausalLM", "Phi Persimmon BioGpt Falcon", TEXT, text),
     ("ForCausalLM", "Olmoe Phimoe GraniteMoe", _EXPERTS, text),
     ("ForCausalLM", "Qwen2Moe", _EXPERTS | {"shared_expert_intermediate_size": 24}, text),
     ("ForCausalLM", "Glm4Moe Dots1", _SHARED, text),

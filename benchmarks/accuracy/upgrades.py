@@ -34,7 +34,7 @@ from goldens.run.trees import map_tensors
 from goldens.spec.lanes import FP32, Lane
 from goldens.store.files import load
 
-_SAME = 1e-9
+_SAME = 2e-13
 
 
 def cases_of(library: str, names: Sequence[str], bf16: bool) -> Iterator[goldens.Case]:
@@ -42,7 +42,9 @@ def cases_of(library: str, names: Sequence[str], bf16: bool) -> Iterator[goldens
     if library == "diffusers":
         for name in names or DIFFUSERS:
             config, inputs = DIFFUSERS[name]
-            yield goldens.Case(name, partial(_class_of(library, name), **config), inputs, dtypes=dtypes)
+            yield goldens.Case(
+                name, partial(getattr(importlib.import_module(library), name), **config), inputs, dtypes=dtypes
+            )
     else:
         from benchmarks.accuracy.upgrade_models import UPGRADED
 
@@ -50,22 +52,23 @@ def cases_of(library: str, names: Sequence[str], bf16: bool) -> Iterator[goldens
             yield goldens.Case(name, UPGRADED[name].builder(), UPGRADED[name].inputs, dtypes=dtypes)
 
 
-def _class_of(library: str, name: str) -> Any:
-    return getattr(importlib.import_module(library), name)
-
-
-def plain_results(kind: Any, folder: Path) -> dict[str, Tensor]:
-    """The floating outputs of a saved model on the saved inputs, and the norm of the first one's gradients."""
+def plain_results(case: goldens.Case, folder: Path) -> dict[str, Tensor]:
+    """The floating outputs of the saved weights on the saved inputs, and the gradients of the first."""
+    built: Any = case.model()
+    # A default of the configuration may have changed too, and the saved one would hide that.
+    options = {"config": built.config} if hasattr(built.config, "model_type") else {}
     with true_fp64():
-        model, inputs = kind.from_pretrained(folder).double().eval(), torch.load(folder / "inputs.pt")
+        model, inputs = type(built).from_pretrained(folder, **options).double().eval(), torch.load(folder / "inputs.pt")
         output = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
         found = {name: t for name, t in output.items() if isinstance(t, Tensor) and t.is_floating_point()}
         next(iter(found.values())).sin().sum().backward()
-        gradients = torch.stack([weight.grad.norm() for weight in model.parameters() if weight.grad is not None]).norm()
-    return {name: tensor.detach() for name, tensor in found.items()} | {"gradients": gradients}
+    gradients = {f"grad {name}": weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    # Some gradients are mathematically zero, and all rounding.
+    least = 1e-6 * max(gradient.norm() for gradient in gradients.values())
+    return {name: t.detach() for name, t in found.items()} | {n: t for n, t in gradients.items() if t.norm() > least}
 
 
-def record(library: str, case: goldens.Case, folder: Path) -> None:
+def record(case: goldens.Case, folder: Path) -> None:
     def save(subject: Subject) -> None:
         cast(Any, subject.module).save_pretrained(folder)
         torch.save(
@@ -75,12 +78,12 @@ def record(library: str, case: goldens.Case, folder: Path) -> None:
 
     goldens.record(case, folder / "golden.h5")
     with_subject(case.under(load(folder / "golden.h5").rules), Lane("cpu", FP32), save)
-    torch.save(plain_results(_class_of(library, case.name), folder), folder / "results.pt")
+    torch.save(plain_results(case, folder), folder / "results.pt")
 
 
-def real_change(library: str, name: str, folder: Path) -> str | None:
+def real_change(case: goldens.Case, folder: Path) -> str | None:
     """The first result that the new release computes otherwise from the old checkpoint."""
-    old, new = torch.load(folder / "results.pt"), plain_results(_class_of(library, name), folder)
+    old, new = torch.load(folder / "results.pt"), plain_results(case, folder)
     for key in (key for key in old if key in new and old[key].shape == new[key].shape):
         if not (error := float((old[key] - new[key]).norm() / old[key].norm())) <= _SAME:
             return f"{key} is off by {error:.0e}"
@@ -107,10 +110,10 @@ def main() -> int:
         for case in cases_of(library, options.names, options.bf16):
             folder = root / case.name
             if not options.record_only:
-                tally[_judged(library, case, folder)] += 1
+                tally[_judged(case, folder)] += 1
             elif not (folder / "results.pt").exists():
                 try:
-                    record(library, case, folder)
+                    record(case, folder)
                 except goldens.GoldenError as error:
                     print(f"{case.name}: not recorded: {error}", flush=True)
     if options.record_only:
@@ -119,7 +122,7 @@ def main() -> int:
     return int(bool(tally["WRONG"]) or tally["undecided"] > 0.1 * tally.total())
 
 
-def _judged(library: str, case: goldens.Case, folder: Path) -> str:
+def _judged(case: goldens.Case, folder: Path) -> str:
     """Print one model's line, and give the word that it is counted under."""
     try:
         results = [goldens.check(case, folder / "golden.h5", dtype=dtype) for dtype in case.dtypes or ()]
@@ -127,7 +130,7 @@ def _judged(library: str, case: goldens.Case, folder: Path) -> str:
         print(f"{case.name:34} undecided: {error}", flush=True)
         return "undecided"
     result = min(results, key=lambda each: list(Numbers).index(each.numbers))
-    change = real_change(library, case.name, folder)
+    change = real_change(case, folder)
     is_right = (result.numbers == Numbers.CHANGED) == bool(change)
     word = "undecided" if result.numbers == Numbers.NOT_COMPARED else f"{result.verdict}" if is_right else "WRONG"
     place = f"in {result.culprit}, {Path(result.location or '').name}" if result.culprit is not None else ""

@@ -26,7 +26,7 @@ from goldens.tolerance.constants import DIFFERENCE_STEP, KINKED, MARGIN, SLOPE_E
 from goldens.tolerance.formula import tolerance
 
 _BUCKETS = 16
-_MOST_BOOST = 100
+MOST_BOOST = 100
 """A tensor with a small gradient is moved further, so that each counts alike, but only by this factor."""
 
 
@@ -128,7 +128,7 @@ class Direction:
         self.claims: dict[Key, float] = {}
         for key, values in sketches.items():
             signs = stream.bits(stream.key_of("direction", pattern, key), 0, len(values)) * 2.0 - 1
-            step = signs * min(usual / (norms[key] or usual), _MOST_BOOST)
+            step = signs * min(usual / (norms[key] or usual), MOST_BOOST)
             self._steps[key], self.claims[key] = (shapes[key], step), float(step @ values)
 
     def slope(self, run: Runner, lane: Lane, base: Jitter, among: Collection[Key], middle: Projecting | None) -> Slope:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from goldens.base.torch_private import in_custom_function, without_modes
 from goldens.diagnosis.value_log import ValueLog
 from goldens.diagnosis.value_search import Suspect
-from goldens.invariants.slopes import Projecting, slope_between
+from goldens.invariants.slopes import MOST_BOOST, Projecting, slope_between
 from goldens.numerics import stream
 from goldens.numerics.draws import draw_into
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs
@@ -28,14 +28,17 @@ from goldens.run.tensor_memo import is_plain
 from goldens.run.user_code import CannotRun
 from goldens.spec.lanes import Lane
 from goldens.spec.operations import Operation
-from goldens.tolerance.constants import DIFFERENCE_STEP
+from goldens.tolerance.constants import DIFFERENCE_STEP, MARGIN
+
+_PATTERNS = 2
+"""A wrong gradient may be nearly right along one direction."""
 
 
 class _Nudges(Probe):
     """Moves each tensor that crosses a module's boundary, from the `start`-th on, and notes what backward claims."""
 
-    def __init__(self, start: int = 0, step: float = 0.0, scales: Sequence[float] = ()) -> None:
-        self._start, self._step, self._scales = start, step, scales
+    def __init__(self, pattern: int, start: int = 0, step: float = 0.0, scales: Sequence[float] = ()) -> None:
+        self._pattern, self._start, self._step, self._scales = pattern, start, step, scales
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
@@ -72,7 +75,9 @@ class _Nudges(Probe):
 
     def _nudged_tensor(self, tensor: Tensor, index: int) -> Tensor:
         with without_modes():
-            direction = draw_into(torch.empty_like(tensor), stream.key_of("nudge", index), lambda draws: draws.signed())
+            direction = draw_into(
+                torch.empty_like(tensor), stream.key_of("nudge", self._pattern, index), lambda draws: draws.signed()
+            )
         is_moved = self._step and self._start <= index < len(self._scales)
         moved = tensor + direction * (self._step * self._scales[index] if is_moved else 0.0)
 
@@ -91,22 +96,29 @@ def module_with_wrong_backward(run: Runner, lane: Lane, base: Jitter) -> str | N
 
     Moving all tensors from some point on shows whether any of their gradients is wrong, so this bisects.
     """
-    claimed, middle = _Nudges(), Projecting()
+    found = (_first_right(run, lane, base, pattern) for pattern in range(_PATTERNS))
+    return max(found, key=lambda each: each[0])[1]
+
+
+def _first_right(run: Runner, lane: Lane, base: Jitter, pattern: int) -> tuple[int, str | None]:
+    """The index from which all gradients are right along one direction, and the module that takes the one before."""
+    claimed, middle = _Nudges(pattern), Projecting()
     if isinstance(run.attempt(lane, claimed, jitter=base), CannotRun):
-        return None
-    run.through(middle)(lane, _Nudges(), jitter=base)
+        return 0, None
+    run.through(middle)(lane, _Nudges(pattern), jitter=base)
     count, usual = len(claimed.blamed), statistics.median([norm for norm in claimed.norms.values() if norm] or [1.0])
-    scales = [min(usual / (claimed.norms.get(index) or usual), 100) for index in range(count)]
+    scales = [min(usual / (claimed.norms.get(index) or usual), MOST_BOOST) for index in range(count)]
 
     def is_right_from(start: int) -> bool:
         sides = Projecting(), Projecting()
         for executor, step in zip(sides, (DIFFERENCE_STEP, -DIFFERENCE_STEP), strict=True):
-            run.through(executor)(lane, _Nudges(start, step, scales), jitter=base)
-        claims = [claimed.claims[index] * scales[index] for index in range(start, count)]
-        return slope_between(claims, *sides, middle).agrees
+            run.through(executor)(lane, _Nudges(pattern, start, step, scales), jitter=base)
+        slope = slope_between([claimed.claims[index] * scales[index] for index in range(start, count)], *sides, middle)
+        # A fault is known to exist, and is one term among many, so there is no room for the usual floor.
+        return abs(slope.claimed - slope.measured) <= MARGIN * (slope.bend + slope.noise)
 
-    first_right = bisect_left(range(count), True, key=is_right_from)
-    return claimed.blamed[first_right - 1] if first_right else None
+    first = bisect_left(range(count), True, key=is_right_from)
+    return first, claimed.blamed[first - 1] if first else None
 
 
 class _OwnBackward(ValueLog):

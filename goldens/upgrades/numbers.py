@@ -51,6 +51,8 @@ def _compared(result: Result, search: PairingSearch, executor: Executor, stored:
         return result.noting(f"there is no {search.lane.precision} run to pair its tensors by: {trial.reason}")
     doubt = None if trial.has_all_right else doubt_about(search, trial)
     if doubt:
+        if result.layers:  # Its traces came from weights that were seeded by their new names.
+            result = replace(result, culprit=None, layers=[])
         return result.noting(
             doubt, "If the weights hold the same values in another form, use same_as= and weight_map()"
         )
