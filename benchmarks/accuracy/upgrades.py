@@ -100,7 +100,9 @@ def main() -> int:
     parser.add_argument("--record-only", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
     warnings.simplefilter("ignore")
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # Models would fetch GPU kernels through it.
+    os.environ["USE_HUB_KERNELS"] = "0"
+    # Models would fetch GPU kernels through the first, and old releases cannot import today's second.
+    sys.modules.update(dict.fromkeys(["kernels", "torchao"], cast(Any, None)))
     with tempfile.TemporaryDirectory() as temporary:
         root, library = options.keep or Path(temporary), options.library
         if not options.record_only:

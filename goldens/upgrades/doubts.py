@@ -1,6 +1,6 @@
 """Decides whether numbers that differ show a change of the model, or only that its weights were paired wrongly."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -65,13 +65,12 @@ def _without_known_products(
     if isinstance(Runner.of(case, search.golden, ForwardOnly()).attempt(search.lane, log), CannotRun):
         return names
     known = are_known(np.array([value.fingerprint for value in log.values]), search.golden.fingerprints)
-    made_from: dict[Value, str] = {}
+    made_from: dict[Value, set[str]] = defaultdict(set)
     products: dict[str, set[float]] = {name: set() for name in names}
     for value, is_known in zip(log.values, known, strict=True):
         # A weight is followed through its own views, its first product, and that product's views.
-        sources = (made_from[old] for old in value.sources if old in made_from and (value.is_view or not old.active))
-        name = next(sources, value.name.removeprefix(f"{Kind.WEIGHT} "))
-        if name in names:
-            made_from[value] = name
-            products[name].update([value.fingerprint] if is_known and value.active else [])
+        sources = (made_from[old] for old in value.sources if value.is_view or not old.active)
+        made_from[value] = (names & {value.name.removeprefix(f"{Kind.WEIGHT} ")}).union(*sources)
+        for name in made_from[value] if is_known and value.active else ():
+            products[name].add(value.fingerprint)
     return {name for name in names if len(products[name]) < pieces[name]}
