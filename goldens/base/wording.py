@@ -108,7 +108,9 @@ def _with_values(flags: Sequence[str]) -> dict[str, str | None]:
 
 
 def shortened(lines: Sequence[str], limit: int | None) -> list[str]:
-    return list(lines) if limit is None or len(lines) <= limit else [*lines[:limit], f"... {len(lines) - limit} more"]
+    if limit is None or len(lines) <= limit + 1:  # One more line takes no more room than its count.
+        return list(lines)
+    return [*lines[:limit], f"... {len(lines) - limit} more"]
 
 
 def some_of(names: Sequence[str], most: int) -> str:

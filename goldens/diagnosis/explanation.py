@@ -123,6 +123,8 @@ def _changed_math(result: AnyOutcome, failure: Failure, wide: Failure) -> AnyOut
     # Inputs or kept weights that differ by rounding would make every value unknown.
     if wide.comparison.precision != FP64:
         return result
+    if wide.golden.format < 2:
+        result = result.noting("this golden is too old to give the line, which one recorded today would")
     failed = [finding.key for finding in result.findings if not finding.ok]
     return located(result, changed_math(wide.eager_run, wide.golden, wide.lane.device, failed))
 

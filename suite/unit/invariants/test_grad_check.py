@@ -69,6 +69,17 @@ class GradCheckTest(CoreTest):
                 self.assertEqual((result.ok, result.culprit), (False, "2"), str(result))
                 self.assertIn("return gradient * weight", line_of(result))
 
+    def test_a_row_that_is_masked_entirely_is_no_alarm_and_hides_no_bug(self):
+        def attention(error):
+            def run(m, x):
+                mask = torch.full((6, 6), torch.finfo(x.dtype).min, dtype=x.dtype).triu()
+                return (Scale.apply(x, m.weight, (error, 0)) @ x.T + mask).softmax(-1) @ x
+
+            return with_middle(run)
+
+        self.assertTrue(GradCheck().check(attention(0)).ok)
+        self.assertIn("return gradient * weight", line_of(GradCheck().check(attention(1e-2))))
+
     def test_a_detach_is_placed(self):
         result = GradCheck().check(with_middle(lambda m, x: x * m.weight / x.detach().sum()))
         self.assertEqual((result.culprit, result.operation), ("2", "detach"))

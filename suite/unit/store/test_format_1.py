@@ -2,6 +2,7 @@
 
 import hashlib
 import unittest
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -130,6 +131,19 @@ class Format1(unittest.TestCase):
             with self.subTest(name):
                 result = goldens.check(build(slope=1.001), HERE / f"{name}.h5")
                 self.assertEqual((result.verdict, result.culprit), (verdict, culprit))
+
+    def test_they_tell_whether_the_numbers_changed_with_the_structure(self):
+        def upgraded(slope):
+            def build():
+                model = Frozen(slope)
+                model.register_forward_hook(lambda module, args, output: output | {"new": module.gate * 2})
+                return model
+
+            return replace(case("seeded"), model=build)
+
+        same, changed = (goldens.check(upgraded(slope), HERE / "seeded.h5") for slope in (1.0, 1.001))
+        self.assertEqual((same.numbers, changed.numbers, changed.culprit), ("same", "changed", "norm"))
+        self.assertIn("too old to give the line", str(changed))
 
     def test_calibrations_and_timings_open_too(self):
         golden = load(HERE / "seeded.h5")
