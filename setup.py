@@ -21,6 +21,8 @@ setup(
         "rl": ["gymnasium>=1.1"],
         "onnx": ["onnx", "onnxruntime", "onnxscript"],
         "webgpu": ["safetensors"],
+        "ports": ["safetensors"],
+        "jax": ["jax", "safetensors", "transformers"],
         "test": [
             "gymnasium>=1.1",
             "onnx",

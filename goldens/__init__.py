@@ -13,6 +13,8 @@ __all__ = [
     "Unavailable",
     "assert_matches",
     "check",
+    "compare",
+    "dump",
     "record",
     "time_ratio",
 ]
@@ -26,12 +28,15 @@ _MODULES = {
     "Unavailable": "goldens.base.errors",
     "assert_matches": "goldens.kernels.assertion",
     "check": "goldens.verbs.check",
+    "compare": "goldens.foreign.api",
+    "dump": "goldens.foreign.api",
     "record": "goldens.verbs.record",
     "time_ratio": "goldens.timing.ratio",
 }
 
 if TYPE_CHECKING:
     from goldens.base.errors import GoldenError, Unavailable
+    from goldens.foreign.api import compare, dump
     from goldens.harness.cases.golden_case import GoldenCase
     from goldens.harness.cases.training_case import TrainingCase
     from goldens.kernels.assertion import assert_matches

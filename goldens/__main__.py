@@ -25,6 +25,8 @@ COMMANDS = {
     "audit": ("goldens.cli.commands.audit", "plant faults to see what a golden can catch"),
     "bench": ("goldens.cli.commands.bench", "time the work tree against a git revision"),
     "export": ("goldens.cli.commands.export", "write a case's model as JSON, C or WebGPU"),
+    "dump": ("goldens.cli.commands.dump", "write a case's weights and inputs, for a port to run on"),
+    "compare": ("goldens.cli.commands.compare", "find the first wrong tensor of a port"),
     "qualify": ("goldens.cli.commands.qualify", "test goldens itself on a device, to learn whether to trust it there"),
 }
 _WITH_WORKERS = ("check", "record", "prune", "audit")
@@ -35,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     with signals.handling_signals(restore=argv is not None), ExitStack() as stack:
         try:
-            if arguments[:1] == ["check"]:
+            if arguments[:1] in (["check"], ["compare"]):
                 reports.discard_early(arguments[1:])
             if argv is None and arguments and arguments[0] in _WITH_WORKERS:
                 module = COMMANDS[arguments[0]][0]

@@ -1,7 +1,7 @@
-"""The --json, --html and --junit files of `goldens check`. This module imports nothing heavy until it writes one."""
+"""The --json, --html and --junit files of the commands. This module imports nothing heavy until it writes one."""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ STDOUT = "-"
 _SUFFIXES = {"json": (".json",), "html": (".html", ".htm"), "junit": (".xml",)}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, junit: bool = True) -> None:
     parser.add_argument("--html", metavar="FILE", help="write the results as one page")
     parser.add_argument(
         "--json",
@@ -25,12 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE.json",
         help="write the results as JSON, to stdout if no file is named",
     )
-    parser.add_argument("--junit", metavar="FILE", help="write the results as JUnit XML")
+    if junit:
+        parser.add_argument("--junit", metavar="FILE", help="write the results as JUnit XML")
 
 
 def files_of(options: argparse.Namespace) -> dict[str, str]:
     """The file of each kind of report that was asked for."""
-    return {kind: file for kind in _SUFFIXES if (file := getattr(options, kind))}
+    return {kind: file for kind in _SUFFIXES if (file := getattr(options, kind, None))}
 
 
 def discard_early(arguments: Sequence[str]) -> None:
@@ -67,9 +68,14 @@ def write(files: dict[str, str], checks: "Sequence[Checked]") -> None:
     from goldens.report.junit import as_junit
 
     renderers = {"json": as_json, "html": render_html, "junit": as_junit}
+    write_each(files, lambda kind: renderers[kind](checks))
+
+
+def write_each(files: dict[str, str], render: Callable[[str], str]) -> None:
+    """As `write`, where `render` gives the text of each kind of report."""
     errors = []
     for kind, file in files.items():
-        text = renderers[kind](checks)
+        text = render(kind)
         try:
             if file == STDOUT:
                 print(text.rstrip("\n"))

@@ -42,9 +42,9 @@ def render_html(checks: Sequence[Checked]) -> str:
     return page.encode("ascii", "xmlcharrefreplace").decode()
 
 
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
+def page_environment() -> jinja2.Environment:
+    """What every page is rendered in. It escapes users' text, and finds the style sheet and the plots' macros."""
+    return jinja2.Environment(
         loader=jinja2.PackageLoader("goldens.report", "."),
         autoescape=True,
         finalize=_without_control_characters,
@@ -53,6 +53,11 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = page_environment()
     environment.filters["words"] = lambda text: printable(text).split(" ")
     helpers = {
         "word": _word,

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from goldens.base.wording import module_label
 from goldens.judge.blame import first_to_differ
-from goldens.judge.compare import Finding
 from goldens.judge.outcome import Outcome
 from goldens.spec.keys import Key, Kind
 from goldens.spec.loop_keys import step_key
@@ -18,11 +17,21 @@ _FLOOR = -3
 """Errors below a thousandth of the tolerance are all drawn alike."""
 
 
+class Judged(Protocol):
+    @property
+    def ok(self) -> bool: ...
+
+    @property
+    def excess(self) -> float: ...
+
+
 @dataclass(frozen=True)
-class _Point:
+class Point:
+    """One tensor to plot."""
+
     label: str
     group: str
-    finding: Finding
+    finding: Judged
     culprit: bool = False
 
 
@@ -74,7 +83,12 @@ def times(excess: float) -> str:
 
 def large_plot(outcome: Outcome) -> LargePlot | None:
     """Lay out a plot with axes, a title for each bar and the culprit marked. None means there is nothing to draw."""
-    points = _binned(_points(outcome), 200)
+    return plot_of(_points(outcome), outcome.culprit)
+
+
+def plot_of(points: Sequence[Point], blamed: str | None) -> LargePlot | None:
+    """As `large_plot`, for any tensors. `blamed` is the module that the marked point stands for."""
+    points = _binned(points, 200)
     if not points:
         return None
     left, top, bottom = LargePlot.left, LargePlot.top, LargePlot.bottom
@@ -93,7 +107,7 @@ def large_plot(outcome: Outcome) -> LargePlot | None:
         count = len(list(members))
         groups.append((round(left + start * step), group if count * step > 7 * len(group) else ""))
         start += count
-    name = module_label(outcome.culprit or "")
+    name = module_label(blamed or "")
     culprit = name if len(name) <= 48 else f"…{name[-47:]}"
     bars = [
         Bar(
@@ -127,12 +141,12 @@ def _height(excess: float, ceiling: int) -> float:
     return (min(max(power, _FLOOR), ceiling) - _FLOOR) / (ceiling - _FLOOR)
 
 
-def _points(outcome: Outcome) -> list[_Point]:
+def _points(outcome: Outcome) -> list[Point]:
     """Return the traced layers if one of them differs, and otherwise the tensors that were judged."""
     first = first_to_differ(outcome.layers)
     if first:
         return [
-            _Point(
+            Point(
                 f"{module_label(layer.event.call.module)} {layer.event.phase} {layer.event.path}".rstrip(),
                 "backward" if layer.event.backward else "forward",
                 layer.finding,
@@ -143,14 +157,14 @@ def _points(outcome: Outcome) -> list[_Point]:
     prefix = f"{outcome.culprit}." if outcome.culprit else ""
     failed = [finding for finding in outcome.findings if not finding.ok and outcome.culprit is not None]
     marked = next((finding for finding in failed if finding.key.name.startswith(prefix)), None)
-    return [_Point(f.key, _group(f.key), f, f is marked) for f in outcome.findings]
+    return [Point(f.key, _group(f.key), f, f is marked) for f in outcome.findings]
 
 
 def _group(key: Key) -> str:
     return f"step {step_key(key).step}" if key.kind == Kind.STEP else _GROUPS[key.kind]
 
 
-def _binned(points: Sequence[_Point], most: int) -> list[_Point]:
+def _binned(points: Sequence[Point], most: int) -> list[Point]:
     """Keep at most `most` points. Each run of neighbours gives its culprit or its worst, so no failure drops out."""
     count = min(len(points), most)
     runs = (points[index * len(points) // count : (index + 1) * len(points) // count] for index in range(count))

@@ -87,6 +87,17 @@ ZERO_NOISE = 4
 LEAST_ZERO_NOISE = 2**-10
 """For a gradient, as a share of the others. A norm over one element multiplies its rounding by 1 / sqrt(epsilon)."""
 
+# A port's segment, in `compare`. The tables go by a dtype's size.
+
+PORT_ROUNDING = {2: TWO_ROUNDINGS, 4: 1, 8: 16}
+"""What a port may add to each operation's result. Wide dtypes have exp() and tanh() that are off by an ulp or more."""
+PORT_FLOOR_FACTORS = {2: 1, 4: 3, 8: FP64_MARGIN}
+"""On the floor of a segment. Wide dtypes have no wider accumulator."""
+PORT_NOISE_RUNS = 6
+"""The most runs that play a port's rounding. Later ones are for small tensors, and for flips."""
+PORT_CLOSE = {2: 4, 4: 100, 8: 1e5}
+"""A tensor this close to a value of the fp64 run is paired with it at once. That passes nothing: it is still judged."""
+
 # A decoder that chooses from half-precision scores.
 
 NEAR_TIE_SHARE = 0.25

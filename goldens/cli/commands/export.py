@@ -3,11 +3,8 @@
 import argparse
 from dataclasses import replace
 from pathlib import Path
-from unittest import SkipTest
 
-from goldens.base.errors import GoldenError
-from goldens.cli.workers.catalogue import read_catalogue
-from goldens.cli.workers.pool import Pool
+from goldens.cli.one_case import absolute_path, for_one_case
 from goldens.cli.workers.worker import Emit
 from goldens.export.api import write_program
 from goldens.export.targets import TARGETS
@@ -17,34 +14,18 @@ from goldens.harness.fixtures import with_fixtures
 from goldens.run.executors.deployed import FlatModel
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.spec.lanes import FP32, Lane
-from goldens.store.paths import file_stem, project_root
+from goldens.store.paths import file_stem
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("case", metavar="CASE", help="the name of one case")
     parser.add_argument("--target", required=True, choices=list(TARGETS), help="the kind of program")
-    parser.add_argument("--out", type=_folder, default=".", metavar="DIR", help="where to write (default: here)")
+    parser.add_argument("--out", type=absolute_path, default=".", metavar="DIR", help="where to write (default: here)")
 
 
 def run(options: argparse.Namespace) -> int:
-    with Pool() as pool:
-        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), [options.case])
-        catalogue.print_problems()
-        names = [entry.name for entry in catalogue.entries]
-        if len(names) > 1:
-            raise GoldenError(f"{options.case!r} matches {', '.join(names)}. Name one of them.")
-        (ending,) = pool.attempt_each(catalogue.source, _export, {names[0]: options}).values()
-    if isinstance(ending, SkipTest):
-        raise GoldenError(f"{names[0]} is skipped, so it was not exported: {ending}")
-    if isinstance(ending, GoldenError):
-        raise ending
-    print("\n".join(ending))
+    print("\n".join(for_one_case(options, _export, "exported")))
     return 0
-
-
-def _folder(text: str) -> Path:
-    """Absolute, since a case's fixtures may change the working directory."""
-    return Path(text).resolve()
 
 
 def _export(emit: Emit, found: Found, options: argparse.Namespace) -> list[str]:

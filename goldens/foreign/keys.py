@@ -1,0 +1,82 @@
+"""Holds a port's tensors to the model's outputs, weights and inputs, where values alone would let them drop out."""
+
+import re
+from collections.abc import Iterator
+
+from goldens.foreign.pairing import Pairing
+from goldens.foreign.sites import Site
+from goldens.foreign.survey import Pair, Survey
+from goldens.foreign.trials import other_inputs
+from goldens.tolerance.constants import SMALL
+
+_OUTPUT_NAME = re.compile(
+    r"((the|my|model|net|port|final|last)[\W_]*)*(out|outputs?|logits|results?|y|preds?|predictions?|final)"
+    r"|last_hidden_states?",
+    re.IGNORECASE,
+)
+
+
+def best_pair(survey: Survey, name: str, site: Site) -> Pair | None:
+    """A tensor at a site, in its nearest layout. If no layout is clearly nearer, it is the simplest."""
+    pairs = [Pair(name, site.name, layout) for layout in survey.layouts(name, site)]
+    best = min(pairs, key=survey.distance, default=None)
+    return best if best is None or survey.distance(best) < 0.9 * survey.distance(pairs[0]) else pairs[0]
+
+
+def hold_named(pairing: Pairing) -> dict[str, Site]:
+    """Pair each tensor that is named like a key with that key. Gives those whose shapes do not fit."""
+    survey, misshapen = pairing.survey, {}
+    by_key: dict[str, Site] = {key: site for site in survey.sites.values() for key in site.keys}
+    for name in pairing.left:
+        if (site := by_key.get(name)) is None:
+            continue
+        pair = best_pair(survey, name, site)
+        if site.given and (pair is None or survey.distance(pair) > (pairing.close if site.floating else 0)):
+            raise other_inputs(pairing.surveyor.case.name, name, name)
+        if pair:
+            pairing.hold(pair)
+        else:
+            misshapen[name] = site
+            pairing.excluded.add(name)
+    return misshapen
+
+
+def hold_outputs(pairing: Pairing) -> dict[str, Site]:
+    """Give each unpaired output a tensor that may be meant for it. Gives those whose shapes do not fit."""
+    survey = pairing.survey
+    outputs = [site for site in survey.sites.values() if site.output]
+    unvouched = set(pairing.open_sites())
+    for site in (site for site in outputs if site in unvouched):
+        is_first = pairing.claimed.isdisjoint(output.name for output in outputs)
+        names = [*pairing.left, *(_stopped_short(pairing) if is_first else ())]
+        names = [name for name in names if is_first or name not in pairing.aside]
+        pairs = [pair for name in names if (pair := best_pair(survey, name, site))]
+        if pairs:
+            pairing.hold(min(pairs, key=lambda p: (not _OUTPUT_NAME.fullmatch(p.name), survey.distance(p))))
+    if not pairing.claimed.isdisjoint(site.name for site in outputs):
+        return {}
+    for name in reversed(pairing.left):
+        for site in outputs:
+            if _OUTPUT_NAME.fullmatch(name) or (name not in pairing.aside and _resembles(survey, name, site)):
+                pairing.excluded.add(name)
+                return {name: site}
+    return {}
+
+
+def _stopped_short(pairing: Pairing) -> Iterator[str]:
+    """A port that leaves out its last step gives an inner value as its output. Its name tells, or a twin does."""
+    sites = pairing.survey.sites
+    forward = [pair for pair in pairing.computed if pair.site in sites and not sites[pair.site].backward]
+    yield from (pair.name for pair in forward if _OUTPUT_NAME.fullmatch(pair.name))
+    if forward:
+        last = max(forward, key=lambda pair: sites[pair.site].order).site
+        twins = {pair.name for pair in forward if pair.site == last}
+        yield from [name for name in pairing.survey.tensors if name in twins][1:][-1:]
+
+
+def _resembles(survey: Survey, name: str, site: Site) -> bool:
+    """Whether a tensor may be this output with a wrong size along some axes."""
+    shape = survey.tensors[name].shape
+    if survey.tensors[name].numel() < SMALL or survey.tensors[name].is_floating_point() != site.floating:
+        return False
+    return any(len(shape) == len(own) and 2 * sum(size in own for size in shape) >= len(own) for own in site.shapes)
