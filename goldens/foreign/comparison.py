@@ -107,7 +107,7 @@ def _check_dtype(pairing: Pairing, rows: list[Row]) -> None:
 
 
 def _notes(pairing: Pairing, rows: list[Row], missing: list[Site]) -> list[str]:
-    survey, notes = pairing.survey, []
+    survey, notes = pairing.survey, list(pairing.notes)
     if missing:
         names = some_of([site.describe() for site in missing], 3)
         notes.append(f"Not among the port's tensors, so not judged: the model's {names}.")

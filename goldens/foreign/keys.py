@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 
+import torch
+
 from goldens.foreign.pairing import Pairing
-from goldens.foreign.sites import Site
+from goldens.foreign.sites import Site, upstream
 from goldens.foreign.survey import Pair, Survey
 from goldens.foreign.trials import other_inputs
-from goldens.tolerance.constants import SMALL
+from goldens.tolerance.constants import ONE_ROUNDING, SMALL
 
 _OUTPUT_NAME = re.compile(
     r"((the|my|model|net|port|final|last)[\W_]*)*(out|outputs?|logits|results?|y|preds?|predictions?|final)"
@@ -48,11 +50,20 @@ def hold_outputs(pairing: Pairing) -> dict[str, Site]:
     unvouched = set(pairing.open_sites())
     for site in (site for site in outputs if site in unvouched):
         is_first = pairing.claimed.isdisjoint(output.name for output in outputs)
+        if unchanged := _unchanged_until(pairing, site):
+            pairing.hold(unchanged)
+            continue
         names = [*pairing.left, *(_stopped_short(pairing) if is_first else ())]
         names = [name for name in names if is_first or name not in pairing.aside]
         pairs = [pair for name in names if (pair := best_pair(survey, name, site))]
         if pairs:
-            pairing.hold(min(pairs, key=lambda p: (not _OUTPUT_NAME.fullmatch(p.name), survey.distance(p))))
+            best = min(pairs, key=lambda pair: (not _OUTPUT_NAME.fullmatch(pair.name), survey.distance(pair)))
+            if inner := pairing.pairs.get(best.name):
+                pairing.notes.append(
+                    f"{best.name} was taken for the model's output, but it matches {survey.sites[inner.site].describe()}. "
+                    "If it is an inner tensor, save the output as well."
+                )
+            pairing.hold(best)
     if not pairing.claimed.isdisjoint(site.name for site in outputs):
         return {}
     for name in reversed(pairing.left):
@@ -64,7 +75,10 @@ def hold_outputs(pairing: Pairing) -> dict[str, Site]:
 
 
 def _stopped_short(pairing: Pairing) -> Iterator[str]:
-    """A port that leaves out its last step gives an inner value as its output. Its name tells, or a twin does."""
+    """A port that leaves out its last step gives an inner value as its output.
+
+    Its name tells, or a twin does, or that it is late in the model and is all that the port saved.
+    """
     sites = pairing.survey.sites
     forward = [pair for pair in pairing.computed if pair.site in sites and not sites[pair.site].backward]
     yield from (pair.name for pair in forward if _OUTPUT_NAME.fullmatch(pair.name))
@@ -72,6 +86,17 @@ def _stopped_short(pairing: Pairing) -> Iterator[str]:
         last = max(forward, key=lambda pair: sites[pair.site].order).site
         twins = {pair.name for pair in forward if pair.site == last}
         yield from [name for name in pairing.survey.tensors if name in twins][1:][-1:]
+        active = [site for site in sites.values() if site.active and site.operation and not site.backward]
+        if len(forward) == 1 and 2 * sum(site.order <= sites[last].order for site in active) > len(active):
+            yield forward[0].name
+
+
+def _unchanged_until(pairing: Pairing, output: Site) -> Pair | None:
+    """A paired tensor that is the output too, since the last operations change nothing, as adding zeros does."""
+    survey, least = pairing.survey, torch.finfo(pairing.surveyor.dtype).eps * ONE_ROUNDING.distance
+    before = {site.name for site in upstream([output], pairing.claimed) if not site.output}
+    pairs = (best_pair(survey, pair.name, output) for pair in pairing.computed if pair.site in before)
+    return next((pair for pair in pairs if pair and survey.distance(pair) <= least), None)
 
 
 def _resembles(survey: Survey, name: str, site: Site) -> bool:

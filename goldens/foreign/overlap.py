@@ -10,6 +10,7 @@ from goldens.numerics.masks import MASKED, MASKED_BY_HAND
 
 MASK_LEVEL = -0.9 * MASKED_BY_HAND
 """A mask's entry is below this, even once a score is added to it."""
+_FP16_MOST = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,7 @@ class Overlap:
         theirs = theirs.to(own.dtype)
         if real is None and _is_ordinary(own) and _is_ordinary(theirs):
             return cls(own, theirs)
-        low = own < MASK_LEVEL
-        # Large negative numbers are a mask only if they stand far apart from the rest.
-        masked = low if (low | ~(own.abs() > MASKED_BY_HAND / 10)).all() and not low.all() else own < -MASKED
+        masked = _masks_in(own)
         compared = ~masked & own.isfinite() & theirs.isfinite()
         alike = (masked & (theirs < MASK_LEVEL)) | (own == theirs) | (own.isnan() & theirs.isnan())
         broken = ~compared & ~alike
@@ -58,6 +57,16 @@ class Overlap:
     def to_go_on_with(self, own: Tensor) -> Tensor:
         """The port's values, with the run's own wherever they are not compared."""
         return self.theirs if self.compared is None else self.theirs.where(self.compared, own)
+
+
+def _masks_in(tensor: Tensor) -> Tensor:
+    """Where a mask was added. One that was written by hand is a round number, far apart from the other values."""
+    low, infinite = tensor < MASK_LEVEL, tensor < -MASKED
+    if low.all() or (~low & (tensor.abs() > MASKED_BY_HAND / 10)).any():
+        return infinite
+    sizes = tensor[low & ~infinite].double().neg()
+    is_round = ((sizes.log10() - sizes.log10().round()).abs() < 0.005) | ((sizes / _FP16_MOST - 1).abs() < 0.01)
+    return low if is_round.all() else infinite
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -40,6 +40,7 @@ class Pairing:
         """The tensors that later ones have shown to be no counterpart, each with the site that it was nearest to."""
         self.excluded: set[str] = set()
         """The tensors that are wrong by their shape alone."""
+        self.notes: list[str] = []
         self.tries: Counter[str] = Counter()
         self._half_done: set[str] = set()
         """The tensors that one site explains but for a scale. A mere likeness to another counts for nothing."""
@@ -83,6 +84,16 @@ class Pairing:
         # A site's nearest tensor comes first, since the run follows that one.
         self.pairs |= {pair.name: pair for pair in sorted(found, key=self.survey.distance)}
         return bool(found)
+
+    def correct_layouts(self) -> bool:
+        """Give a pair that was made while it was flooded the layout in which it is close, if it has one by now."""
+        better = []
+        for pair in self.loose:
+            layouts = self.survey.layouts(pair.name, self.survey.sites[pair.site])
+            others = (Pair(pair.name, pair.site, layout) for layout in layouts)
+            better += [other for other in others if self.survey.distance(other) <= self.close][:1]
+        self.pairs |= {pair.name: pair for pair in better}
+        return bool(better)
 
     def follow(self) -> None:
         """Bring `survey` up to date."""

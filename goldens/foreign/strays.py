@@ -21,7 +21,7 @@ _QUANTILES = 64
 
 def guesses(survey: Survey, strays: Sequence[str], open_sites: Sequence[Site], known: Collection[Pair]) -> list[Pair]:
     """Pairs for the strays, likeliest first. The strays are in the port's order, and the sites in the run's."""
-    habits = Counter((survey.tensors[pair.name].shape, pair.layout) for pair in known)
+    habits = Counter((survey.tensors[pair.name].dim(), pair.layout.order) for pair in known)
     fitting: dict[Shape, list[tuple[float, Site]]] = {}
     rough: list[tuple[float, str, Site]] = []
     spread_at = cache(lambda site: _spread(site.values))
@@ -35,8 +35,8 @@ def guesses(survey: Survey, strays: Sequence[str], open_sites: Sequence[Site], k
                 rough.append((lateness + 0.5 * math.log1p(place) + 2 * _apart(spread, spread_at(site)), name, site))
     costs: dict[Pair, float] = {}
     for cost, name, site in sorted(rough, key=lambda each: each[0])[:_MOST_LOOKS]:
-        shape = survey.tensors[name].shape
-        layouts: list[Layout] = sorted(survey.layouts(name, site), key=lambda layout: -habits[shape, layout])
+        axes = survey.tensors[name].dim()
+        layouts: list[Layout] = sorted(survey.layouts(name, site), key=lambda layout: -habits[axes, layout.order])
         for rank, layout in enumerate(layouts[:3]):
             pair = Pair(name, site.name, layout)
             if overlap := survey.overlap(pair):

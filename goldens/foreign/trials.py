@@ -21,7 +21,7 @@ def complete(pairing: Pairing) -> None:
     moved: set[Pair] = set()
     while pairing.has_runs_left:
         pairing.follow()
-        if pairing.take_close():
+        if pairing.take_close() or pairing.correct_layouts():
             continue
         sites = pairing.open_sites()
         if pairing.try_earliest(sites, pairing.left) or pairing.try_vouched():
