@@ -70,7 +70,7 @@ def _has_gradients(surveyor: Surveyor, pairing: Pairing) -> bool:
     survey = surveyor.attempt(pairing.computed)
     surveyor.backward = survey is not None and (
         any("grad" in name.lower() for name in pairing.left)
-        or pairing.finds_alike(survey, [site for site in survey.sites.values() if site.backward and site.boundary])
+        or bool(pairing.most_alike([s for s in survey.sites.values() if s.backward and s.boundary], survey))
     )
     return surveyor.backward
 

@@ -29,6 +29,10 @@ def hold_named(pairing: Pairing) -> dict[str, Site]:
     """Pair each tensor that is named like a key with that key. Gives those whose shapes do not fit."""
     survey, misshapen = pairing.survey, {}
     by_key: dict[str, Site] = {key: site for site in survey.sites.values() for key in site.keys}
+    outputs = [site for site in survey.sites.values() if site.output]
+    if Kind.OUTPUT in pairing.left and outputs:  # It stands for whichever of several outputs it fits best.
+        fits = [pair for site in outputs if (pair := best_pair(survey, Kind.OUTPUT.value, site))]
+        by_key.setdefault(Kind.OUTPUT, survey.sites[min(fits, key=survey.distance).site] if fits else outputs[-1])
     for name in pairing.left:
         if (site := by_key.get(name)) is None:
             continue
@@ -48,13 +52,15 @@ def hold_outputs(pairing: Pairing) -> dict[str, Site]:
     survey = pairing.survey
     outputs = [site for site in survey.sites.values() if site.output]
     unvouched = set(pairing.open_sites())
-    for site in (site for site in outputs if site in unvouched):
+    for site in (site for site in outputs if site.name not in pairing.claimed and not site.given):
         is_first = pairing.claimed.isdisjoint(output.name for output in outputs)
         if unchanged := _unchanged_until(pairing, site):
             pairing.hold(unchanged)
             continue
         names = [*pairing.left, *(_stopped_short(pairing) if is_first else ())]
-        names = [name for name in names if is_first or name not in pairing.aside]
+        if not is_first:  # A later output may vouch for this one, as the logits do for a cache of keys.
+            takes_strays = site in unvouched or survey.first_output in site.keys
+            names = [n for n in names if (pairing.aside[n] == site.name if n in pairing.aside else takes_strays)]
         pairs = [pair for name in names if (pair := best_pair(survey, name, site))]
         if pairs:
             best = min(pairs, key=lambda pair: (not _OUTPUT_NAME.fullmatch(pair.name), survey.distance(pair)))

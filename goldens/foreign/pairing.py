@@ -19,7 +19,7 @@ from goldens.tolerance.constants import PORT_CLOSE, SMALL
 _RELATED = 0.5
 """Two tensors with this correlation are not alike by chance."""
 _TRIES = 3
-"""How many sites a tensor may be tried at."""
+"""How many sites a tensor may be tried at, and how many tensors at a site."""
 _MOST_PROOFS = 6
 _CAREFUL_RUNS, _MOST_RUNS = 40, 120
 """After the first number of runs, all that are left are tried at once. After the second, they are listed."""
@@ -42,6 +42,7 @@ class Pairing:
         """The tensors that are wrong by their shape alone."""
         self.notes: list[str] = []
         self.tries: Counter[str] = Counter()
+        self._refusals: Counter[str] = Counter()
         self._half_done: set[str] = set()
         """The tensors that one site explains but for a scale. A mere likeness to another counts for nothing."""
         self._followed: list[Pair] = []
@@ -95,6 +96,11 @@ class Pairing:
         self.pairs |= {pair.name: pair for pair in better}
         return bool(better)
 
+    def forget_tries(self) -> None:
+        """What was tried while a stray flooded the run says nothing once that has its site."""
+        self.tries.clear()
+        self._refusals.clear()
+
     def follow(self) -> None:
         """Bring `survey` up to date."""
         if self.computed != self._followed:
@@ -103,7 +109,7 @@ class Pairing:
 
     def try_earliest(self, sites: list[Site], names: Collection[str]) -> bool:
         """Try the tensors that are like one of these sites, and that no other such tensor floods."""
-        suspects = [pair for pair in self._most_alike(sites) if pair.name in names]
+        suspects = [pair for pair in self.most_alike(sites) if pair.name in names]
         if self.surveyor.runs <= _CAREFUL_RUNS:
             flooded = downstream({pair.site for pair in suspects}, self.survey.sites.values(), self.claimed)
             suspects = [pair for pair in suspects if pair.site not in flooded]
@@ -151,20 +157,16 @@ class Pairing:
         vouched -= upstream((site for site in unclaimed if site.output and site not in vouched), self.claimed)
         return [site for site in unclaimed if site not in vouched]
 
-    def finds_alike(self, survey: Survey, sites: list[Site]) -> bool:
-        """Whether an unpaired tensor is like one of these sites of another run."""
-        return bool(self._most_alike(sites, survey))
-
     def _unclaimed(self) -> list[Site]:
         claimed, live = self.claimed, self.survey.live
         sites = (site for site in self.survey.sites.values() if site in live and site.values is not None)
         return [s for s in sites if s.name not in claimed and not s.given and (s.boundary or not s.backward)]
 
-    def _most_alike(self, sites: Iterable[Site], survey: Survey | None = None) -> list[Pair]:
+    def most_alike(self, sites: Iterable[Site], survey: Survey | None = None) -> list[Pair]:
         """Each unpaired tensor with the site that it is most like, if they are related."""
         survey = survey or self.survey
         names = [name for name in self.left if self.tries[name] < _TRIES and survey.tensors[name].numel() >= SMALL]
-        found = []
+        found, sites = [], (site for site in sites if self._refusals[site.name] < _TRIES)
         for name, candidates in shortlists(survey, names, sites, unlikeness).items():
             fresh = [each for each in candidates if each.pair not in self.tested and each.score < 1.05]
             fresh.sort(key=lambda each: each.score * (1 if survey.sites[each.pair.site].boundary else 1.1))
@@ -204,7 +206,7 @@ class Pairing:
             return True
         others = [name for name in self.left if name not in {pair.name for pair in suspects}]
         unclaimed = [followed.sites[site.name] for site in self._unclaimed() if site.name in followed.sites]
-        alike = [pair for pair in self._most_alike(unclaimed, followed) if pair.name in others]
+        alike = [pair for pair in self.most_alike(unclaimed, followed) if pair.name in others]
         witnesses = [*self.computed, *nearest(followed, others, self.close).values(), *alike]
         output_agrees = any(
             self.survey.distance(pair) <= self.close and self.survey.sites[pair.site].output for pair in self.computed
@@ -215,12 +217,13 @@ class Pairing:
                 self.accept(pair)
             elif evidence is not Evidence.NONE:
                 self.aside.setdefault(pair.name, pair.site)
+                self._refusals[pair.site] += 1
                 if is_half_done(pair, followed, self.close):
                     self._half_done.add(pair.name)
         if self.computed == tried:
             self.survey, self._followed = followed, tried
         return True
 
-    def guesses(self, sites: list[Site]) -> list[Pair]:
-        names = [name for name in self.left if self.survey.tensors[name].numel() > 1]
+    def guesses(self, sites: list[Site], names: list[str]) -> list[Pair]:
+        names = [name for name in names if self.survey.tensors[name].numel() > 1]
         return strays.guesses(self.survey, names, sites, self.computed)

@@ -21,6 +21,7 @@ from goldens.run.executors.eager import EAGER, ForwardOnly
 from goldens.run.subject.builder import Subject
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.case import Case
+from goldens.spec.keys import Key
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Survey:
     """An operation that could not run in fp64, if there was one."""
     chose: bool = False
     """Whether the run ranked or rounded floating values."""
+    first_output: Key | None = None
     _distances: dict[Pair, float] = field(default_factory=dict)
 
     @cached_property
@@ -106,7 +108,9 @@ class Surveyor:
                 )
             for key, tensor in capture.tensors.items():
                 follower.label(key, tensor)
-            return Survey(self.tensors, follower.sites, padding_of(subject), capture.facts.narrow, capture.facts.chose)
+            first_output = next((key for key, tensor in capture.tensors.items() if tensor is not None), None)
+            facts = capture.facts
+            return Survey(self.tensors, follower.sites, padding_of(subject), facts.narrow, facts.chose, first_output)
 
         self.runs += 1
         survey = with_original(self.case, self.dtype, run)

@@ -10,7 +10,7 @@ from goldens.foreign.sites import Site, downstream, upstream
 from goldens.foreign.survey import Pair
 from goldens.spec.keys import Kind
 
-_MOST_GUESSES = 24
+_MOST_GUESSES, _FIRST_GUESSES = 24, 4
 _MOST_MOVES = 8
 _GAIN = 0.9
 """A move must leave the next tensors with no more than this share of their distance."""
@@ -19,14 +19,23 @@ _GAIN = 0.9
 def complete(pairing: Pairing) -> None:
     """Pair all that can be paired."""
     moved: set[Pair] = set()
+    searched: set[Pair] = set()
     while pairing.has_runs_left:
         pairing.follow()
         if pairing.take_close() or pairing.correct_layouts():
             continue
         sites = pairing.open_sites()
-        if pairing.try_earliest(sites, pairing.left) or pairing.try_vouched():
-            continue
-        if not (_place_a_stray(pairing, sites) or _move_a_pair(pairing, moved)):
+        passed = upstream((pairing.survey.sites[pair.site] for pair in pairing.loose), pairing.claimed)
+        ahead = [site for site in sites if site not in passed]
+        # The steps come in the order of what they cost, and the first that changes anything starts a new round.
+        if not (
+            _look_behind(pairing, sites, ahead, searched)
+            or pairing.try_earliest(ahead, pairing.left)
+            or (bool(passed) and pairing.try_earliest(sites, pairing.left))
+            or pairing.try_vouched()
+            or _place_a_stray(pairing, sites, pairing.left, _MOST_GUESSES)
+            or _move_a_pair(pairing, moved)
+        ):
             break
     pairing.follow()
 
@@ -38,20 +47,33 @@ def other_inputs(case: str, name: str, key: str) -> GoldenError:
     )
 
 
-def _place_a_stray(pairing: Pairing, sites: list[Site]) -> bool:
-    """Find the site of a tensor that is like none, by trying the likeliest. False means that none was found."""
+def _look_behind(pairing: Pairing, sites: list[Site], ahead: list[Site], searched: set[Pair]) -> bool:
+    """A pair that differs may only be flooded by a stray in its segment. Look for one before going further."""
+    new = [pair for pair in pairing.loose if pair not in searched]
+    if not new or not pairing.left:
+        return False
+    count = _FIRST_GUESSES if len(searched) < _FIRST_GUESSES else 0  # A bug in every layer must not use up the runs.
+    searched.update(new)
+    behind = upstream((pairing.survey.sites[pair.site] for pair in new), pairing.claimed)
+    placeable = {pair.name for pair in pairing.most_alike(ahead)}
+    names = [name for name in pairing.left if name not in placeable]
+    return _place_a_stray(pairing, [site for site in sites if site in behind], names, count)
+
+
+def _place_a_stray(pairing: Pairing, sites: list[Site], names: list[str], count: int) -> bool:
+    """Find the site of a tensor that is like none, by `count` guesses. False means that none was found."""
     survey = pairing.survey
-    if not pairing.left or not (pairing.loose or any(site.output for site in sites)):
+    if not names or not (pairing.loose or any(site.output for site in sites)):
         return False
     claimed = pairing.claimed
     inputs = [s for s in survey.sites.values() if s.name not in claimed and any(k.kind == Kind.INPUT for k in s.keys)]
-    guesses = [pair for pair in pairing.guesses([*inputs, *sites]) if pair not in pairing.guessed]
+    guesses = [pair for pair in pairing.guesses([*inputs, *sites], names) if pair not in pairing.guessed]
     inner = [pair for pair in guesses if not survey.sites[pair.site].given and pair not in pairing.tested]
     if explained := strays.proven(survey, inner[: 4 * _MOST_GUESSES], pairing.close):
         _release_after(pairing, {pair.site for pair in explained})
         pairing.follow()
         return pairing.try_pairs(explained)
-    finite = (pair for pair in guesses[:_MOST_GUESSES] if survey.tensors[pair.name].isfinite().any())
+    finite = (pair for pair in guesses[:count] if survey.tensors[pair.name].isfinite().any())
     return any(_explains_later_tensors(pairing, pair) for pair in finite if pairing.has_runs_left)
 
 
@@ -73,7 +95,6 @@ def _explains_later_tensors(pairing: Pairing, guess: Pair) -> bool:
                 raise other_inputs(pairing.surveyor.case.name, guess.name, followed.sites[guess.site].describe())
             _release_after(pairing, {guess.site})
             pairing.accept(guess)
-            pairing.tries.clear()
             return True
     return False
 
@@ -115,5 +136,6 @@ def _release_after(pairing: Pairing, sites: Collection[str]) -> None:
     later = downstream(sites, pairing.survey.sites.values())
     for pair in pairing.loose:
         if pair.site in later and pair.name not in pairing.held:
-            del pairing.pairs[pair.name], pairing.tries[pair.name]
+            del pairing.pairs[pair.name]
+    pairing.forget_tries()
     pairing.tested -= {pair for pair in pairing.tested if pair.site in later and pair.name not in pairing.pairs}

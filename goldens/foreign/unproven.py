@@ -41,7 +41,8 @@ def _first_of_a_part(pairing: Pairing) -> Pair | None:
     if any(site.output and site.name in pairing.claimed for site in survey.sites.values() if site.keys):
         return None
     sites = [site for site in pairing.open_sites() if site.boundary and not site.backward]
-    return next((pair for pair in pairing.guesses(sites) if _is_unexplained(pairing, pair)), None)
+    names = [name for name in pairing.left if survey.tensors[name].numel() >= SMALL and name not in pairing.aside]
+    return next(iter(pairing.guesses(sites, names)), None)
 
 
 def _stray_gradient(pairing: Pairing) -> Pair | None:
@@ -49,8 +50,4 @@ def _stray_gradient(pairing: Pairing) -> Pair | None:
     if not pairing.surveyor.backward or not pairing.left:
         return None
     sites = [site for site in pairing.open_sites() if site.backward and site.keys]
-    return next((pair for pair in pairing.guesses(sites) if _is_unexplained(pairing, pair)), None)
-
-
-def _is_unexplained(pairing: Pairing, pair: Pair) -> bool:
-    return pairing.survey.tensors[pair.name].numel() >= SMALL and pair.name not in pairing.aside
+    return next(iter(pairing.guesses(sites, [name for name in pairing.left if name not in pairing.aside])), None)

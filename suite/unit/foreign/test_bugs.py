@@ -76,8 +76,15 @@ class Bugs(unittest.TestCase):
         x, weight, bias = goldens.dump(case).values()
         y = x @ weight.T + bias
         self.assertEqual(goldens.compare(case, {"logits": y}).first_wrong, "logits")
+        self.assertIn("taken for the model's output", str(goldens.compare(case, {"a": y})))
         self.assertEqual(goldens.compare(case, {"a": y, "b": y}).first_wrong, "b")
         self.assertIn("transposed", goldens.compare(case, {"b": torch.tensor(y).tanh().T}).wrong[0].mistake)
+
+    def test_one_right_output_does_not_excuse_another(self):
+        case = net_case(outputs=lambda logits, _: {"logits": logits, "chances": logits.softmax(-1)})
+        z = port(self.given)["z"]
+        for name, wrong in (("a", z + 1), ("a", noise_like(z)), ("output", noise_like(z))):
+            self.assertEqual(goldens.compare(case, {name: wrong, "b": z.softmax(-1)}).first_wrong, name)
 
     def test_integer_outputs_must_be_equal(self):
         case = net_case(outputs=lambda logits, _: logits.argmax(-1))

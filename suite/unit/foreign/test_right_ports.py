@@ -39,6 +39,10 @@ class RightPorts(unittest.TestCase):
         self.assertFalse(result.output_judged)
         self.assertIn("final output is not among them", str(result))
 
+    def test_an_output_is_judged_though_the_last_operation_changes_nothing(self):
+        case = net_case(outputs=lambda logits, _: logits + torch.zeros(VOCABULARY))
+        self.assertTrue(self.passed(port(self.given), case=case).output_judged)
+
     def test_a_half_run_may_be_saved_as_fp32(self):
         self.passed({name: t.float().numpy() for name, t in port(self.given, torch.bfloat16).items()}, torch.bfloat16)
 
