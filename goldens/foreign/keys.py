@@ -9,6 +9,7 @@ from goldens.foreign.pairing import Pairing
 from goldens.foreign.sites import Site, upstream
 from goldens.foreign.survey import Pair, Survey
 from goldens.foreign.trials import other_inputs
+from goldens.spec.keys import Kind
 from goldens.tolerance.constants import ONE_ROUNDING, SMALL
 
 _OUTPUT_NAME = re.compile(
@@ -65,8 +66,9 @@ def hold_outputs(pairing: Pairing) -> dict[str, Site]:
         if pairs:
             best = min(pairs, key=lambda pair: (not _OUTPUT_NAME.fullmatch(pair.name), survey.distance(pair)))
             if inner := pairing.pairs.get(best.name):
+                matched = survey.sites[inner.site].describe()
                 pairing.notes.append(
-                    f"{best.name} was taken for the model's output, but it matches {survey.sites[inner.site].describe()}. "
+                    f"{best.name} was taken for the model's output, but it matches {matched}. "
                     "If it is an inner tensor, save the output as well."
                 )
             pairing.hold(best)
