@@ -11,6 +11,7 @@ import random
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,25 +56,33 @@ def seconds(work: Callable[[], object]) -> float:
     return time.process_time() - start
 
 
+def bare_forward(ids: Tensor) -> float:
+    """The seconds of an fp64 forward pass of a model that is already built."""
+    net = model().double()
+    return min(seconds(lambda: net(ids)) for _ in range(2))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=32, help="in each of two rows")
     tokens = parser.parse_args().tokens
     case = goldens.Case("SmolLM2", model, lambda: torch.randint(49152, (2, tokens)))
-    saved = saved_tensors(torch.from_numpy(goldens.dump(case)["input 0"]))
+    ids = torch.from_numpy(goldens.dump(case)["input 0"])
+    saved, bare = saved_tensors(ids), bare_forward(ids)
     few, many = ({f"t{index}": tensor for index, tensor in enumerate(saved[:count])} for count in (50, 500))
 
     def fp64_run() -> None:
         with_original(case, torch.float32, lambda built: execute(in_fp64(built), ForwardOnly(), draws=False))
 
     run = min(seconds(fp64_run) for _ in range(2))
-    of_few, of_many = (seconds(lambda t=t: paired(Surveyor(case, torch.float32, t))) for t in (few, many))  # type: ignore[misc]
+    of_few, of_many = (seconds(partial(paired, Surveyor(case, torch.float32, each))) for each in (few, many))
     results = []
     whole = seconds(lambda: results.append(goldens.compare(case, many)))
     print(f"{results[0].headline}, of {len(many)}")
     print(f"building the model and running it forward in fp64: {run:.2f} s")
     print(f"pairing 500 tensors: {of_many / run:.2f} such runs, and {of_many / of_few:.2f} times as long as 50")
     print(f"all of compare: {whole / run:.2f} such runs")
+    print(f"over a bare forward pass: pairing {of_many / bare:.1f}, and all of compare {whole / bare:.1f}")
     return int(not results[0].ok or of_many > 10 * run or of_many > 12 * of_few)
 
 

@@ -99,11 +99,13 @@ def _check_dtype(pairing: Pairing, rows: list[Row]) -> None:
     finest = min(exact, key=lambda dtype: torch.finfo(dtype).eps, default=stated)
     if torch.finfo(finest).eps > epsilon and not all(row.ok for row in rows):
         raise wrong_dtype(case.name, stated, f"all of its values are {precision_of(finest)} numbers", finest)
-    if torch.finfo(finest).eps < epsilon and 2 * exact.count(finest) > len(exact):
-        close = PORT_CLOSE[finest.itemsize] * torch.finfo(finest).eps / (2 if finest.itemsize == 2 else 1)
-        agreeing = nearest(Surveyor(case, finest, tensors)(), list(tensors), close)
-        if finest.itemsize == 2 or 2 * len(agreeing) > len(tensors):
-            raise wrong_dtype(case.name, stated, f"its values are as exact as {precision_of(finest)}", finest)
+    # NumPy widens fp32 to fp64 unasked, and fp32's tolerances hide next to nothing.
+    if stated.itemsize == 2 and torch.finfo(finest).eps < epsilon and 2 * exact.count(finest) > len(exact):
+        if finest.itemsize == 2:
+            raise wrong_dtype(case.name, stated, "its values are fp16 numbers", finest)
+        close = PORT_CLOSE[4] * torch.finfo(torch.float32).eps
+        if 2 * len(nearest(Surveyor(case, torch.float32, tensors)(), list(tensors), close)) > len(tensors):
+            raise wrong_dtype(case.name, stated, "its values are as exact as fp32", torch.float32)
 
 
 def _notes(pairing: Pairing, rows: list[Row], missing: list[Site]) -> list[str]:

@@ -95,7 +95,7 @@ def _stopped_short(pairing: Pairing) -> Iterator[str]:
         twins = {pair.name for pair in forward if pair.site == last}
         yield from [name for name in pairing.survey.tensors if name in twins][1:][-1:]
         active = [site for site in sites.values() if site.active and site.operation and not site.backward]
-        if len(forward) == 1 and 2 * sum(site.order <= sites[last].order for site in active) > len(active):
+        if len(forward) == 1 and 2 * sum(site.order <= sites[last].order for site in active) >= len(active):
             yield forward[0].name
 
 

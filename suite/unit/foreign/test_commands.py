@@ -48,7 +48,7 @@ class WalkThrough(unittest.TestCase):
         (shown,) = re.findall(r"```text\n(.*?)```", page, re.DOTALL)
 
         def result_of(source):
-            names = {}
+            names = {"print": str}
             exec(source, names)
             return names["result"]
 

@@ -46,6 +46,18 @@ class RightPorts(unittest.TestCase):
     def test_a_half_run_may_be_saved_as_fp32(self):
         self.passed({name: t.float().numpy() for name, t in port(self.given, torch.bfloat16).items()}, torch.bfloat16)
 
+    def test_a_port_that_numpy_widened_passes_as_fp32(self):
+        self.passed(only(port(self.given, torch.float64), "tokens", "n0"), torch.float32)
+
+    def test_masks_may_be_any_huge_number_but_must_be_there(self):
+        case = goldens.Case(
+            "Mask", lambda: lambda x: x.sin() - 1e9 * torch.ones(8, 8).triu(1), lambda: torch.randn(8, 8)
+        )
+        scores, hidden = np.sin(goldens.dump(case)["input 0"]), np.triu(np.ones((8, 8), bool), 1)
+        for entry in (-1e4, -np.inf):
+            self.passed({"output": np.where(hidden, np.float32(entry), scores)}, case=case)
+        self.assertFalse(goldens.compare(case, {"output": scores}).ok)
+
     def test_a_batch_of_one_may_be_dropped(self):
         case = net_case(lambda: torch.randint(VOCABULARY, (1, TIME)))
         self.passed({name: t.squeeze() for name, t in port(goldens.dump(case)).items()}, case=case)
