@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from goldens.foreign.pairing import Pairing
-from goldens.foreign.sites import Site, upstream
+from goldens.foreign.sites import Site, downstream, upstream
 from goldens.foreign.survey import Pair, Survey
 from goldens.foreign.trials import other_inputs
 from goldens.spec.keys import Kind
@@ -58,7 +58,7 @@ def hold_outputs(pairing: Pairing) -> dict[str, Site]:
         if unchanged := _unchanged_until(pairing, site):
             pairing.hold(unchanged)
             continue
-        names = [*pairing.left, *(_stopped_short(pairing) if is_first else ())]
+        names = [*pairing.left, *(_stopped_short(pairing, site) if is_first else ())]
         if not is_first:  # A later output may vouch for this one, as the logits do for a cache of keys.
             takes_strays = site in unvouched or survey.first_output in site.keys
             names = [n for n in names if (pairing.aside[n] == site.name if n in pairing.aside else takes_strays)]
@@ -82,10 +82,10 @@ def hold_outputs(pairing: Pairing) -> dict[str, Site]:
     return {}
 
 
-def _stopped_short(pairing: Pairing) -> Iterator[str]:
+def _stopped_short(pairing: Pairing, output: Site) -> Iterator[str]:
     """A port that leaves out its last step gives an inner value as its output.
 
-    Its name tells, or a twin does, or that it is late in the model and is all that the port saved.
+    Its name tells, or a twin does, or that only the last step lies after it. So does a late one that is all there is.
     """
     sites = pairing.survey.sites
     forward = [pair for pair in pairing.computed if pair.site in sites and not sites[pair.site].backward]
@@ -97,6 +97,9 @@ def _stopped_short(pairing: Pairing) -> Iterator[str]:
         active = [site for site in sites.values() if site.active and site.operation and not site.backward]
         if len(forward) == 1 and 2 * sum(site.order <= sites[last].order for site in active) >= len(active):
             yield forward[0].name
+        later, before = downstream({last}, sorted(sites.values(), key=lambda site: site.order)), upstream([output])
+        if sites[last] in before and not any(site.boundary for site in before if site.name in later):
+            yield [name for name in pairing.survey.tensors if name in twins][-1]
 
 
 def _unchanged_until(pairing: Pairing, output: Site) -> Pair | None:

@@ -78,6 +78,10 @@ class Bugs(unittest.TestCase):
         self.assertEqual(goldens.compare(case, {"logits": y}).first_wrong, "logits")
         self.assertIn("taken for the model's output", str(goldens.compare(case, {"a": y})))
         self.assertEqual(goldens.compare(case, {"a": y, "b": y}).first_wrong, "b")
+        self.assertEqual(goldens.compare(case, {"a": x, "b": y}).first_wrong, "b")
+        longer = goldens.Case("Three", lambda: nn.Sequential(nn.Tanh(), nn.Sigmoid(), nn.Tanh()), case.inputs)
+        first = torch.tensor(x).tanh()
+        self.assertEqual(goldens.compare(longer, {"a": first, "b": first.sigmoid()}).first_wrong, "b")
         self.assertIn("transposed", goldens.compare(case, {"b": torch.tensor(y).tanh().T}).wrong[0].mistake)
 
     def test_one_right_output_does_not_excuse_another(self):
