@@ -107,7 +107,8 @@ class Html(unittest.TestCase):
 
         located = outcome("math", location="<b>/net\n.py:12", operation="aten.add")
         self.assertLessEqual({"Location: ", r"<b>/net\n.py:12", "Operation: ", "aten.add"}, set(page(located).texts))
-        self.assertNotIn("place", page(outcome("math")).values("class"))
+        texts = page(outcome("math")).texts
+        self.assertEqual({"Location: ", "Operation: ", "Numbers: "}.intersection(texts), {"Numbers: "})
         self.assertLessEqual({"aten.add", "aten.mul"}, set(page(located, replace(located, operation="aten.mul")).texts))
 
     def test_one_bad_layer_in_thousands_is_drawn(self):
