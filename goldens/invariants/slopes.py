@@ -44,7 +44,7 @@ class Projecting(ForwardOnly):
             for (name, root), upstream in zip(
                 forward.roots.items(), self.upstream(subject, forward.roots), strict=True
             ):
-                terms = (root * upstream.conj()).real * factors.get(name, 1.0)
+                terms = (root.to_dense() * upstream.conj()).real * factors.get(name, 1.0)
                 terms = terms.where(terms.abs() < MASKED_BY_HAND**2, 0)  # A mask's entries would drown the rest.
                 self.value += float(terms.sum())
                 squares += float(terms.square().sum())

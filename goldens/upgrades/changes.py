@@ -1,6 +1,7 @@
 """What changed in a model's structure, in words."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from goldens.decoding.keys import is_scores
 from goldens.spec.keys import Kind
@@ -10,13 +11,14 @@ from goldens.upgrades.search import PairingSearch
 from goldens.upgrades.units import pattern_of
 
 
-def describe_changes(search: PairingSearch, trial: PairedRun) -> list[str]:
-    """A line for each change of the outputs and the weights. The layers of a model share one."""
+def describe_changes(search: PairingSearch, trial: PairedRun, known: Sequence[str]) -> list[str]:
+    """A line for each change of the outputs and the weights, which a model's layers share. `known` are the check's."""
     pairs, outputs = trial.translation.pairs, trial.output_pairs
     recorded = [key for key, s in trial.golden.of_kind(Kind.OUTPUT).items() if s.size and not is_scores(key)]
     lines = [f"{old} is now {new}" for old, new in outputs.items() if old != new]
     for key in (key for key in recorded if key not in outputs):
-        lines.append(f"{key} has another shape or kind" if key in trial.outputs else f"{key} is gone")
+        told = (line for line in known if line.startswith(f"{key} "))
+        lines.append(next(told, f"{key} has another shape or kind") if key in trial.outputs else f"{key} is gone")
     lines += [f"{key} is new" for key in trial.outputs if key not in outputs.values() and key not in recorded]
     sources: dict[str, list[Pair]] = defaultdict(list)
     for pair in (pair for pair in pairs if pair.old != pair.new):

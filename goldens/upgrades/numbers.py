@@ -64,7 +64,7 @@ def _compared(result: Result, search: PairingSearch, executor: Executor, stored:
         return result.noting(f"it could not be run with the recorded weights: {judged.reason}")
     shared, lost = judged
     is_about_weights = ("weight ", "output", "grad ")
-    changes = describe_changes(search, trial)
+    changes = describe_changes(search, trial, result.changes)
     changes += [line for line in result.changes if not changes or not line.startswith(is_about_weights)]
     if shared.numbers == Numbers.CHANGED:
         shared = shared if lane == result.lane else shared.noting(f"the errors are those of the {lane.precision} run")
@@ -82,6 +82,7 @@ def _compared(result: Result, search: PairingSearch, executor: Executor, stored:
         via=result.via,
         verdict=Verdict.STRUCTURE,
         compared=True,
+        culprit=None if search.has_other_weights else result.culprit,
         changes=changes,
         renamed=_pure_rename(search, trial) if golden is stored else None,
         libraries=result.libraries,

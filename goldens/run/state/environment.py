@@ -28,8 +28,9 @@ def reseed(seed: int, purpose: str, device: str) -> None:
     """Model, inputs and run are seeded apart, so that one more draw in one of them moves nothing in the others."""
     key = stream.key_of("seed", seed, purpose) >> 32
     torch.default_generator.manual_seed(key)
-    if accelerator := accelerator_of(device):
-        getattr(accelerator, "manual_seed_all", accelerator.manual_seed)(key)
+    accelerator = accelerator_of(device)
+    if seed_it := getattr(accelerator, "manual_seed_all", getattr(accelerator, "manual_seed", None)):
+        seed_it(key)
     random.seed(key)
     np.random.seed(key)
 

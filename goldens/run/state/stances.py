@@ -1,5 +1,6 @@
 """Sets torch.compile's stance without importing the compiler, which takes about as long as importing torch."""
 
+import ctypes
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,6 +16,9 @@ from goldens.base.torch_private import COMPILER, compiling_everything, without_m
 _waiting: list[Callable[[], object]] = []
 """What begins each open block, outermost first, while the compiler has not been imported."""
 
+_SWITCHES = 3
+"""A stance is set when it is made, entered and left."""
+
 
 def eager_stance() -> AbstractContextManager[None]:
     """Code that first meets torch.compile under a mode stays uncompiled afterwards, unless told to run eagerly."""
@@ -28,7 +32,15 @@ def compiling_stance(draws: bool) -> AbstractContextManager[None]:
 
 def stance(name: str) -> AbstractContextManager[None]:
     """As `torch.compiler.set_stance`."""
-    return _with_compiler(partial(torch.compiler.set_stance, name))
+    return _with_compiler(partial(_set_stance, name))
+
+
+def _set_stance(name: str) -> AbstractContextManager[None]:
+    if sys.version_info < (3, 12):
+        # torch 2.6 drops a reference to None at each switch, and Python aborts once the last is gone.
+        for _ in range(_SWITCHES):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(None))
+    return torch.compiler.set_stance(name)
 
 
 @contextmanager

@@ -49,7 +49,7 @@ class VerdictTest(CoreTest):
     def test_structure(self):
         self.record(applied(lambda x: {"y": x}))
         for function, change in (
-            (lambda x: {"z": x}, "output y is gone"),
+            (lambda x: {"z": x}, "output y is now output z"),
             (lambda x: {"y": x, "z": x}, "output z is new"),
             (lambda x: {"y": x.T}, "had shape [4, 8], now shape [8, 4]"),
             (lambda x: {"y": x.double()}, "was float32, now float64"),

@@ -75,7 +75,9 @@ class RenameTest(CoreTest):
         self.assertNotIn("values unchanged", text)
         self.assertRegex(text, r"values changed in \d+ tensors, first in module 0:")
         self.record(blocks("other", 0.2))
-        self.assertIn('declare renamed={"*.up": "*.other"}', str(self.recording))
+        self.assertIn("the numbers are the same", str(self.recording))
+        self.record(blocks("third", 0.3))
+        self.assertRegex(str(self.recording), '(?s)numbers.*changed.*declare renamed={"\\*.other": "\\*.third"}')
 
     def test_an_inserted_layer_shifts_names_that_still_exist(self):
         def layers(*extra):

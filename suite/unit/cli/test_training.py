@@ -95,7 +95,7 @@ class TrainingCommandsTest(ProjectTest):
         self.write(LOOP.format(lr=0.01, steps=4).replace("enabled=lane.half", "enabled=False"), case)
         self.assertIn("no longer runs under autocast", self.goldens("check", status=1).out)
         done = self.goldens("record", status=2)
-        self.assertIn("bf16 no longer matched", done.out + done.err)
+        self.assertIn("bf16 lost accuracy", done.out + done.err)
 
     @needs_pytest
     def test_the_pytest_fixture(self):

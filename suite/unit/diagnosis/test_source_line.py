@@ -135,7 +135,7 @@ class LineTest(CoreTest):
 
         self.record(small_case(lambda: Wired(nn.LayerNorm(8), nn.Linear(8, 8))))
         wrong = small_case(lambda: Wired(nn.LayerNorm(8), nn.Linear(8, 8), nn.Identity()))
-        self.places("wire", self.verdict("structure", wrong))
+        self.places("wire", self.verdict("math", wrong))
 
     def test_a_wrong_argument_is_placed_where_it_is_passed(self):
         class Passing(nn.Sequential):

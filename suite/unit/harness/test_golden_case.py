@@ -49,7 +49,7 @@ class Declaring(unittest.TestCase):
         self.assertEqual(set(CaseOptions.__annotations__), fields - {*HOOKS, "loop", "same_as"})
         self.assertEqual(
             set(typing.get_type_hints(ClassOptions)) - set(CaseOptions.__annotations__),
-            {"variants", "backends", "parallel", "same_as"},
+            {"variants", "backends", "parallel", "same_as", "invariants"},
         )
         self.assertEqual(GoldenCase.__init_subclass__.__annotations__["options"], "Unpack[ClassOptions]")
 

@@ -1,5 +1,6 @@
 """Compiled runs and back ends answer to the eager golden."""
 
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from goldens import GoldenError, Unavailable
+from goldens.run.state.stances import eager_stance
 from suite.unit.support.cases import CoreTest, applied, scaled_gradient
 from suite.unit.support.folders import small_case
 
@@ -69,7 +71,14 @@ class CompiledTest(CoreTest):
 
         self.record(case := small_case(Stateful, inputs, train=True), force=True)
         self.verdict("ok", case, compiled=True)
-        self.assertEqual((len(self.modes), self.graphs_run), (1, 3))
+        self.assertIn((len(self.modes), self.graphs_run), [(1, 3), (1, 6)])  # torch 2.6 makes two graphs of it.
+
+    def test_switching_the_stance_does_not_use_up_none(self):
+        before = sys.getrefcount(None)
+        for _ in range(500):
+            with eager_stance():
+                pass
+        self.assertGreater(sys.getrefcount(None), before - 250)
 
     def test_a_compilers_error_keeps_its_cause(self):
         for raised, words in (

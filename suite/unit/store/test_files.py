@@ -57,7 +57,7 @@ class FileTest(FolderTest):
     def test_the_header_is_as_documented(self):
         self.assertEqual(self.data[:12], b"\x89GOLDENS\r\n\x1a\n")
         self.assertEqual(self.data[12:44], hashlib.sha256(self.data[44:]).digest())
-        self.assertEqual(self.data[44:56], (3).to_bytes(4, "little") + len(self.data).to_bytes(8, "little"))
+        self.assertEqual(self.data[44:56], (4).to_bytes(4, "little") + len(self.data).to_bytes(8, "little"))
         self.assertEqual(self.data[72:516], bytes(440) + b"\x89HDF")
 
     def test_plain_h5py_shows_what_the_reader_reads(self):

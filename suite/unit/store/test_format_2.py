@@ -9,6 +9,7 @@ import torch
 
 import goldens
 from goldens import GoldenError
+from goldens.judge.golden import FORMAT
 from goldens.numerics.segment_error import SegmentError
 from goldens.spec.lanes import FP16, Column
 from goldens.store import seal
@@ -59,8 +60,8 @@ class Upgrade(CoreTest):
                 case, old = CASES[name][0](), load(self.path)
                 self.assertEqual(goldens.check(case, self.path, dtype=torch.float16).segmented, 0)
                 new = self.record(case, None)
-                self.assertIn("upgraded to format 3", str(self.recording))
-                self.assertEqual((old.format, new.format, list(new.tensors)), (1, 3, list(old.tensors)))
+                self.assertIn(f"upgraded to format {FORMAT}", str(self.recording))
+                self.assertEqual((old.format, new.format, list(new.tensors)), (1, FORMAT, list(old.tensors)))
                 for key, truth in old.tensors.items():
                     if truth.values is not None:
                         self.assertEqual(truth.values.tobytes(), new.tensors[key].values.tobytes())
