@@ -37,7 +37,7 @@ def flash_in_fp64():
 
 
 def undisturbed_kernels():
-    return mock.patch.object(disturbance.DisturbedKernels, "attached", lambda _, subject: nullcontext(subject))
+    return mock.patch.object(disturbance.DisturbedKernels, "handle", lambda self, *call: self.mode.call(*call))
 
 
 @stand_in_only
