@@ -119,6 +119,8 @@ FAR_ERROR = 0.05
 """Nor does it explain this share of the norm. Half precision's tolerances are too wide for a count of them to tell."""
 HARMFUL_ERROR = 0.1
 """A tensor that is off by this share of its norm is of no use to the user, whoever is at fault."""
+RENAMED_OUTPUT = 0.3
+"""A new output that is within this share of the norm of one that is gone is that one. Unrelated ones are 1.4 apart."""
 ROUNDED_TABLE_EXCESS = 2
 """An error of this many tolerances at recording might count as far beyond rounding on another machine."""
 FP32_FAR_FROM_TRUTH = 1e-3

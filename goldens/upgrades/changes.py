@@ -21,7 +21,7 @@ def describe_changes(search: PairingSearch, trial: PairedRun, known: Sequence[st
         lines.append(next(told, f"{key} has another shape or kind") if key in trial.outputs else f"{key} is gone")
     lines += [f"{key} is new" for key in trial.outputs if key not in outputs.values() and key not in recorded]
     sources: dict[str, list[Pair]] = defaultdict(list)
-    for pair in (pair for pair in pairs if pair.old != pair.new):
+    for pair in (pair for pair in pairs if pair.old.name not in trial.translation.unchanged):
         sources[pair.new.name].append(pair)
     lines += [_regrouping(name, own) for name, own in sources.items()]
     lines += [f"weight {name} is gone" for name in search.recorded if name not in {pair.old.name for pair in pairs}]
@@ -44,5 +44,5 @@ def _regrouping(name: str, pairs: list[Pair]) -> str:
         "split": first.old.span is not None or first.old.index is not None,
         "transposed": first.old.transposed or first.new.transposed,
     }
-    how = " and ".join(word for word, applies in ways.items() if applies) or "renamed"
-    return f"weight {name} was {olds} ({how})"
+    how = " and ".join(word for word, applies in ways.items() if applies)
+    return f"weight {name} was {olds} ({how or ('reshaped' if olds == name else 'renamed')})"

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor
 
@@ -24,6 +24,7 @@ from goldens.spec.events import Event, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 from goldens.spec.renames import new_name
+from goldens.tolerance.constants import RENAMED_OUTPUT
 from goldens.upgrades.translation import Translation
 
 
@@ -102,13 +103,15 @@ class PairedRun:
             if old not in pairs and (new := next((new for new in spare if self._equals(old, new)), None)):
                 pairs[old] = new
         olds, news = [key for key in recorded if key not in pairs], [k for k in self.outputs if k not in pairs.values()]
-        # A tuple that has become a named one keeps its order. Any other guess needs a wrong trace to back it.
+        # A tuple that has become a named one keeps its order. Any other guess needs the values to back it.
         is_tuple = len(olds) == len(news) and any(
             all(key.name[:1] in "0123456789" for key in side) for side in (olds, news)
         )
         for old in olds:
-            new = next((new for new in news if fits(old, new) and new not in pairs.values()), None)
-            if new and (is_tuple or self._follows_wrong_trace(new)):
+            fitting = [new for new in news if fits(old, new) and new not in pairs.values()]
+            if near := [new for new in fitting if not is_tuple and self._is_near(old, new)]:
+                pairs[old] = min(near, key=partial(self._distance, old))
+            elif new := next((new for new in fitting if is_tuple or self._follows_wrong_trace(new)), None):
                 pairs[old] = new
         return {old: pairs[old] for old in recorded if old in pairs}
 
@@ -163,6 +166,14 @@ class PairedRun:
         if truth.size != tensor.numel():
             return False
         return finding(old, truth, summarise_like(old, tensor, self.golden.tensors), self.tolerances[old]).ok
+
+    def _distance(self, old: Key, new: Key) -> float:
+        return gap(self.golden.tensors[old], summarise_like(old, self.outputs[new], self.golden.tensors)).distance
+
+    def _is_near(self, old: Key, new: Key) -> bool:
+        """An inner tensor that is now returned may be near a dropped output too, but the golden knows its values."""
+        is_near = self._distance(old, new) < RENAMED_OUTPUT * self.golden.tensors[old].norm
+        return is_near and not any(self._equals(trace, new) for trace in set(self.known_events.values()))
 
     def _follows_wrong_trace(self, output: Key) -> bool:
         behind = wrong_ancestors(

@@ -177,7 +177,7 @@ class PairingSearch:
 
     def _trial(self, pairs: list[Pair]) -> PairedRun | CannotRun:
         self._trials += 1
-        return PairedRun.of(self.case, Translation(self.golden, pairs), self.lane)
+        return PairedRun.of(self.case, Translation(self.golden, pairs, self.present.shapes), self.lane)
 
 
 def _aliases(name: str, ties: Iterable[list[str]]) -> list[str]:

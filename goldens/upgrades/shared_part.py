@@ -18,7 +18,7 @@ from goldens.upgrades.translation import Translation
 def shared_part(trial: PairedRun, translation: Translation, with_gradients: bool) -> Golden:
     """The golden of the tensors that `translation` gives. Its traces and segments have the present modules' names."""
     golden = trial.golden
-    unchanged = {pair.old.name for pair in translation.pairs if pair.is_rename and pair.old == pair.new}
+    unchanged = translation.unchanged
     outputs = {key.name for key in trial.output_pairs}
 
     def is_shared(key: Key) -> bool:

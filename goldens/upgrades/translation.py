@@ -28,6 +28,7 @@ class Translation:
     golden: Golden
     """With the recorded names."""
     pairs: Sequence[Pair]
+    present_shapes: Mapping[str, Shape]
     outputs: Mapping[str, str] | None = None
     """The present name of each recorded output. With None, outputs keep their names."""
     wanted: Collection[Key] = ()
@@ -38,6 +39,12 @@ class Translation:
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         return {key.name: summary.shape or () for key, summary in self.golden.of_kind(Kind.WEIGHT).items()}
+
+    @cached_property
+    def unchanged(self) -> set[str]:
+        """The weights that have kept their names and their forms."""
+        names = (pair.old.name for pair in self.pairs if pair.is_rename and pair.old == pair.new)
+        return {name for name in names if self.shapes[name] == self.present_shapes[name]}
 
     @cached_property
     def renames(self) -> dict[str, str]:
@@ -66,7 +73,7 @@ class Translation:
         if subject.link is None:
             with torch.no_grad():
                 self._seed(subject)
-        unchanged = {pair.old.name for pair in self.pairs if pair.is_rename and pair.old == pair.new}
+        unchanged = self.unchanged
         return replace(
             subject,
             link=_Link(self, subject.link),
@@ -84,7 +91,7 @@ class Translation:
         for pair in self.pairs:
             name, target = pair.old.name, parameters[pair.new.name]
             # A table may have gained or lost its padding row, which only a blueprint can tell.
-            if pair.new.name in seeded and (pair.old != pair.new or (plan and target.dim() == 2)):
+            if pair.new.name in seeded and (name not in self.unchanged or (plan and target.dim() == 2)):
                 values = torch.empty(self.shapes[name], dtype=torch.complex64 if target.is_complex() else torch.float32)
                 weights.seed_tensor(values, case.seed_name(name), case.seed)
                 if name in padding:

@@ -98,6 +98,12 @@ class Weights(UpgradeTest):
         right = lambda: Wired(lambda m, x: x @ m.kernel, kernel=nn.Parameter(torch.randn(6, 6)))  # noqa: E731
         self.tells_apart(lambda: nn.Linear(6, 6, bias=False), right)
 
+    def test_a_linear_layer_that_became_a_convolution_of_width_one(self):
+        self.tells_apart(
+            lambda: Wired(lambda m, x: m.a(x), a=nn.Linear(6, 6)),
+            lambda: Wired(lambda m, x: m.a(x[..., None])[..., 0], a=nn.Conv1d(6, 6, 1)),
+        )
+
     def test_a_form_that_is_not_known_is_never_called_a_bug(self):
         self.record(case(lambda: around(apart())))
         interleaved = joined(cut=lambda y: y.unflatten(-1, (6, 3)).unbind(-1))
@@ -182,6 +188,15 @@ class Outputs(UpgradeTest):
         self.numbers("same", heads(lambda a, b: pair(b, a)))
         self.numbers("changed", heads(lambda a, b: pair(a * 1.001, b)))
         self.numbers("changed", heads(lambda a, b: pair(b, a), 1.001))
+
+    def test_a_renamed_output_whose_values_moved_a_little_has_changed(self):
+        self.record(heads(lambda a, b: {"main": a, "aux": b}))
+        self.numbers("changed", heads(lambda a, b: {"main": a, "new": a * 2, "extra": b * 1.001}))
+        self.numbers("changed", heads(lambda a, b: {"new": a * 2, "first": a + 1e-3, "aux": b}))
+
+    def test_an_inner_tensor_that_is_near_a_dropped_output_is_not_taken_for_it(self):
+        self.record(heads(lambda a, b: {"main": a, "aux": b * 1.001}))
+        self.numbers("same", heads(lambda a, b: {"main": a, "inner": b}))
 
     def test_a_stray_detach_is_not_the_same_and_a_frozen_weight_is(self):
         self.record(heads(lambda a, b: (a, b)))
