@@ -14,6 +14,9 @@ from goldens.invariants.places import Places
 from goldens.invariants.runs import Change, Runs
 from goldens.run.trees import tensors_of
 
+_ALL_CUTS = 32
+"""Up to this length, every cut is tried. Each costs a forward run."""
+
 
 @dataclass(frozen=True)
 class Causal(Invariant):
@@ -45,12 +48,19 @@ class Causal(Invariant):
         if axis.size < 2:
             return
         real, gauge = _real_places(runs, axis, is_ours), axis.taken(range(axis.size - 1)).inputs
-        # An odd cut in the middle falls inside a block of a chunked kernel.
-        for cut in dict.fromkeys([(axis.size // 2) | 1 if axis.size > 3 else 1, 1, axis.size - 1]):
+        for cut in _cuts(axis.size):
             earlier = torch.arange(axis.size) < cut
             places = Places(real & earlier, real & earlier, axis.size - 1, self.dim)
             what = f"{some_of(chosen, 3)} changes from position {cut} on"
             yield Change(what, axis.redrawn(~earlier), places.aligned, gauge)
+
+
+def _cuts(size: int) -> list[int]:
+    """Where the change begins. A leak shows only if a cut lies between its two positions."""
+    inside_a_block = (size // 2) | 1 if size > 3 else 1
+    between_blocks = (2**power for power in range(size.bit_length()))
+    cuts = [inside_a_block, 1, size - 1, *(range(size) if size <= _ALL_CUTS else between_blocks)]
+    return [cut for cut in dict.fromkeys(cuts) if 0 < cut < size]
 
 
 def _real_places(runs: Runs, axis: Axis, is_ours: Callable[[str], bool]) -> Tensor:

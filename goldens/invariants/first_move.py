@@ -1,7 +1,8 @@
 """Finds the first operation whose protected part moves, on the way to an output that does."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
 
 import torch
@@ -58,25 +59,37 @@ def first_move(runs: Runs, change: Change, moved: Collection[Key], allowed: floa
     before, after, gauge = logs
 
     @cache
-    def size_of(value: Value) -> float | None:
+    def sizes_of(value: Value) -> list[float]:
+        """How far a value has moved in each reading of its axes. It has none if that cannot be told."""
         place = before.places.get(value)
         if place is None:
-            return None if value.operation is None and value.sources else 0.0
+            return [] if value.operation is None and value.sources else [0.0]
         if place not in after.tensors:
-            return None
+            return []
         was, now = before.tensors[place], after.tensors[place]
         if was.shape == now.shape and torch.equal(was, now):
-            return 0.0
-        return movement(change.aligned(was, now, gauge.tensors.get(place)))
+            return [0.0]
+        readings = change.aligned(was, now, gauge.tensors.get(place))
+        return [size for reading in readings if (size := movement([reading])) is not None]
 
-    def is_suspect(value: Value) -> bool:
-        return (size := size_of(value)) is None or size > allowed
+    def first_among(goes_on: Callable[[Iterable[float]], float]) -> Value | None:
+        ends = (before.results[key] for key in moved if key in before.results)
+        suspects = reached(ends, lambda value: not sizes_of(value) or goes_on(sizes_of(value)) > allowed)
+        first = next((v for v in before.values if v in suspects and min(sizes_of(v), default=0) > allowed), None)
+        # A view only rearranges, so what it shows as moved was moved by the operation before it.
+        while first and first.is_view and (source := next((old for old in first.sources if old in suspects), None)):
+            is_same_call = source.operation and first.operation and source.operation.calls == first.operation.calls
+            if not is_same_call or min(sizes_of(source), default=math.inf) <= allowed:
+                break
+            first = source
+        return first
 
-    suspects = reached((before.results[key] for key in moved if key in before.results), is_suspect)
-    # A view only rearranges, so what it shows as moved was moved by the operation before it.
-    first = next((value for value in before.values if value in suspects and size_of(value) is not None), None)
-    while first and first.is_view and (source := next((old for old in first.sources if old in suspects), None)):
-        if source.operation is None or first.operation is None or source.operation.calls != first.operation.calls:
-            break
-        first = source
+    first = first_among(min)
+    # After a wrong reshape, a flattened tensor is right in its other reading, so the next reshape would be blamed.
+    if _is_reshape(first) and _is_reshape(earlier := first_among(max)):
+        first = earlier
     return first.operation if first else None
+
+
+def _is_reshape(value: Value | None) -> bool:
+    return value is not None and value.operation is not None and value.operation.name in ("view", "_unsafe_view")

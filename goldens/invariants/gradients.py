@@ -11,7 +11,7 @@ from goldens.diagnosis.source_line import located
 from goldens.invariants.invariant import Invariant, InvariantResult
 from goldens.invariants.runs import Runs
 from goldens.invariants.slopes import Direction, Projecting, Slope, differentiated
-from goldens.invariants.soft_masks import SoftlyMasked
+from goldens.invariants.true_slopes import SlopeRunner
 from goldens.invariants.wrong_backward import module_with_wrong_backward, suspect_in
 from goldens.judge.compare import Finding
 from goldens.judge.golden import Golden
@@ -49,7 +49,7 @@ class GradCheck(Invariant):
         shapes = {} if case.gradients == "none" else with_subject(case, lane, differentiated, reference=True)
         if not shapes:
             raise CaseError(f"{case.name}: no weight or input takes a gradient, so GradCheck has nothing to check.")
-        return self.on_shapes(SoftlyMasked(case, {}, runs.draws), runs, shapes)
+        return self.on_shapes(SlopeRunner(case, {}, runs.draws), runs, shapes)
 
     def on_shapes(self, run: Runner, runs: Runs, shapes: Mapping[Key, Shape]) -> InvariantResult:
         """Measure near the given point until two measurements agree. One at which a kink was crossed does not count."""
@@ -93,13 +93,12 @@ def backward_remark(run: Runner, golden: Golden) -> str | None:
     case, lane = run.case, Lane(run.case.truth_device, FP64)
     if golden.truth != FP64 or not any(summary.size for summary in golden.of_kind(*keys.GRADIENTS).values()):
         return None
-    run = Runner(case, {}, run.draws, reference=True)
+    run = SlopeRunner(case, {}, run.draws, reference=True)
     with suppress(GoldenError):  # The model cannot bear the move, or is not smooth anywhere.
         shapes = with_subject(case, Lane(lane.device, FP32), differentiated, reference=True)
         if Direction(golden.tensors, shapes, 0).slope(run, lane, Jitter(0.0, 0), shapes, None).agrees:
             return None
-        softly = SoftlyMasked(case, {}, run.draws, reference=True)
-        result = GradCheck().on_shapes(softly, Runs(case, lane, run.draws), shapes)
+        result = GradCheck().on_shapes(run, Runs(case, lane, run.draws), shapes)
         if not result.ok:
             return (
                 f"{GradCheck.broken}{culprit_words(replace(result, call=None))}. That is meant for a detach() or a "

@@ -37,6 +37,13 @@ def by_hand(*errors, **options):
     return with_middle(lambda m, x: Scale.apply(x, m.weight, errors), **options)
 
 
+def padded():
+    """The padding row takes a gradient from the head, and none from the lookup."""
+    net = nn.Sequential(nn.Embedding(9, 8, padding_idx=2), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 9))
+    net[3].weight = net[0].weight
+    return net
+
+
 class GradCheckTest(CoreTest):
     def test_kinks_ties_and_frozen_weights_pass(self):
         def frozen():
@@ -53,6 +60,7 @@ class GradCheckTest(CoreTest):
             "a mask": goldens.Case(
                 "Net", lambda: lambda x, m: x.masked_fill(m == 0, 0), lambda: (torch.randn(9), torch.arange(9.0))
             ),
+            "padding": goldens.Case("Net", padded, lambda: torch.arange(9)),
             "frozen": goldens.Case("Net", frozen, lambda: torch.randn(6, 8), train=True),
             "complex": goldens.Case("Net", lambda: torch.fft.fft, lambda: torch.randn(6, 8, dtype=torch.complex64)),
             "a loss": by_hand(0, 0, loss=lambda output, inputs: output.square().mean()),

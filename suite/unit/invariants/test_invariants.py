@@ -107,7 +107,26 @@ class Holds(unittest.TestCase):
         self.assertIn("dropout would draw other masks", str(result))
 
 
+def between_layers(wiring, length=6):
+    def model():
+        return nn.Sequential(nn.Linear(8, 8), Wired(lambda m, x: wiring(x)), nn.Linear(8, 8))
+
+    return goldens.Case("Net", model, lambda: torch.randn(3, length, 8))
+
+
 class Breaks(unittest.TestCase):
+    def test_one_position_that_sees_the_next(self):
+        for length, position in ((12, 3), (12, 8), (100, 63)):
+
+            def peek(x, position=position):
+                return x + 1e-4 * x.roll(-1, 1) * (torch.arange(x.shape[1]) == position)[:, None]
+
+            self.assertEqual(Causal().check(between_layers(peek, length)).culprit, "1")
+
+    def test_a_wrong_reshape_is_blamed_and_not_the_next_right_one(self):
+        case = between_layers(lambda x: x.transpose(0, 1).reshape(x.shape))
+        self.assertEqual(BatchIndependent().check(case).culprit, "1")
+
     def fails(self, invariant, case, culprit):
         result = invariant.check(case)
         self.assertEqual((result.ok, result.culprit), (False, culprit), str(result))
