@@ -2,11 +2,14 @@
 
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @contextmanager
@@ -38,3 +41,29 @@ def release_freed_memory() -> None:
     """glibc keeps freed tensors of up to 32 MB for reuse, though the larger ones of a wider dtype never fit there."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def machine_memory() -> int | None:
+    """The bytes of memory that this machine or its container has, whether or not they are free now."""
+    sizes = []
+    with suppress(AttributeError, ValueError, OSError):  # Windows does not say.
+        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for limit in _CONTAINER_LIMITS:
+        with suppress(ValueError, OSError):  # There is no such file, or it says "max".
+            sizes.append(int(Path(limit).read_bytes()))
+    return min(sizes, default=None)
+
+
+class PrivateMappings:
+    """The addresses at which a file is mapped so that a write does not reach it, as a checkpoint is. Linux only."""
+
+    def __init__(self) -> None:
+        self._spans: list[range] = []
+        with suppress(OSError):
+            for line in Path("/proc/self/maps").read_bytes().splitlines():
+                span, permissions, _, _, inode, *_ = line.split()
+                if permissions == b"rw-p" and int(inode):
+                    self._spans.append(range(*(int(end, 16) for end in span.split(b"-"))))
+
+    def __contains__(self, address: int) -> bool:
+        return any(address in span for span in self._spans)

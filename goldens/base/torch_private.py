@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 COMPILER = "torch._dynamo"
+
+AnyTensor = TypeVar("AnyTensor", bound=torch.Tensor)
 
 
 class UncompiledMode(TorchDispatchMode):
@@ -47,6 +49,23 @@ class UncompiledMode(TorchDispatchMode):
 @cache
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(function)
+
+
+class DispatchOnlyTensor(torch.Tensor):
+    """A subclass that sees basic operations only, so that Python code takes the same path as for a plain tensor."""
+
+    __torch_function__ = cast(Any, torch._C._disabled_torch_function_impl)
+
+
+def wrapper_like(kind: type[AnyTensor], layout: torch.Tensor, device: torch.device) -> AnyTensor:
+    """A tensor of a subclass with another's shape, strides, offset and dtype, and no memory."""
+    return cast(Any, kind)._make_wrapper_subclass(
+        kind, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
+    )
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def never_a_frame(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -39,7 +39,7 @@ def as_recorded(case: Case, golden: Golden) -> tuple[Case, Golden]:
 def _with_renames(case: Case, golden: Golden, renames: dict[str, str]) -> Golden:
     names, modules = weight_names(golden), module_names(golden)
     _check_renames(case, renames, names, modules)
-    present = with_subject(case, _ANY_LANE, _names_in) if case.reference else (set(), set())
+    present = with_subject(case, _ANY_LANE, _names_in, lazy=True) if case.reference else (set(), set())
     new = replace(renamed_like(golden, renames, *present), renames=[*golden.renames, renames])
     # The case's patterns stand in for the golden's if they widen the same tensors by the same factors.
     declared = replace(new, options=replace(new.options, widen=case.stored_options.widen))

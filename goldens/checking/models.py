@@ -126,6 +126,7 @@ def _judge_run(run: Runner, golden: Golden, lane: Lane, first: bool = True) -> t
     result = replace(result, blind=len(blind), judged=judged)
     if comparison.ok and not result.failed_segments:
         return result, found
+    del segmented  # It holds the lane's gradients, and the runs that follow make their own.
     may_be_habit = first and run.executor.eager and not comparison.changes
     if may_be_habit and (again := second_look(run, golden, lane, partial(_judge_run, run, golden, lane, first=False))):
         return with_habits(again[0][0], comparison.findings, again[1]), found

@@ -9,6 +9,7 @@ from goldens.base.devices import has_fp64
 from goldens.base.errors import ImpossibleLane, MissingGolden, ModelError
 from goldens.base.wording import record_command
 from goldens.judge.golden import Golden
+from goldens.run.lean.sizes import NO_ROOM
 from goldens.run.runner import Runner
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
@@ -37,7 +38,10 @@ def require_recorded(run: Runner, golden: Golden, lane: Lane) -> None:
             f"Add it to the case's lanes and run: {record_command(case.name)}"
         )
     # An fp32 truth cannot judge fp64, whether or not that runs now. The fp32 lane checks all that there is.
-    if lane.precision != FP64 or golden.truth == FP64:
+    # Nor is a lane that did not fit tried, since a larger machine would then fail where a smaller one skips.
+    if reason.startswith(NO_ROOM) and not case.lists(lane.precision):
+        reason = f"where it was recorded, {reason}"
+    elif lane.precision != FP64 or golden.truth == FP64:
         reason = why_not(run, lane)
     if reason:
         raise ImpossibleLane(f"{case.name} has no {lane.precision} lane: {reason}")

@@ -57,7 +57,8 @@ def score_probe(run: Runner, lane: Lane) -> Probe:
         return watch.scores
 
     def scores_on(precision: Precision, device: str) -> Scores | CannotRun | None:
-        return attempt(case, partial(with_subject, case, Lane(device, precision), scores_of, reference=run.reference))
+        build = partial(with_subject, reference=run.reference, lazy=precision == FP64)
+        return attempt(case, partial(build, case, Lane(device, precision), scores_of))
 
     # With no wider run, fp32 guides itself, since the search for the scores would make compiled code eager.
     for precision in (FP64, FP32) if truth[scores_key(0)].dtype == "float64" else (FP32,):

@@ -4,16 +4,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor
 
 from goldens.base.torch_private import in_custom_function, without_modes, without_python_dispatch
-from goldens.numerics.fingerprint import fingerprint
+from goldens.numerics.fingerprint import blank_fingerprint, fingerprint
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, only_creates, written_by
 from goldens.run.executors.eager import Executor
 from goldens.run.hooks.operations import OperationProbe, dense_tensors
+from goldens.run.lean.lazy_weight import plain_values
+from goldens.run.lean.sizes import is_large
 from goldens.run.state.layouts import layout_of
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
@@ -59,6 +61,11 @@ class ValueLog(OperationProbe):
         self._cutters: dict[Value, Operation] = {}
         """For each value that could have carried a gradient, the operation that would be to blame if it did not."""
         model = subject.module
+        self._is_checkpoint = subject.case.rules.checkpoint
+        large = [weight for weight in model.parameters() if self._is_checkpoint and is_large(weight)]
+        self._large_weights = WeakSet(weight.untyped_storage() for weight in dense_tensors(large))
+        users = subject.link.users() if subject.link and subject.is_lazy else {}
+        self._own_names = {theirs: names[0] for theirs, names in users.items() if names}
         buffers = weights.buffers_of(model) | weights.buffers_of(model, persistent=False)
         given: dict[Kind, Mapping[str, Tensor | None]] = {
             Kind.INPUT: flatten(subject.inputs)[0],
@@ -103,6 +110,10 @@ class ValueLog(OperationProbe):
                     if differentiable and not torch.is_grad_enabled():
                         self._cutters[value] = operation
         return result
+
+    def note_gradient(self, key: Key, gradient: Tensor) -> None:
+        for tensor in dense_tensors(gradient):
+            self.results[Key(key.kind, self._own_names.get(key.name, key.name))] = self._read(tensor)
 
     def note_results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> None:
         groups = {
@@ -151,8 +162,19 @@ class ValueLog(OperationProbe):
         memory.values[layout] = self._add(tensor, memory.writes[-1].operation if memory.writes else None, sources)
         return memory.values[layout]
 
+    def _fingerprint(self, tensor: Tensor, operation: Operation | None, sources: list[Value]) -> float:
+        """A checkpoint's large weights were compared before the run, and reading them all again would take longest."""
+        if self._is_checkpoint and tensor.untyped_storage() in self._large_weights:
+            return blank_fingerprint(tensor)
+        if self._is_checkpoint and operation and operation.name == "t" and sources and is_large(tensor):
+            return sources[0].fingerprint
+        is_large_gradient = self._is_checkpoint and operation and operation.backward and is_large(tensor)
+        return fingerprint(plain_values(tensor), masks=not is_large_gradient)
+
     def _add(self, tensor: Tensor, operation: Operation | None, sources: list[Value]) -> Value:
-        value = Value(fingerprint(tensor), operation, sources, inexact=weights.is_inexact(tensor))
+        value = Value(
+            self._fingerprint(tensor, operation, sources), operation, sources, inexact=weights.is_inexact(tensor)
+        )
         # The gradients that the backward pass starts from are made before autograd runs any node.
         value.is_gradient = operation is not None and operation.backward and operation.forward is None
         for source in sources:
@@ -168,6 +190,9 @@ class ValueLog(OperationProbe):
 class _NotingResults(Executor):
     def __init__(self, log: ValueLog) -> None:
         self.log = log
+
+    def note_gradient(self, key: Key, gradient: Tensor) -> None:
+        self.log.note_gradient(key, gradient)
 
     def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
         self.log.note_results(subject, outputs)

@@ -19,6 +19,9 @@ from goldens.numerics.equality import equal_on_cpu, equal_pairs
 from goldens.numerics.row_norms import RowMeter, comparable, without_masks
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.hooks.boundaries import BoundaryProbe
+from goldens.run.lean.large_weights import replace_parameters
+from goldens.run.lean.lazy_weight import LazyWeight
+from goldens.run.lean.sources import by_way_of
 from goldens.run.state import layouts
 from goldens.run.state.stances import stance
 from goldens.run.subject import weights
@@ -87,8 +90,19 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
         wide = tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
         return disturbance.applied(wide, name) if disturbance and disturb and is_plain(wide) else wide
 
+    def promoted_lazily(name: str, weight: LazyWeight) -> Tensor:
+        change = (lambda block, first: disturbance.applied(block, name, first)) if disturbance else None
+        return LazyWeight.of(
+            by_way_of(torch.float64, weight.source(), change), weight.shape, torch.float64, weight.device
+        )
+
+    lazy: dict[Tensor, Tensor] = {}
     for name, parameter in weights.parameters_of(subject.module).items():
-        parameter.data = promoted(name, parameter.data)
+        if isinstance(parameter, LazyWeight):
+            lazy[parameter] = promoted_lazily(name, parameter)
+        else:
+            parameter.data = promoted(name, parameter.data)
+    replace_parameters(subject.module, lazy)
     if sum(parameter.numel() for parameter in subject.module.parameters()) > _MANY_WEIGHTS:
         release_freed_memory()
     for persistent in (True, False):
@@ -100,6 +114,10 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
     leaves = {name: wide[name].requires_grad_() for name in subject.leaves}
     inputs = map_tensors(lambda name, _: wide[name], subject.inputs, private=as_written)
     return replace(subject, lane=Lane(subject.lane.device, FP64), inputs=inputs, leaves=leaves)
+
+
+class HasAll(BaseException):
+    """Ends a run that has given all the segments that were wanted of it. No model catches it."""
 
 
 class Shadow(BoundaryProbe):
@@ -126,6 +144,7 @@ class Shadow(BoundaryProbe):
         self.kept.clear()
         self._integers: dict[Segment, tuple[Tensor, Tensor]] = {}
         self._taken = TensorMemo[Tensor]()
+        self._ends_early = subject.is_lazy and all(isinstance(segment, Event) for segment in self.keep)
         with super().attached(subject):
             yield subject
 
@@ -133,6 +152,8 @@ class Shadow(BoundaryProbe):
         """Measure a segment, or keep it. True means that neither side has a mask or a non-finite value."""
         if segment in self.keep:
             self.kept[segment] = own.detach().to_dense().to("cpu", torch.float64, copy=True)
+            if self._ends_early and len(self.kept) == len(self.keep):
+                raise HasAll
         theirs = self.values[segment] if theirs is None else theirs
         if not own.is_floating_point():
             self._integers[segment] = own.clone(), theirs.to(own.device)

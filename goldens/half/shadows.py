@@ -8,11 +8,12 @@ from functools import partial
 from torch import Tensor
 
 from goldens.base.devices import has_fp64
-from goldens.half.early_gradients import EarlyGradients
-from goldens.half.probes import Shadow, in_fp64
+from goldens.half.probes import HasAll, Shadow, in_fp64
 from goldens.judge.golden import Golden
 from goldens.run.dispatch.disturbance import Disturbance, DisturbedKernels
 from goldens.run.execution import execute
+from goldens.run.lean.early_gradients import EarlyGradients
+from goldens.run.lean.lazy_weight import NotLean
 from goldens.run.probes import Probe
 from goldens.run.state.environment import math_attention
 from goldens.run.subject.builder import Subject, with_subject
@@ -95,25 +96,30 @@ class Shadows:
                 shadow.measure(key, own)
 
         def follow(subject: Subject) -> str | None:
-            gradients = EarlyGradients(measure)
-            attached = [*probes, *self.guides, shadow, *([gradients] if early else [])]
+            gradients, frees = EarlyGradients(measure), early or subject.is_lazy
+            attached = [*probes, *self.guides, shadow, *([gradients] if frees else [])]
             attached += [DisturbedKernels(disturbance)] if disturbance else []
             try:
                 with nullcontext() if self.lane.device_type == "cpu" else math_attention():
                     capture = execute(in_fp64(subject, disturbance), probes=attached, draws=self.golden.draws)
-                if early and not gradients.took_all(capture.tensors):
+                if frees and not gradients.took_all(capture.tensors):
+                    if subject.is_lazy:
+                        raise NotLean("it goes backward more than once for a weight")
                     return "backward more than once for a weight"
                 subject.module.zero_grad()  # So that each gradient is freed once it has been measured.
                 for key in list(capture.tensors):
                     measure(key, capture.tensors.pop(key))
                 self.chose = capture.facts.chose
                 return capture.facts.narrow
+            except HasAll:
+                return None
             finally:
                 self.early = gradients.watched or self.early
                 shadow.undo()
 
         lane = replace(self.lane, device=device)
-        narrow = attempt(self.case, partial(with_subject, self.case, lane, follow, reference=self.are_reference))
+        build = partial(with_subject, reference=self.are_reference, lazy=True)
+        narrow = attempt(self.case, partial(build, self.case, lane, follow))
         if isinstance(narrow, CannotRun):
             return narrow.reason
         return f"it runs {narrow}" if narrow else shadow

@@ -24,12 +24,11 @@ _THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "bucketize", "searchsorted"})
 class Nudge(Disturbance):
     """Moves each value by a random share of the size. Whole numbers move too, unless the tensor holds nothing else."""
 
-    def applied(self, tensor: Tensor, name: str) -> Tensor:
+    def applied(self, tensor: Tensor, name: str, first: int = 0) -> Tensor:
         if holds_whole_numbers(tensor):
             return tensor
-        moved = (
-            Jitter(self.size, self.pattern).applied(tensor / math.pi, name) * math.pi
-        )  # Jitter spares whole numbers.
+        # Jitter spares whole numbers.
+        moved = Jitter(self.size, self.pattern).applied(tensor / math.pi, name, first=first) * math.pi
         return moved.clamp(-1, 1) if tensor.abs().max() <= 1 else moved  # They may be probabilities.
 
 

@@ -99,15 +99,15 @@ Recipe = Callable[[HostDraws], Any]
 divides by a number by multiplying with its rounded inverse."""
 
 
-def draw_into(tensor: Tensor, key: int, recipe: Recipe) -> Tensor:
-    """Overwrite a tensor in logical element order. No mode that changes dtypes may be active.
+def draw_into(tensor: Tensor, key: int, recipe: Recipe, first: int = 0) -> Tensor:
+    """Overwrite a tensor in logical element order, with the draws from position `first` on.
 
-    For example, `draw_into(x, key, lambda draws: draws.uniform() * 2 - 1)`.
+    No mode that changes dtypes may be active. For example, `draw_into(x, key, lambda draws: draws.uniform() * 2 - 1)`.
     """
     if not computes_in_place(tensor):
-        return stream.fill(tensor, lambda start, count: recipe(HostDraws(key, start, count)))
+        return stream.fill(tensor, lambda at, count: recipe(HostDraws(key, first + at, count)))
     device = tensor.device
-    return stream.fill(tensor, lambda start, count: recipe(DeviceDraws(key, start, count, device)), DEVICE_BLOCK)
+    return stream.fill(tensor, lambda at, count: recipe(DeviceDraws(key, first + at, count, device)), DEVICE_BLOCK)
 
 
 def float32(number: float) -> float:

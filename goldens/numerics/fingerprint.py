@@ -16,8 +16,11 @@ _LARGE = 4321.5
 _WEIGHTS = np.sqrt(np.arange(1, 17) / 16)
 
 
-def fingerprint(tensor: Tensor) -> float:
-    """Ten times the norm, plus a projection on a fixed vector. Only the order of the elements counts, not the shape."""
+def fingerprint(tensor: Tensor, masks: bool = True) -> float:
+    """Ten times the norm, plus a projection on a fixed vector. Only the order of the elements counts, not the shape.
+
+    Without `masks`, large finite values are taken as they are, which is far quicker.
+    """
     if tensor.is_cpu and tensor.dtype is torch.float64 and tensor.numel() <= BLOCK:
         # NumPy gives the same number for a small tensor in a fraction of the time. einsum uses no threads.
         flat = tensor.numpy(force=True).reshape(-1)
@@ -27,13 +30,18 @@ def fingerprint(tensor: Tensor) -> float:
     real = tensor.detach().resolve_conj().resolve_neg()
     real = (torch.view_as_real(real) if real.is_complex() else real).to(torch.float64)
     norm = float(torch.linalg.vector_norm(real))
-    if not norm < _LARGE:
+    if not norm < (_LARGE if masks else math.inf):
         # A mask's entries would drown the others, and each dtype has its own.
-        real = real.nan_to_num(MASKED / 2).clamp(-MASKED, MASKED).asinh()
+        real = real.nan_to_num(MASKED / 2).clamp_(-MASKED, MASKED).asinh_()
         norm = float(torch.linalg.vector_norm(real))
     if not norm:
-        return float(np.log(real.numel() + np.pi))
+        return blank_fingerprint(real)
     return abs(10 * norm + float(np.einsum("i,i", sketch(real, len(_WEIGHTS)).cpu().numpy(), _WEIGHTS)))
+
+
+def blank_fingerprint(tensor: Tensor) -> float:
+    """The fingerprint of a real tensor of this size that holds only zeros."""
+    return float(np.log(tensor.numel() + np.pi))
 
 
 @cache

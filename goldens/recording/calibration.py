@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,13 +10,14 @@ from goldens.base.torch_private import cpu_half_matmul_dtypes
 from goldens.numerics.summary import UNBOUNDED, Gap, Summary, gap
 from goldens.run.dispatch.half_sums import HalfSums
 from goldens.run.dispatch.other_kernels import OtherKernels
+from goldens.run.executors.eager import ForwardOnly
 from goldens.run.hooks.trace import Tracer
 from goldens.run.probes import Eager, FastHalf, Probe, Survey
 from goldens.run.runner import Observation, Runner
 from goldens.run.subject.weights import Jitter
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import FP32, Lane
+from goldens.spec.lanes import FP32, FP64, Lane
 from goldens.tolerance.constants import DITHER_ULPS, EXTRA_JITTERS, JITTER_ULPS, SMALL
 from goldens.tolerance.results import measured_tolerances
 
@@ -58,12 +59,16 @@ class Calibrator:
         traces = [key for key in self.truth if key.kind == Kind.TRACE]
         small = [key for key in results if 0 < self.truth[key].size < SMALL and self.truth[key].inexact]
         self.add_errors(errors, own.tensors, [key for key in self.truth if key.kind != Kind.TRACE])
-        for jitter in self.opposite_jitters(lane, 0):
+        is_checkpoint, jitters = self.run.case.rules.checkpoint, self.opposite_jitters(lane, 0)
+        # fp64's margin is so wide that a second run adds nothing, unless it may flip a tie.
+        for jitter in jitters[:1] if is_checkpoint and lane.precision == FP64 and not self.chooses else jitters:
             tracer = Tracer(self.truth)
             self.add_errors(errors, self.jittered_run(lane, jitter, *([tracer] if traces else [])).tensors, results)
             self.add_errors(errors, {event.key: summary for event, summary in tracer.events.items()}, traces)
+        only_outputs = is_checkpoint and all(key.kind == Kind.OUTPUT for key in small)  # As a loss is.
+        extra = replace(self, run=self.run.through(ForwardOnly())) if only_outputs else self
         for pattern in range(1, 1 + EXTRA_JITTERS) if small else ():
-            self.add_errors(errors, self.jittered_run(lane, Jitter(_jitter_size(lane), pattern)).tensors, small)
+            self.add_errors(errors, extra.jittered_run(lane, Jitter(_jitter_size(lane), pattern)).tensors, small)
         return measured_tolerances(self.truth, errors, lane, noise)
 
     def add_errors(self, errors: Mapping[Key, list[Gap]], found: Mapping[Key, Summary], wanted: Iterable[Key]) -> None:

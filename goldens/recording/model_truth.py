@@ -84,7 +84,7 @@ def truth_notes(case: Case, truth: Truth) -> list[str]:
 def with_provenance(run: Runner, golden: Golden) -> Golden:
     """The golden with what other code needs from this model: its fingerprints, and the blueprint of its weights."""
     case, lane = run.case, Lane(run.case.truth_device, golden.truth)
-    blueprint = with_subject(case, lane, blueprint_of, reference=True) if case.seeds != "keep" else None
+    blueprint = with_subject(case, lane, blueprint_of, reference=True, lazy=True) if case.seeds != "keep" else None
     return replace(with_fingerprints(run, golden), blueprint=blueprint)
 
 

@@ -12,6 +12,7 @@ from goldens.numerics.summary import identical
 from goldens.recording.calibration import Calibrator
 from goldens.recording.recorder import Recorder
 from goldens.recording.truth import Truth
+from goldens.run.lean.sizes import NoRoom
 from goldens.run.probes import Eager
 from goldens.run.runner import Observation
 from goldens.run.user_code import CannotRun
@@ -34,7 +35,7 @@ def measure(recorder: Recorder) -> Golden:
         if isinstance(own, Observation):
             _add_lane(recorder, calibrator, golden, lane, own)
             runs[precision] = own
-        elif lane.half and not case.lists(precision):
+        elif (lane.half or isinstance(own.error, NoRoom)) and not case.lists(precision):
             golden.impossible[Column(precision)] = own.reason
         else:
             raise own.error

@@ -3,15 +3,19 @@
 from dataclasses import dataclass, replace
 
 from goldens.base.errors import Refused
+from goldens.base.progress import announce
 from goldens.base.wording import counted, module_label, some_of
+from goldens.checking.refusals import refuse_lane
 from goldens.judge.golden import Golden
 from goldens.recording.new_golden import measure
 from goldens.recording.recorder import Recorder
+from goldens.run.lean import sizes
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.subject.layer_constraints import padding_rows
 from goldens.run.subject.origins import Kept
+from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
-from goldens.spec.lanes import FP32, Lane, require_device
+from goldens.spec.lanes import FP32, FP64, Lane, require_device
 
 _MOST_NAMED = 4
 
@@ -25,11 +29,15 @@ class _Build:
     held: list[str]
     in_eval: list[str]
     has_padding: bool
+    is_large: bool
+    values_held: int
 
     @classmethod
     def of(cls, subject: Subject) -> "_Build":
         has_padding = any(True for _ in padding_rows(subject.module))
-        return cls(subject.kept, subject.seeded, subject.held, subject.in_eval, has_padding)
+        is_large = subject.case.loop is None and sizes.is_large_model(subject.module)
+        values = sizes.values_held(subject.case, subject.module)
+        return cls(subject.kept, subject.seeded, subject.held, subject.in_eval, has_padding, is_large, values)
 
 
 def new_golden(recorder: Recorder) -> Golden:
@@ -38,8 +46,11 @@ def new_golden(recorder: Recorder) -> Golden:
     if not case.rules.as_written:
         return measure(recorder)
     require_device(case.truth_device)
-    build = with_subject(case, Lane(case.truth_device, FP32), _Build.of, reference=True)
-    case = case.under(replace(case.rules, kept=frozenset(map(case.seed_name, build.kept))))
+    build = with_subject(case, Lane(case.truth_device, FP32), _Build.of, reference=True, lazy=True)
+    kept, checkpoint = frozenset(map(case.seed_name, build.kept)), build.is_large and case.rules.knows_checkpoints
+    case = case.under(replace(case.rules, kept=kept, checkpoint=checkpoint))
+    if build.is_large and case.truth_device == "cpu":
+        _announce_lanes_without_room(case, build.values_held)
     try:
         golden = measure(type(recorder)(case).with_rules_decided())
     except Refused as refusal:
@@ -51,6 +62,17 @@ def new_golden(recorder: Recorder) -> Golden:
         except Refused:
             raise refusal from None
     return replace(golden, notes=[*_notes(build, golden), *golden.notes])
+
+
+def _announce_lanes_without_room(case: Case, values: int) -> None:
+    """Say at once which lanes will be left out, and raise for one that the case asks for. fp64 needs no room."""
+    for precision in (each for each in case.precisions if each != FP64):
+        if no_room := sizes.why_no_room(values, Lane("cpu", precision).weight_dtype):
+            if case.lists(precision):
+                refuse_lane(
+                    case, Lane("cpu", precision), f"cannot be recorded, since {no_room}", ", or use more memory"
+                )
+            announce(f"{case.name}: the {precision} lane is left out, since {no_room}")
 
 
 def _notes(build: _Build, golden: Golden) -> list[str]:

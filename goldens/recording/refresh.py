@@ -110,7 +110,8 @@ def _what_runs_now(run: Runner, golden: Golden) -> str | None:
 
 def _seeded_alike(old: Golden, new: Golden) -> bool:
     """Whether the runs of two goldens start from the same weights and upstream gradients, whatever their versions."""
-    was, now = ((set(each.rules.kept or ()), each.rules.fills_padding, each.rules.upstream) for each in (old, new))
+    rules = old.rules, new.rules
+    was, now = ((set(each.kept or ()), each.fills_padding, each.upstream, each.checkpoint) for each in rules)
     return was == now
 
 

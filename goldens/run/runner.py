@@ -1,6 +1,6 @@
 """Builds a case, runs it once, and summarises its tensors. Recording and checking make every run through a Runner."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -9,8 +9,10 @@ from torch import Tensor
 from goldens.judge.compare import Comparison, compare
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Summary
-from goldens.run.execution import RunFacts, execute
+from goldens.run.execution import Capture, RunFacts, execute
 from goldens.run.executors.eager import EAGER, Executor
+from goldens.run.lean.early_gradients import EarlyGradients
+from goldens.run.lean.lazy_weight import NotLean
 from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.subject.weights import Jitter
@@ -55,14 +57,15 @@ class Runner:
 
         def observed(subject: Subject) -> Observation:
             given = {} if jitter else self._summaries(subject.setup)  # With jitter, it is the same as without.
-            capture = execute(subject, self.executor, probes, draws=self.draws)
+            capture, early = self._executed(subject, probes)
             # The flags are read from the device along with the results. No result has an input's key.
             flags = {Key(Kind.INPUT, name): flag for name, flag in capture.written.items()}
-            results = self._summaries(capture.tensors | flags)
+            results = self._summaries(capture.tensors | flags) | early
             capture.facts.written = [key.name for key in flags if _is_set(results.pop(key))]
             return Observation(given | results, capture.ties, capture.facts)
 
-        return with_subject(self.case, lane, observed, reference=self.reference, jitter=jitter)
+        lazy = lane.precision == FP64 and self.executor.eager
+        return with_subject(self.case, lane, observed, reference=self.reference, jitter=jitter, lazy=lazy)
 
     def attempt(self, lane: Lane, *probes: Probe, jitter: Jitter | None = None) -> Observation | CannotRun:
         """Make one run, or say why the user's code raised."""
@@ -88,6 +91,24 @@ class Runner:
 
     def through(self: AnyRunner, executor: Executor) -> AnyRunner:
         return replace(self, executor=executor)
+
+    def _executed(self, subject: Subject, probes: Sequence[Probe]) -> tuple[Capture, dict[Key, Summary]]:
+        """Run a subject. A lazy one's large gradients are summarised as they are made, and given apart."""
+        early: dict[Key, Summary] = {}
+        executor, budget = self.executor, self.case.budget
+        if not subject.is_lazy or executor.keeps_gradients or Kind.GRAD not in executor.kinds or budget is None:
+            return execute(subject, executor, probes, draws=self.draws), early
+
+        def take(key: Key, gradient: Tensor) -> None:
+            executor.note_gradient(key, gradient)
+            early.update(self._summaries({key: gradient}))
+
+        # Whether a smaller one is stored whole depends on all the others.
+        gradients = EarlyGradients(take, sparse=False, least=budget // 8)
+        capture = execute(subject, executor, [*probes, gradients], draws=self.draws)
+        if not gradients.took_all(capture.tensors):
+            raise NotLean("it goes backward more than once for a weight")
+        return capture, early
 
     def _summaries(self, tensors: Mapping[Key, Tensor | None]) -> dict[Key, Summary]:
         return as_truth(tensors, self.case.budget) if self.truth is None else reduced(tensors, self.truth)

@@ -19,6 +19,9 @@ class Rules:
     """The factor on an output's upstream gradient, where it is not 1."""
     kept: frozenset[str] | None = None
     """The weights that recording did not seed, by the names that they would be seeded by. None while it decides."""
+    checkpoint: bool = False
+    """Whether the model is large or quantised. `model()` then makes its weights for fp64 as for any other lane, and
+    the values of large weights have no fingerprints."""
 
     @property
     def derives_state(self) -> bool:
@@ -33,4 +36,9 @@ class Rules:
     @property
     def finds_loose_copies(self) -> bool:
         """Whether a loop's copies of the weights are also found in NumPy arrays and in tensors on their own."""
+        return self.version >= 4
+
+    @property
+    def knows_checkpoints(self) -> bool:
+        """Whether recording may set `checkpoint`."""
         return self.version >= 4

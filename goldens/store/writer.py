@@ -74,12 +74,13 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
         non_finite = list(summary.non_finite) if any(summary.non_finite) else None
         rows.append([key, summary.shape, summary.dtype, place, summary.norm, non_finite])
     defaults = vars(RecordedOptions())
+    rules = {name: value for name, value in vars(golden.rules).items() if name != "checkpoint" or value}
     return {
         "name": golden.name,
         "torch_version": golden.torch_version,
         "device": golden.device,
         "options": {name: value for name, value in vars(golden.options).items() if value != defaults[name]},
-        "rules": vars(golden.rules) | {"kept": sorted(golden.rules.kept or ())},
+        "rules": rules | {"kept": sorted(golden.rules.kept or ())},
         "writes": golden.writes,
         "libraries": golden.libraries,
         "excused": golden.excused,

@@ -146,7 +146,7 @@ def _pure_rename(search: PairingSearch, trial: PairedRun) -> dict[str, str] | No
 def _with_rename(result: Result, checker: Checker, executor: Executor) -> Result:
     """For a loop or a reference, whose weights can only be renamed. A guess counts only if the case then passes."""
     case, lane = checker.case, result.lane
-    present = with_subject(case, Lane(lane.device, FP32), Present.of)
+    present = with_subject(case, Lane(lane.device, FP32), Present.of, lazy=True)
     shapes = {Key(Kind.WEIGHT, name): Summary(shape) for name, shape in present.shapes.items()}
     for renames in likely_renames(checker.golden, shapes, present.ties):
         with suppress(GoldenError):  # The guess was wrong, which leaves the failure as it is.

@@ -73,7 +73,7 @@ class PairingSearch:
 
     def __init__(self, case: Case, golden: Golden, lane: Lane) -> None:
         self.case, self.golden, self.lane = case, golden, lane
-        self.present = with_subject(case, Lane(lane.device, FP32), Present.of)
+        self.present = with_subject(case, Lane(lane.device, FP32), Present.of, lazy=True)
         self.recorded = {key.name: summary.shape or () for key, summary in golden.of_kind(Kind.WEIGHT).items()}
         self.certain = list(self._same_names())
         """The pairs that are no guess."""

@@ -27,24 +27,33 @@ class Disturbance:
     size: float
     pattern: int
 
-    def applied(self, tensor: Tensor, name: str) -> Tensor:
+    def applied(self, tensor: Tensor, name: str, first: int = 0) -> Tensor:
+        """`first` is where the tensor starts, if it is a part of the one that has this name."""
         key = stream.key_of("disturbance", self.pattern, name)
         moved = tensor.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
         flat = moved.view(-1).numpy()
         for start in range(0, flat.size, stream.BLOCK):
             block = flat[start : start + stream.BLOCK]
-            up, sizes = stream.bits(key, start, block.size), np.abs(block)
-            # Whole numbers are counts and positions, which no kernel rounds.
-            changes = (up * (2 * self.size) - self.size) * (block != np.rint(block))
-            if (near_one := (sizes < 1) & (sizes > 1 - abs(self.size) / _SHARE_OF_GAP)).any():
-                most = (1 - sizes[near_one]) * _SHARE_OF_GAP
-                changes[near_one] = changes[near_one].clip(-most, most)
-            # In a row that is all masked, rounding decides what a softmax gives.
-            if (masked := ~(sizes < MASKED)).any():
-                changes[masked] = -abs(self.size) * up[masked]
-            block *= 1 + changes
+            up = stream.bits(key, first + start, block.size)
+            changes = up * (2 * self.size) - self.size
+            # Few weights are this large, and no smaller value but 0 is whole, near 1 or a mask's.
+            large = np.flatnonzero(~(np.abs(block) <= 1 - abs(self.size) / _SHARE_OF_GAP))
+            changes[large] = self._limited(changes[large], block[large], up[large])
+            changes += 1
+            block *= changes
         same_form = tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is torch.float64
         return moved if same_form else torch.empty_like(tensor).copy_(moved)
+
+    def _limited(self, changes: np.ndarray, values: np.ndarray, up: np.ndarray) -> np.ndarray:
+        sizes = np.abs(values)
+        changes *= values != np.rint(values)  # Whole numbers are counts and positions, which no kernel rounds.
+        if (near_one := sizes < 1).any():
+            most = (1 - sizes[near_one]) * _SHARE_OF_GAP
+            changes[near_one] = changes[near_one].clip(-most, most)
+        # In a row that is all masked, rounding decides what a softmax gives.
+        if (masked := ~(sizes < MASKED)).any():
+            changes[masked] = -abs(self.size) * up[masked]
+        return changes
 
 
 class DisturbedKernels(KernelProbe):

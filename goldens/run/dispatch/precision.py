@@ -23,6 +23,7 @@ from goldens.run.dispatch.modes import (
     tensors_in,
     written_names,
 )
+from goldens.run.lean.lazy_weight import LazyWeight, call_plainly
 from goldens.run.randomness.portable import PortableRandomness, may_draw
 
 _WIDE = (torch.float64, torch.complex128)
@@ -86,6 +87,8 @@ class Promotion(KernelMode):
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = name_of(func)
+        if func.namespace != "aten" and any(isinstance(tensor, LazyWeight) for tensor in tensors_in((args, kwargs))):
+            return call_plainly(self.handle, func, args, kwargs)  # Only then can the mode stay on inside it.
         if func is torch.ops.aten.view.dtype:
             source, target = args[0].dtype, args[1]
             reads_file = source is torch.uint8 and target in _WIDE  # As safetensors loads a checkpoint.

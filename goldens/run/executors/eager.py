@@ -51,6 +51,8 @@ class Executor:
     """Whether it can run under the mode that promotes every operation to fp64. If not, eager code stands in."""
     flags_writes = True
     """Whether `forward` tells which inputs were written to."""
+    keeps_gradients = False
+    """Whether `results` needs every gradient, so that a large model's fp64 run may free none early."""
 
     @property
     def eager(self) -> bool:
@@ -80,6 +82,9 @@ class Executor:
         if subject.case.loss:
             return [torch.ones_like(root) for root in roots.values()]
         return [upstream_gradient(name, root, subject.case.seed) for name, root in roots.items()]
+
+    def note_gradient(self, key: Key, gradient: Tensor) -> None:
+        """Called with a large gradient that is about to be freed, so that `results` will not find it."""
 
     def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
         """The outputs, gradients and buffers of a finished run."""
@@ -162,6 +167,7 @@ def upstream_gradient(name: str, output: Tensor, seed: int) -> Tensor:
 class KeepingResults(Executor):
     """An eager run whose results stay at hand as tensors."""
 
+    keeps_gradients = True
     kept: dict[Key, Tensor | None]
 
     def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:

@@ -1,6 +1,6 @@
 """Traces a run, and also notes what each traced tensor was computed from."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from goldens.run.dispatch.modes import Args, Intercept, Kwargs, name_of, only_creates, written_by
+from goldens.run.executors.eager import Executor
 from goldens.run.hooks.operations import dense_tensors
 from goldens.run.hooks.trace import Tracer
 from goldens.run.state.layouts import is_whole, layout_of, overlaps
@@ -68,3 +69,23 @@ class Flow(Tracer):
             if is_whole(tensor) and not overlaps(tensor):
                 memory.update(dict.fromkeys(memory, sources))
             memory[layout_of(tensor)] = sources
+
+
+class NotingSources(Executor):
+    """An eager run that notes what each result comes from. It must be given `flow` as a probe."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.flow = flow
+        self.sources: dict[Key, frozenset[Node]] = {}
+
+    def prepared(self, subject: Subject) -> Subject:
+        self.sources = {}
+        return subject
+
+    def note_gradient(self, key: Key, gradient: Tensor) -> None:
+        self.sources[key] = self.flow.sources_of(gradient)
+
+    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
+        results = super().results(subject, outputs)
+        self.sources = {key: self.flow.sources_of(tensor) for key, tensor in results.items()} | self.sources
+        return results

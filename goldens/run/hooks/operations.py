@@ -12,6 +12,7 @@ from goldens.base.torch_private import is_zero_tensor, next_node_number, running
 from goldens.run.dispatch.modes import Args, Intercept, KernelMode, Kwargs, name_of
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.hooks.source_lines import running_lines
+from goldens.run.lean.lazy_weight import LazyWeight
 from goldens.run.subject.builder import Subject
 from goldens.spec.events import Call
 from goldens.spec.operations import Line, Operation
@@ -72,11 +73,14 @@ class OperationProbe(BoundaryProbe):
 
 
 def dense_tensors(*values: Any) -> list[Tensor]:
-    """The tensors among an operation's arguments or results that hold plain elements in memory of their own."""
+    """The tensors among an operation's arguments or results that hold plain elements in memory of their own.
+
+    A lazy weight counts as one. `plain_values` gives its elements.
+    """
     found = []
     for value in values:
         kind = type(value)
-        if kind is Tensor or kind is nn.Parameter:
+        if kind is Tensor or kind is nn.Parameter or kind is LazyWeight:
             odd = value.is_nested or value.is_quantized or value.is_meta or is_zero_tensor(value)
             if not odd and value.layout is torch.strided and value.numel():
                 found.append(value)

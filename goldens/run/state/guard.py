@@ -1,7 +1,7 @@
 """Saves the state of a model and its arguments, and puts it back."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from logging import Logger
 from types import ModuleType
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from goldens.base.torch_private import own_buffers, own_parameters, version_restorer, without_modes
+from goldens.base.torch_private import DispatchOnlyTensor, own_buffers, own_parameters, version_restorer, without_modes
 from goldens.run.state.layouts import overlaps, storage_of
 from goldens.run.trees import SCALARS
 
@@ -19,21 +19,25 @@ _DEPTH = 5
 
 
 @contextmanager
-def guarded(model: nn.Module, arguments: object = (), *, shield: bool = True) -> Iterator[Callable[[], None]]:
+def guarded(
+    model: nn.Module, arguments: object = (), *, shield: bool = True, spared: Collection[Tensor] = ()
+) -> Iterator[Callable[[], None]]:
     """Put a model and its arguments back as they were when the block ends, however it ends.
 
     Inside the block, the weights and buffers have other memory and no gradients. A caller that is about to replace
     most of that memory anyway passes `shield=False`, and afterwards calls the function that it is given.
+    The `spared` tensors are left as they are, and their memory is not held. Nobody else may have a use for them.
     """
     modules = list(model.modules())
-    tensors = _registered(modules)
-    snapshot = Snapshot(modules, arguments, unwritten=tensors)
+    skipped = set(map(id, spared))
+    tensors = [tensor for tensor in _registered(modules) if id(tensor) not in skipped]
+    snapshot = Snapshot(modules, arguments, unwritten=tensors, ignored=spared)
     originals = {storage_of(tensor) for tensor in tensors}
 
     def give_other_memory() -> None:
         with without_modes():
             for tensor in _registered(modules):
-                if storage_of(tensor) in originals:
+                if storage_of(tensor) in originals and not isinstance(tensor, DispatchOnlyTensor):
                     tensor.data = tensor.data.clone()
 
     try:
@@ -57,14 +61,20 @@ class Snapshot:
     That is their parameters, buffers and attributes, and what the containers and plain objects among these hold.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], arguments: object, unwritten: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self,
+        modules: Iterable[nn.Module],
+        arguments: object,
+        unwritten: Iterable[Tensor] = (),
+        ignored: Iterable[Tensor] = (),
+    ) -> None:
         """The memory that the `unwritten` tensors have now will not be written to, so their values are not copied."""
         self._classes = [(module, type(module)) for module in modules]
         self._containers: list[tuple[Any, list[Any]]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         with without_modes():
             self._tensors = [_TensorState(tensor, with_values=False) for tensor in unwritten]
-            seen = {id(state.tensor) for state in self._tensors}
+            seen = {id(state.tensor) for state in self._tensors} | set(map(id, ignored))
             level = [arguments, *(vars(module) for module, _ in self._classes)]
             for _ in range(_DEPTH):
                 fresh = {id(each): each for each in level if type(each) not in SCALARS and id(each) not in seen}

@@ -1,16 +1,21 @@
 """Builds a case's model and inputs for one lane."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
+from unittest import SkipTest
 
 import torch
 from torch import Tensor, nn
 
-from goldens.base.memory import one_collection
-from goldens.run.device_errors import device_errors
+from goldens.base.errors import Refused
+from goldens.base.memory import one_collection, release_freed_memory
+from goldens.run.device_errors import BrokenDevice, device_errors
+from goldens.run.lean import sizes, sources
+from goldens.run.lean.large_weights import PendingWeights
+from goldens.run.lean.lazy_weight import NotLean
 from goldens.run.randomness import deferred_draws
 from goldens.run.state import layouts
 from goldens.run.state.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
@@ -19,14 +24,14 @@ from goldens.run.subject import weights
 from goldens.run.subject.constant_inputs import refuses_gradient, with_fewest_constants
 from goldens.run.subject.functions import roots_of
 from goldens.run.subject.lane_dtypes import Tables, cast_model, lane_dtype, precise_dtype, wide_tables
-from goldens.run.subject.layer_constraints import restore_invariants
-from goldens.run.subject.loose_tensors import closure_tensors, naming_unmoved_tensors
+from goldens.run.subject.layer_constraints import padding_rows, restore_invariants
+from goldens.run.subject.loose_tensors import closure_tensors, loose_tensors, naming_unmoved_tensors
 from goldens.run.subject.origins import Kept, Origin, origin_of, stays_its_own
-from goldens.run.subject.reference import Link, ReferenceLink, StaysItsOwn
+from goldens.run.subject.reference import Link, ReferenceLink, StaysItsOwn, copy_values
 from goldens.run.subject.user_objects import BuiltModel, Inputs, build_inputs, build_model
 from goldens.run.subject.weights import Jitter, is_inexact
 from goldens.run.trees import flatten, map_tensors, tensors_of
-from goldens.run.user_code import CannotRun, attempt, user_code
+from goldens.run.user_code import CannotRun, OutOfMemory, attempt, user_code
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane, require_device
@@ -65,6 +70,8 @@ class Subject:
     """The parts that stay in eval mode in a model that trains."""
     wide_tables: list[str] = field(default_factory=list)
     """The non-persistent buffers that are still wide, and that `model.half()` would round."""
+    is_lazy: bool = False
+    """Whether its large weights are `LazyWeight`s, which only an fp64 run may compute with."""
 
     name_outputs: Callable[[dict[str, Tensor | None]], dict[str, Tensor | None]] = dict
     """Gives the outputs the names that they were recorded under."""
@@ -76,24 +83,61 @@ class Subject:
 
 
 def with_subject(
-    case: Case, lane: Lane, action: Callable[[Subject], T], *, reference: bool = False, jitter: Jitter | None = None
+    case: Case,
+    lane: Lane,
+    action: Callable[[Subject], T],
+    *,
+    reference: bool = False,
+    jitter: Jitter | None = None,
+    lazy: bool = False,
 ) -> T:
     """Build the case's model (or its reference), hand it to `action`, and put every global back.
 
     If the model raises in a way that another preparation may avoid, it is built again and `action` is called again.
+    With `lazy`, a large model's large weights take no memory. That suits an action that runs it in fp64, or not at all.
     """
     require_device(lane.device)
+    values_if_plain = 0
+
+    def noting_size(subject: Subject) -> T:
+        nonlocal values_if_plain
+        values_if_plain = sizes.values_held(case, subject.module) if subject.is_lazy else 0
+        return action(case.adapt(subject) if case.adapt else subject)
+
+    build = partial(_prepared, case, lane, reference, jitter)
+    try:
+        return _with_fitting_subject(case, lane, noting_size, partial(build, lazy))
+    except (NotLean, Exception) as error:
+        if not values_if_plain or isinstance(error, (OutOfMemory, BrokenDevice, Refused, SkipTest)):
+            raise
+        if no_room := sizes.why_no_room(values_if_plain, torch.float64):
+            if not isinstance(error, NotLean):
+                raise
+            raise OutOfMemory(
+                f"{case.name}: the model needs plain weights for its fp64 run, since {error}. But {no_room}. "
+                "Change that, test fewer layers, or use a larger machine."
+            ) from None
+    return _with_fitting_subject(case, lane, noting_size, partial(build, False))
+
+
+def _with_fitting_subject(
+    case: Case,
+    lane: Lane,
+    action: Callable[[Subject], T],
+    prepared: Callable[[Tables, frozenset[str]], AbstractContextManager[Subject]],
+) -> T:
+    """Try other tables and constants, until the model runs."""
     has_tables = has_weights = False
     differentiated: list[str] = []
 
     def run(cast_tables: Tables, constants: frozenset[str]) -> T:
         nonlocal has_tables, has_weights, differentiated
-        with device_errors(case, lane), _prepared(case, lane, reference, jitter, cast_tables, constants) as subject:
+        with device_errors(case, lane), prepared(cast_tables, constants) as subject:
             has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
             has_weights = any(weight.requires_grad for weight in subject.module.parameters())
             differentiated = list(subject.leaves)
             with naming_unmoved_tensors(subject.module, subject.call, lane.device_type):
-                return action(case.adapt(subject) if case.adapt else subject)
+                return action(subject)
 
     def attempted(cast_tables: Tables) -> T | CannotRun:
         def with_constants(names: frozenset[str]) -> T | CannotRun:
@@ -121,7 +165,13 @@ def with_subject(
 
 @contextmanager
 def _prepared(
-    case: Case, lane: Lane, reference: bool, jitter: Jitter | None, cast_tables: Tables, constants: frozenset[str]
+    case: Case,
+    lane: Lane,
+    reference: bool,
+    jitter: Jitter | None,
+    lazy: bool,
+    cast_tables: Tables,
+    constants: frozenset[str],
 ) -> Iterator[Subject]:
     with isolated(lane.device), ExitStack() as stack:
         builder = _Builder(case, lane, jitter, stack)
@@ -135,8 +185,8 @@ def _prepared(
         link, ties = None, weights.ties_of(source.module)
         if is_linked:
             built = builder.model("model", inputs, to_be_seeded=False)
-            link = ReferenceLink(case, source.module, built.module, own)
-        module = built.module
+            link = builder.link(source, built, own)
+        module, is_lazy = built.module, builder.settle(built, setup, lazy)
         cast_model(case, lane, module, cast_tables)
         tables = wide_tables(case, lane, module) if case.rules.as_written else []
         with user_code(case, f"moving the model to {lane.device}"):
@@ -165,6 +215,7 @@ def _prepared(
             held=held,
             in_eval=in_eval,
             wide_tables=tables,
+            is_lazy=is_lazy,
         )
 
 
@@ -190,11 +241,20 @@ def _set_mode(model: nn.Module, case: Case) -> list[str]:
     return [weights.plain_name(name) for name, module in model.named_modules() if module in outermost] if frozen else []
 
 
+def _widen_tables(built: BuiltModel) -> None:
+    """Leave a model that was built in its own dtypes as a build in fp64 would have, but for its weights."""
+    if built.tables:
+        computed = (weight for weight in built.module.parameters() if origin_of(weight) == Origin.COMPUTED)
+        loose = (tensor for tensor, _ in loose_tensors(built.module, built.call).values())
+        built.tables.widen([*built.module.buffers(), *computed, *loose])
+
+
 class _Builder:
     def __init__(self, case: Case, lane: Lane, jitter: Jitter | None, stack: ExitStack) -> None:
         self.case, self.lane, self.jitter, self.stack = case, lane, jitter, stack
         self.uncovered: set[str] = set()
         self.opaque: dict[Key, str] = {}
+        self.pending = PendingWeights()
         self.shield: Callable[[], None]
         """Gives the last model that was built other memory than the user's, where it has none yet."""
 
@@ -208,24 +268,87 @@ class _Builder:
     def model(self, hook: str, inputs: Inputs, to_be_seeded: bool) -> BuiltModel:
         built = build_model(self.case, self.lane, hook, inputs, to_be_seeded)
         self.uncovered |= built.uncovered
-        self.shield = self.stack.enter_context(guarded(built.module, closure_tensors(built.call), shield=False))
+        spared = built.large if built.is_fresh else ()
+        guard = guarded(built.module, closure_tensors(built.call), shield=False, spared=spared)
+        self.shield = self.stack.enter_context(guard)
         return built
 
     def set_weights(self, built: BuiltModel) -> dict[Key, Tensor | None]:
-        case, module, seeded = self.case, built.module, built.seeded
-        for name, tensor in seeded.items():
+        case, module, seeded, large = self.case, built.module, built.seeded, set(built.large)
+        _widen_tables(built)
+        small = {name: tensor for name, tensor in seeded.items() if tensor not in large}
+        for name, tensor in small.items():
             tensor.data = torch.empty_like(tensor, dtype=precise_dtype(self.lane, tensor))
             weights.seed_tensor(tensor, case.seed_name(name), case.seed)
         if seeded and case.rules.derives_state:
-            restore_invariants(module, seeded.values(), case.seed, case.rules.fills_padding)
+            restore_invariants(module, small.values(), case.seed, case.rules.fills_padding)
         setup: dict[Key, Tensor | None] = {}
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
         kept = {name: tensor for name, tensor in weights.seeded_tensors(module).items() if name not in seeded}
         for name, tensor in (weights.parameters_of(module) | kept).items():
-            shape_only = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if name in seeded else None
+            dtype = precise_dtype(self.lane, tensor)
+            shape_only = torch.empty(tensor.shape, dtype=dtype, device="meta") if name in seeded else None
             setup[Key(Kind.WEIGHT, name)] = tensor.data if shape_only is None else shape_only
-            tensor.data = self._jittered(tensor.data, name, owned=name in seeded)
+            if tensor in large:
+                self._put_off(built, name, tensor)
+            else:
+                tensor.data = self._jittered(tensor.data, name, owned=name in seeded)
         return setup
+
+    def _put_off(self, built: BuiltModel, name: str, weight: Tensor) -> None:
+        """Give a large weight the source of the values that `set_weights` gives a small one."""
+        case, jitter, dtype, reusable = self.case, self.jitter, precise_dtype(self.lane, weight), None
+        if name in built.seeded:
+            has_padding = case.rules.derives_state and not case.rules.fills_padding
+            rows = [row for table, row in padding_rows(built.module) if table is weight and has_padding]
+            source = sources.seeded(case.seed_name(name), weight.shape, case.seed, rows)
+        else:
+            source, reusable = sources.stored(weight.data), None if jitter else built.expendable(weight)
+        if jitter:
+            source = sources.by_way_of(dtype, source, lambda block, first: jitter.applied(block, name, True, first))
+        self.pending.put_off(weight, source, dtype, reusable)
+
+    def link(self, source: BuiltModel, built: BuiltModel, own: StaysItsOwn | None) -> ReferenceLink:
+        """Give a model its reference's weights."""
+        pending, large = self.pending, set(built.large)
+        if self.case.weight_map:  # It may compute anything from them.
+            pending.settle(source.module, lambda name, weight: weight.dtype, "cpu")
+
+        given: set[Tensor] = set()
+
+        def give(tensor: Tensor, theirs: Tensor) -> None:
+            given.add(tensor)
+            if theirs not in pending:
+                copy_values(tensor, theirs)
+            elif tensor in large:
+                pending.hand_on(theirs, tensor)
+            else:
+                tensor.data = pending.values_of(theirs)
+
+        link = ReferenceLink(self.case, source.module, built.module, own, give)
+        _widen_tables(built)
+        for weight in large - given:
+            pending.put_off(weight, sources.stored(weight.data), weight.dtype, built.expendable(weight))
+        return link
+
+    def settle(self, built: BuiltModel, setup: dict[Key, Tensor | None], lazy: bool) -> bool:
+        """Give the large weights the lane's dtype and their values. Gives whether any has become lazy."""
+        case, lane, module = self.case, self.lane, built.module
+        if not built.large:
+            return False
+        release_freed_memory()  # That of earlier runs, whose tensors had other sizes.
+
+        def dtype_of(name: str, weight: Tensor) -> torch.dtype:
+            return lane_dtype(case, lane, Key(Kind.WEIGHT, name), weight)
+
+        is_lazy = lazy and self.pending.settle_lazily(module, dtype_of, lane.device, self.stack)
+        on_host = lane.device_type == "cpu" and not is_lazy
+        if on_host and (no_room := sizes.why_no_room(sizes.values_held(case, module), lane.weight_dtype)):
+            raise sizes.NoRoom(f"{case.name}: {no_room}. Use a narrower dtype or a larger machine")
+        if self.jitter:  # Nothing reads them, and they would keep each weight's old memory alive.
+            setup.update((key, None) for key in setup if key.kind == Kind.WEIGHT)
+        self.pending.settle(module, dtype_of, lane.device)
+        return is_lazy
 
     def _jittered(self, tensor: Tensor, name: str, owned: bool = False) -> Tensor:
         """`owned` says that nobody else holds the tensor, so it may be changed in place."""

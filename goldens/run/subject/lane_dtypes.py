@@ -54,7 +54,8 @@ def cast_model(case: Case, lane: Lane, model: nn.Module, tables: Tables) -> None
     ):
         for name, tensor in tensors.items():
             round_it = which == Tables.ALL or (which == Tables.MASKS and _loses_nothing(tensor.data, lane.dtype))
-            tensor.data = tensor.data.to(lane_dtype(case, lane, Key(kind, name), tensor, round_it))
+            if (dtype := lane_dtype(case, lane, Key(kind, name), tensor, round_it)) != tensor.dtype:
+                tensor.data = tensor.data.to(dtype)
 
 
 def _loses_nothing(table: Tensor, dtype: torch.dtype) -> bool:

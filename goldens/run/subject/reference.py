@@ -31,6 +31,10 @@ def _paired(subject: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> d
     return pairs
 
 
+def copy_values(tensor: Tensor, source: Tensor) -> None:
+    tensor.data = source.detach().clone()
+
+
 class Link(Protocol):
     """Gives a subject's results the names and forms of the model that its weights came from."""
 
@@ -43,7 +47,12 @@ class Link(Protocol):
 
 class ReferenceLink:
     def __init__(
-        self, case: Case, reference: nn.Module, subject: nn.Module, stays_its_own: StaysItsOwn | None = None
+        self,
+        case: Case,
+        reference: nn.Module,
+        subject: nn.Module,
+        stays_its_own: StaysItsOwn | None = None,
+        give: Callable[[Tensor, Tensor], None] = copy_values,
     ) -> None:
         """Copy the weights and buffers, but for those that stay the subject's own. `weight_map` has the last word."""
         self._parameters, self._buffers = parameters_of(reference), buffers_of(reference)
@@ -67,7 +76,7 @@ class ReferenceLink:
             if name not in mapped and stays_its_own and stays_its_own(tensor, source):
                 continue
             if source is not None and source.shape == tensor.shape:
-                tensor.data = source.detach().clone()
+                give(tensor, source)
             elif source is not None or name in parameters:
                 raise CaseError(
                     f"{case.name}: the reference has no weight of shape {list(tensor.shape)} for the model's {name!r}. "
@@ -83,6 +92,15 @@ class ReferenceLink:
                 if origin in names:
                     users[names[origin]].append(name)
         return dict(users)
+
+    def sole_heirs(self) -> dict[str, str]:
+        """For each of the subject's weights whose gradient is that of one of the reference's, that one's name."""
+        return {
+            users[0]: name
+            for name, users in self.users().items()
+            if len(users) == 1 and self._sources[users[0]] is self._parameters.get(name)
+            if self._parameters[name].requires_grad
+        }
 
     def gradients(self, of_subject: Mapping[str, Tensor | None]) -> dict[str, Tensor | None]:
         """Carry gradients back through the mapping, which may have joined or transposed weights."""

@@ -1,18 +1,22 @@
 """Calls the methods of a case that build its inputs and its models."""
 
+import gc
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
-from goldens.base.memory import collect_recent
+from goldens.base.memory import PrivateMappings, collect_recent
 from goldens.base.torch_private import own_buffers, own_parameters
 from goldens.run.dispatch.precision import true_fp64
+from goldens.run.lean.large_weights import large_weights_of
 from goldens.run.randomness import deferred_draws
 from goldens.run.randomness.child_processes import inherited_by_children
 from goldens.run.randomness.draw_ledger import DrawLedger, Replacements
@@ -21,6 +25,7 @@ from goldens.run.state.environment import plain_dropout_kernels, reseed
 from goldens.run.state.guard import Snapshot
 from goldens.run.state.stances import eager_stance
 from goldens.run.subject import weights
+from goldens.run.subject.exact_tables import ExactTables
 from goldens.run.subject.functions import as_module
 from goldens.run.subject.loose_tensors import loose_tensors
 from goldens.run.subject.origins import Kept, LoadWatch
@@ -33,6 +38,8 @@ Inputs = tuple[Any, ...] | Mapping[str, Any]
 
 
 _built_plainly: "WeakValueDictionary[tuple[int, str], Case]" = WeakValueDictionary()
+_builds_afresh: "WeakKeyDictionary[Callable[..., Any], bool]" = WeakKeyDictionary()
+"""For each function that has built a large model, whether nothing kept that model's large weights alive."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,21 @@ class BuiltModel:
     """Why each of the others is not, where the case leaves that open."""
     uncovered: set[str]
     """The random operations that the portable stream does not cover."""
+    tables: ExactTables | None = None
+    """For an fp64 run of a model that was built in its own dtypes, the exact values of its tables."""
+    large: Sequence[Tensor] = ()
+    """A large model's large weights."""
+    is_fresh: bool = False
+    """Whether nobody else holds those weights, so that they need not be put back."""
+
+    def expendable(self, weight: Tensor) -> Tensor | None:
+        """A large weight's values, if a run may write to them. Memory that torch did not allocate may be an array's."""
+        memory = weight.untyped_storage()
+        return weight.data if self.is_fresh and (memory.resizable() or memory.data_ptr() in self._files) else None
+
+    @cached_property
+    def _files(self) -> PrivateMappings:
+        return PrivateMappings()
 
 
 def build_inputs(case: Case, lane: Lane) -> tuple[Inputs, set[str]]:
@@ -79,19 +101,37 @@ def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded:
 
     With `to_be_seeded`, the parameters that seeding replaces have no values until `deferred_draws` is settled.
     """
-    if lane.precision == FP64 and (id(case), hook) not in _built_plainly:
+    is_known = _was_fresh(getattr(case, hook)) is not None
+    if lane.precision == FP64 and (id(case), hook) not in _built_plainly and not is_known:
         # A cached loader keeps the first model that it builds, which must not be one that was promoted to fp64.
         attempt(case, lambda: _build_once(case, Lane(lane.device, FP32), hook, inputs, DrawLedger(), defers=True))
         collect_recent()
     _built_plainly[id(case), hook] = case
     ledger = DrawLedger()
     built = _build_once(case, lane, hook, inputs, ledger, to_be_seeded)
+    if not is_known and not case.loop and large_weights_of(built.module):
+        # A model that outlives its build is the user's own, and only letting go of one can tell.
+        memories = [weakref.ref(weight.untyped_storage()) for weight in large_weights_of(built.module)]
+        del built, ledger
+        gc.collect()
+        with suppress(TypeError):
+            _builds_afresh[getattr(case, hook)] = not any(memory() is not None for memory in memories)
+        built = _build_once(case, lane, hook, inputs, ledger := DrawLedger(), to_be_seeded)
     replacements = _replacements(case, built, ledger) if case.rules.derives_state and ledger.has_draws else {}
     if replacements:
         del built
         built = _build_once(case, lane, hook, inputs, DrawLedger(replacements), defers=False)
     deferred_draws.settle_all_but(built.seeded.values() if to_be_seeded else ())
-    return built
+    large = [] if case.loop else large_weights_of(built.module)
+    return replace(built, large=large, is_fresh=bool(large and _was_fresh(getattr(case, hook))))
+
+
+def _was_fresh(build: Callable[..., Any]) -> bool | None:
+    """None if it has built no large model yet, or if it is an object that cannot be remembered."""
+    try:
+        return _builds_afresh.get(build)
+    except TypeError:
+        return None
 
 
 def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacements:
@@ -107,8 +147,10 @@ def _replacements(case: Case, built: BuiltModel, ledger: DrawLedger) -> Replacem
 
 
 @contextmanager
-def _modes(case: Case, lane: Lane, ledger: DrawLedger, defers: bool) -> Iterator[PortableRandomness]:
-    precision = true_fp64() if lane.precision == FP64 else nullcontext()
+def _modes(
+    case: Case, lane: Lane, ledger: DrawLedger, defers: bool, tables: ExactTables | None
+) -> Iterator[PortableRandomness]:
+    precision = tables or (true_fp64() if lane.precision == FP64 else nullcontext())
     with eager_stance(), deferred_draws.watching_lists(), portable_randomness(ledger, defers) as randomness, precision:
         randomness.poisons = case.rules.as_written
         yield randomness
@@ -116,8 +158,8 @@ def _modes(case: Case, lane: Lane, ledger: DrawLedger, defers: bool) -> Iterator
 
 def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawLedger, defers: bool) -> BuiltModel:
     reseed(case.seed, "model", lane.device)
-    loads = LoadWatch()
-    with user_code(case, f"{hook}()"), loads.watching(), _modes(case, lane, ledger, defers) as randomness:
+    loads, tables = LoadWatch(), ExactTables() if lane.precision == FP64 and case.rules.checkpoint else None
+    with user_code(case, f"{hook}()"), loads.watching(), _modes(case, lane, ledger, defers, tables) as randomness:
         call = getattr(case, hook)()
     if not callable(call):
         raise CaseError(f"{case.name}: {hook}() returned {type(call).__name__}. Return a module or a function.")
@@ -127,7 +169,7 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
     module, call = as_module(call, through_methods=case.rules.derives_state)
     if any(map(_is_lazy, module.modules())):
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
-        with user_code(case, "the first call of its lazy modules"), _modes(case, lane, ledger, defers=False):
+        with user_code(case, "the first call of its lazy modules"), _modes(case, lane, ledger, False, tables):
             _materialise(module, call, inputs, device, case.train)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
@@ -147,7 +189,7 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
         held = None if decided is None else {name for name in seedable if case.seed_name(name) in decided}
         kept = loads.kept(module, seedable, held)
     seeded = {name: tensor for name, tensor in seedable.items() if name not in kept}
-    return BuiltModel(module, call, seeded, kept, randomness.uncovered)
+    return BuiltModel(module, call, seeded, kept, randomness.uncovered, tables)
 
 
 def _is_lazy(module: nn.Module) -> bool:

@@ -68,8 +68,13 @@ def _centre_and_spread(name: str, shape: torch.Size) -> tuple[float, float]:
 
 
 def seed_tensor(tensor: Tensor, name: str, seed: int) -> None:
-    centre, spread = map(float32, _centre_and_spread(name, tensor.shape))
-    draw_into(tensor, stream.key_of("weight", seed, name), lambda draws: draws.signed() * spread + centre)
+    seed_part(tensor, 0, tensor.shape, name, seed)
+
+
+def seed_part(part: Tensor, first: int, shape: torch.Size, name: str, seed: int) -> None:
+    """Fill `part` with the seeded values of a weight of this shape, from position `first` on."""
+    centre, spread = map(float32, _centre_and_spread(name, shape))
+    draw_into(part, stream.key_of("weight", seed, name), lambda draws: draws.signed() * spread + centre, first)
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,8 @@ class Jitter:
     size: float
     pattern: int
 
-    def applied(self, tensor: Tensor, name: str, in_place: bool = False) -> Tensor:
+    def applied(self, tensor: Tensor, name: str, in_place: bool = False, first: int = 0) -> Tensor:
+        """`first` is where the tensor starts, if it is a part of the one that has this name."""
         if not is_inexact(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
             return tensor
         key = stream.key_of("jitter", self.pattern, name)
@@ -87,13 +93,16 @@ class Jitter:
         flat = (torch.view_as_real(dense) if dense.is_complex() else dense).view(-1).numpy()
         for start in range(0, flat.size, stream.BLOCK):
             block = flat[start : start + stream.BLOCK]
+            # Few weights are this large, and no smaller value but 0 is whole or comes to pass 1.
+            large = np.flatnonzero(~(np.abs(block) < 1 - 2 * abs(self.size)))
+            before = block[large]
+            with np.errstate(invalid="ignore"):  # An infinity is put back below.
+                change = block * stream.signed(key, first + start, block.size)
+                change *= self.size
+                block += change
             # Whole numbers are masks, counts and positions, which no kernel rounds. Infinities count as whole.
-            change = np.where(block == np.rint(block), 0, block)
-            change *= stream.signed(key, start, block.size)
-            change *= self.size
-            below_one = np.abs(block) < 1
-            block += change
-            np.clip(block, -1, 1, out=block, where=below_one)  # A probability must stay a probability.
+            moved = np.where(before == np.rint(before), before, block[large])
+            block[large] = np.where(np.abs(before) < 1, moved.clip(-1, 1), moved)  # A probability must stay one.
         return dense if tensor.is_cpu and tensor.is_contiguous() else torch.empty_like(tensor).copy_(dense)
 
 

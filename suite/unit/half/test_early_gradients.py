@@ -68,7 +68,7 @@ class EarlyGradientsTest(CoreTest):
                 case = case_of(change)
                 golden = self.record(case, [FP16], force=True, accept_precision=True)
                 early = self.measured(case, golden)
-                with mock.patch("goldens.half.early_gradients._LARGE", 2**60):
+                with mock.patch("goldens.run.lean.sizes.LARGE_WEIGHT", 2**60):
                     late = self.measured(case, golden)
                 self.assertIn("grad layer.weight", late)
                 self.assertEqual(list(early), list(late))

@@ -1,0 +1,107 @@
+"""Gives a large model's large weights their values, one at a time and only in the dtype that the run needs."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from goldens.base.torch_private import has_hooks, own_parameters, spectral_norm_hooks
+from goldens.run.lean import sizes, sources
+from goldens.run.lean.lazy_weight import LazyWeight, NotLean, guarding_data
+from goldens.run.lean.sources import Source
+from goldens.run.subject.weights import parameters_of
+from goldens.spec.lanes import DTYPES
+
+
+def large_weights_of(model: nn.Module) -> list[Tensor]:
+    """The weights that can do without their values while the model is prepared. A small model has none."""
+    if not sizes.is_large_model(model):
+        return []
+    # What these layers derive from a weight is computed from all of it, just after seeding.
+    constrained = (m for m in model.modules() if isinstance(m, ParametrizationList) or spectral_norm_hooks(m))
+    needed = {id(weight) for module in constrained for weight in module.parameters(recurse=False)}
+    return [weight for weight in model.parameters() if id(weight) not in needed and _is_ordinary(weight)]
+
+
+def _is_ordinary(weight: Tensor) -> bool:
+    is_dense = type(weight) is nn.Parameter and weight.layout is torch.strided and not weight.is_nested
+    return is_dense and sizes.is_large(weight) and weight.dtype in DTYPES.values() and weight.is_contiguous()
+
+
+class PendingWeights:
+    """The weights of one subject that have a source in place of their values, until `settle` is called."""
+
+    def __init__(self) -> None:
+        self._sources: dict[Tensor, Source] = {}
+        self._originals: dict[Tensor, Tensor] = {}
+
+    def __contains__(self, weight: Tensor) -> bool:
+        return weight in self._sources
+
+    def put_off(self, weight: Tensor, source: Source, dtype: torch.dtype, reusable: Tensor | None = None) -> None:
+        """Take a weight's memory away. `reusable` holds the source's very values, and the run may write to it."""
+        self._sources[weight] = source
+        if reusable is not None:
+            self._originals[weight] = reusable
+        weight.data = torch.full((), torch.nan, dtype=dtype, device=weight.device).expand(weight.shape)
+
+    def hand_on(self, weight: Tensor, heir: Tensor) -> None:
+        """Make another weight wait for the same values."""
+        self.put_off(heir, self._sources[weight], weight.dtype)
+
+    def values_of(self, weight: Tensor, dtype: torch.dtype | None = None, device: str | None = None) -> Tensor:
+        values = torch.empty(weight.shape, dtype=dtype or weight.dtype, device=device or weight.device)
+        sources.by_way_of(weight.dtype, self._sources[weight])(values.view(-1), 0)
+        return values
+
+    def settle(self, model: nn.Module, dtype_of: Callable[[str, Tensor], torch.dtype], device: str) -> None:
+        """Give each of a model's pending weights its values, as a plain tensor."""
+        for name, weight in parameters_of(model).items():
+            if weight in self:
+                dtype, original = dtype_of(name, weight), self._originals.pop(weight, None)
+                if original is not None and original.dtype is dtype:
+                    weight.data = original.to(device)
+                else:
+                    weight.data = self.values_of(weight, dtype, device)
+                del self._sources[weight]
+
+    def settle_lazily(
+        self, model: nn.Module, dtype_of: Callable[[str, Tensor], torch.dtype], device: str, undo: ExitStack
+    ) -> bool:
+        """Put a lazy weight in the place of each pending one that has no hooks. Gives whether there was any."""
+        lazy = {}
+        for name, weight in parameters_of(model).items():
+            if weight in self and not has_hooks(weight):
+                dtype, source = dtype_of(name, weight), sources.by_way_of(weight.dtype, self._sources.pop(weight))
+                lazy[weight] = LazyWeight.of(sources.by_way_of(dtype, source), weight.shape, dtype, device)
+        replace_parameters(model, lazy)
+        for weight in lazy:
+            undo.callback(setattr, weight, "__class__", nn.Parameter)
+            weight.__class__ = _Replaced
+        if lazy:
+            undo.enter_context(guarding_data())
+        return bool(lazy)
+
+
+def replace_parameters(model: nn.Module, replacements: Mapping[Tensor, Tensor]) -> None:
+    """Put other tensors in the place of some of a guarded model's parameters. Tied ones stay tied."""
+    parameters = {id(old): nn.Parameter(new, old.requires_grad) for old, new in replacements.items()}
+    for old in replacements:
+        if type(old) is nn.Parameter or isinstance(old, LazyWeight):  # Models keep flags on their weights.
+            vars(parameters[id(old)]).update(vars(old) | vars(parameters[id(old)]))
+    for module in model.modules():
+        table = own_parameters(module)
+        for name, weight in list(table.items()):
+            if id(weight) in parameters:
+                table[name] = parameters[id(weight)]
+
+
+class _Replaced(nn.Parameter):
+    """A parameter whose place a lazy weight has taken. It has no values, and the model may still hold it elsewhere."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+        raise NotLean("it holds a weight outside its modules' parameters too")
