@@ -64,6 +64,16 @@ def wrapper_like(kind: type[AnyTensor], layout: torch.Tensor, device: torch.devi
     )
 
 
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that runs its operations itself."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def holders_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors share this memory."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # The argument is one of its holders.
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from goldens.base.errors import ImpossibleLane
+from goldens.base.progress import showing_progress
 from goldens.checking.as_recorded import as_recorded
 from goldens.checking.result import Result, passed
 from goldens.checking.runnable import require_recorded, skipping_what_autocast_bans
@@ -16,6 +17,9 @@ from goldens.run.runner import Runner
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane
 from goldens.spec.options import BINDING
+
+USUAL_RUNS = 3
+"""About how many runs a passing check makes, for its progress bar."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class Checker:
     def check(self, lane: Lane, executor: Executor = EAGER) -> Result:
         """Check one lane."""
         case, golden = as_recorded(self.case, self.golden)
-        with skipping_what_autocast_bans(case, golden, lane, lane.autocast or self.always_autocasts):
+        autocasts = lane.autocast or self.always_autocasts
+        with showing_progress(case.name, USUAL_RUNS), skipping_what_autocast_bans(case, golden, lane, autocasts):
             checker = type(self)(case, golden)
             if (result := checker.precheck(lane, executor.name)) is None:
                 result = checker.verdict(self.runner.of(case, golden, executor), lane)

@@ -22,6 +22,7 @@ from goldens.half.segmented_run import SegmentedRun, segmented_run
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import Verdict
 from goldens.numerics.summary import identical
+from goldens.quantised.layer_losses import loss_notes
 from goldens.run.executors.compiled import Compiled
 from goldens.run.executors.deployed import Deployed
 from goldens.run.executors.eager import EAGER
@@ -131,4 +132,4 @@ def _judge_run(run: Runner, golden: Golden, lane: Lane, first: bool = True) -> t
     if may_be_habit and (again := second_look(run, golden, lane, partial(_judge_run, run, golden, lane, first=False))):
         return with_habits(again[0][0], comparison.findings, again[1]), found
     result = explained(result, failure)
-    return result.noting(*hints(failure, result.verdict)), found
+    return result.noting(*hints(failure, result.verdict), *loss_notes(run.case, golden, lane, most=3)), found

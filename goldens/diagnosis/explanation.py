@@ -75,7 +75,7 @@ def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
     """Give a failure its verdict, its culprit and its line. This costs a few further runs."""
     lane, comparison = failure.lane, failure.comparison
     if comparison.setup:
-        return replace(result, verdict=Verdict.SETUP, changes=comparison.setup)
+        return replace(result, verdict=Verdict.SETUP, changes=comparison.setup, culprit=_requantised(failure))
     if comparison.structure and _only_this_lane_has_other_shapes(failure):
         note = "a shape depends on the values, and rounding has moved one of them across a threshold or lost it"
         result = replace(result, verdict=Verdict.PRECISION, changes=comparison.structure).noting(note)
@@ -99,6 +99,13 @@ def explained(result: AnyOutcome, failure: Failure) -> AnyOutcome:
     elif wide.lane.device != lane.device:
         result = result.noting(f"fp64 does not fit on {lane.device}, so the fp64 run that matches was made on the CPU")
     return _in_this_lane(result, failure)
+
+
+def _requantised(failure: Failure) -> str | None:
+    """The layer of a quantised model whose weight has other values. Its code for quantising is under test too."""
+    weights = failure.golden.of_kind(Kind.WEIGHT) if failure.golden.rules.quantised else {}
+    changed = next((key for key in weights if failure.comparison.setup[0].startswith(f"{key} ")), None)
+    return changed and changed.name.rpartition(".")[0]
 
 
 def _only_this_lane_has_other_shapes(failure: Failure) -> bool:

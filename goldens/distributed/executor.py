@@ -30,6 +30,7 @@ _sharded: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 class Engine(Protocol):
     name: str
     shards: ClassVar[bool]
+    reads_own_shards: ClassVar[bool]
     batch_dim: BatchDim | None
 
     def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module: ...

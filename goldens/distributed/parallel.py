@@ -24,6 +24,8 @@ class Parallel(abc.ABC):
     kind: ClassVar[str]
     shards: ClassVar[bool] = True
     """Whether it changes the model in place."""
+    reads_own_shards: ClassVar[bool] = False
+    """Whether `wrap` copies this rank's part of each weight, so that a large model's weights need never be whole."""
     batch_dim: BatchDim | None = None
     """None where every rank takes the whole batch."""
 

@@ -90,6 +90,7 @@ class FSDP2(Parallel):
     """
 
     kind = "fsdp2"
+    reads_own_shards = True
 
     def __init__(
         self, units: Sequence[str] = (), *, ranks: int = 2, batch_dim: BatchDim = 0, name: str | None = None

@@ -66,7 +66,8 @@ class _RunnerOnRanks(DecodingRunner):
                 return executor.observe(subject)
 
         with executor.world.in_step(case.name):
-            return _worst(with_subject(case, lane, on_this_rank), self.golden, lane, executor.world, self.disagreements)
+            own = with_subject(case, lane, on_this_rank, lazy=executor.engine.reads_own_shards)
+            return _worst(own, self.golden, lane, executor.world, self.disagreements)
 
 
 def _judged(case: Case, golden: Golden, lane: Lane, executor: OnRank) -> Result:

@@ -21,11 +21,12 @@ from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.lean.large_weights import replace_parameters
 from goldens.run.lean.lazy_weight import LazyWeight
-from goldens.run.lean.sources import by_way_of
+from goldens.run.lean.sources import Source, by_way_of
 from goldens.run.state import layouts
 from goldens.run.state.stances import stance
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
+from goldens.run.subject.packed_weights import Unpacker, is_packed
 from goldens.run.tensor_memo import TensorMemo, is_plain
 from goldens.run.trees import map_tensors, tensors_of
 from goldens.spec.events import Event, Segment
@@ -90,19 +91,21 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
         wide = tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
         return disturbance.applied(wide, name) if disturbance and disturb and is_plain(wide) else wide
 
-    def promoted_lazily(name: str, weight: LazyWeight) -> Tensor:
+    def promoted_in_blocks(name: str, weight: Tensor, source: Source) -> Tensor:
         change = (lambda block, first: disturbance.applied(block, name, first)) if disturbance else None
-        return LazyWeight.of(
-            by_way_of(torch.float64, weight.source(), change), weight.shape, torch.float64, weight.device
-        )
+        wide = LazyWeight.of(by_way_of(torch.float64, source, change), weight.shape, torch.float64, weight.device)
+        return wide if subject.is_lazy else wide.plain()
 
-    lazy: dict[Tensor, Tensor] = {}
+    replacements: dict[Tensor, Tensor] = {}
+    unpacker = Unpacker(subject.case)
     for name, parameter in weights.parameters_of(subject.module).items():
         if isinstance(parameter, LazyWeight):
-            lazy[parameter] = promoted_lazily(name, parameter)
+            replacements[parameter] = promoted_in_blocks(name, parameter, parameter.source())
+        elif name in subject.packed and is_packed(parameter):
+            replacements[parameter] = promoted_in_blocks(name, parameter, unpacker.source(name, parameter))
         else:
-            parameter.data = promoted(name, parameter.data)
-    replace_parameters(subject.module, lazy)
+            parameter.data = promoted(name, parameter.data, disturb=not parameter.is_meta)
+    replace_parameters(subject.module, replacements)
     if sum(parameter.numel() for parameter in subject.module.parameters()) > _MANY_WEIGHTS:
         release_freed_memory()
     for persistent in (True, False):

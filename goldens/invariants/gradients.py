@@ -46,7 +46,7 @@ class GradCheck(Invariant):
         case, lane = runs.case, runs.lane
         if lane.precision != FP64:
             raise ImpossibleLane(f"{case.name}: GradCheck needs an fp64 run, and there is none on {lane.device}")
-        shapes = {} if case.gradients == "none" else with_subject(case, lane, differentiated, reference=True)
+        shapes = {} if case.gradients == "none" else with_subject(case, lane, differentiated, reference=True, lazy=True)
         if not shapes:
             raise CaseError(f"{case.name}: no weight or input takes a gradient, so GradCheck has nothing to check.")
         return self.on_shapes(SlopeRunner(case, {}, runs.draws), runs, shapes)
@@ -95,7 +95,7 @@ def backward_remark(run: Runner, golden: Golden) -> str | None:
         return None
     run = SlopeRunner(case, {}, run.draws, reference=True)
     with suppress(GoldenError):  # The model cannot bear the move, or is not smooth anywhere.
-        shapes = with_subject(case, Lane(lane.device, FP32), differentiated, reference=True)
+        shapes = with_subject(case, Lane(lane.device, FP32), differentiated, reference=True, lazy=True)
         if Direction(golden.tensors, shapes, 0).slope(run, lane, Jitter(0.0, 0), shapes, None).agrees:
             return None
         result = GradCheck().on_shapes(run, Runs(case, lane, run.draws), shapes)

@@ -77,7 +77,7 @@ class Runs:
     @cached_property
     def named_inputs(self) -> dict[str, str]:
         """The key of each input tensor, by the name that the model's signature gives it."""
-        call = with_subject(self.case, self.lane, _parameter_names) if isinstance(self.inputs, tuple) else []
+        call = with_subject(self.case, self.lane, _parameter_names, lazy=True) if isinstance(self.inputs, tuple) else []
         positions = {str(index): name for index, name in enumerate(call)}
         return {positions.get(path, path): path for path in tensors_of(self.inputs)}
 

@@ -115,6 +115,14 @@ class Moved(Jitter):
         add_spread(torch.view_as_real(moved) if moved.is_complex() else moved, step)
         return moved if tensor.is_contiguous() else torch.empty_like(tensor).copy_(moved)
 
+    def applied_to_part(self, part: Tensor, first: int, name: str, shape: torch.Size) -> Tensor:
+        part = super().applied_to_part(part, first, name, shape) if self.size else part
+        known_shape, step = self.steps.get(name, (None, None))
+        if step is not None and shape == known_shape:
+            self.met.add(name)
+            add_spread(part, step, first, shape.numel())
+        return part
+
 
 class Direction:
     """A direction in the space of the weights and inputs, and each one's share of the slope along it."""

@@ -28,7 +28,7 @@ class Nudge(Disturbance):
         if holds_whole_numbers(tensor):
             return tensor
         # Jitter spares whole numbers.
-        moved = Jitter(self.size, self.pattern).applied(tensor / math.pi, name, first=first) * math.pi
+        moved = Jitter(self.size, self.pattern).applied(tensor / math.pi, name) * math.pi
         return moved.clamp(-1, 1) if tensor.abs().max() <= 1 else moved  # They may be probabilities.
 
 

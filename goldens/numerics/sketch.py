@@ -116,11 +116,18 @@ def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | N
     return total.new_zeros(2, buckets).scatter_add_(1, bucket_of.view(2, -1), total.view(2, -1)).sum(0)
 
 
-def add_spread(target: Tensor, per_bucket: Tensor) -> None:
-    """Add to a contiguous tensor the direction d for which `(x * d).sum()` is `sketch(x) @ per_bucket`, for any x."""
+def add_spread(target: Tensor, per_bucket: Tensor, first: int = 0, whole: int | None = None) -> None:
+    """Add to a contiguous tensor the direction d for which `(x * d).sum()` is `sketch(x) @ per_bucket`, for any x.
+
+    The target may be the part, from position `first` on, of a tensor of `whole` elements.
+    """
     signs, bucket_of = sign_table(target.device), bucket_table(len(per_bucket), target.device)
-    by_place = per_bucket.to(target.device)[bucket_of]
-    for block, (window, offset) in zip(target.view(-1).split(BLOCK), block_starts(target.numel()), strict=True):
+    by_place, flat = per_bucket.to(target.device)[bucket_of], target.view(-1)
+    starts = block_starts(whole or len(flat))
+    for index in range(first // BLOCK, -(-(first + len(flat)) // BLOCK)):
+        skip = max(first - index * BLOCK, 0)
+        block = flat[index * BLOCK + skip - first : (index + 1) * BLOCK - first]
+        window, offset = (start + skip for start in starts[index])
         block.addcmul_(signs[window : window + len(block)], by_place[offset : offset + len(block)])
 
 

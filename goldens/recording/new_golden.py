@@ -27,6 +27,7 @@ def measure(recorder: Recorder) -> Golden:
     golden = recorder.begun(_without_lanes(case, truth), truth)
     calibrator = recorder.calibrator(golden, truth.lane, truth.found, truth.survey)
     runs: dict[Precision, Observation] = {}
+    errors = []
     for precision in dict.fromkeys([golden.truth, *case.precisions]):
         if precision in golden.impossible:
             continue
@@ -35,10 +36,14 @@ def measure(recorder: Recorder) -> Golden:
         if isinstance(own, Observation):
             _add_lane(recorder, calibrator, golden, lane, own)
             runs[precision] = own
-        elif (lane.half or isinstance(own.error, NoRoom)) and not case.lists(precision):
+        elif (lane.half or case.rules.quantised or isinstance(own.error, NoRoom)) and not case.lists(precision):
+            errors.append(own.error)
             golden.impossible[Column(precision)] = own.reason
         else:
             raise own.error
+    if case.rules.quantised and errors and golden.precisions == [FP64]:  # That lane does not run its kernels.
+        advice = "" if case.gradients == "none" else ". If its kernels have no backward pass, declare gradients='none'"
+        raise Refused(f"{errors[0]}{advice}") from errors[0].__cause__
     refuse_no_lanes(case, golden)
     return recorder.finished(golden, runs)
 

@@ -1,23 +1,28 @@
 """Decides the rules of a new golden from what the model turns out to be, and says what was decided."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from goldens.base.errors import Refused
-from goldens.base.progress import announce
+from goldens.base.progress import announce, showing_progress
 from goldens.base.wording import counted, module_label, some_of
 from goldens.checking.refusals import refuse_lane
 from goldens.judge.golden import Golden
+from goldens.quantised.layer_losses import loss_notes
 from goldens.recording.new_golden import measure
 from goldens.recording.recorder import Recorder
 from goldens.run.lean import sizes
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.subject.layer_constraints import padding_rows
 from goldens.run.subject.origins import Kept
+from goldens.run.user_code import attempt
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane, require_device
 
 _MOST_NAMED = 4
+_RUNS_FOR_TRUTH, _RUNS_PER_LANE = 11, 6
+"""About how many runs a recording makes, for its progress bar."""
 
 
 @dataclass(frozen=True)
@@ -31,25 +36,53 @@ class _Build:
     has_padding: bool
     is_large: bool
     values_held: int
+    is_packed: bool
+
+    @property
+    def is_offloaded(self) -> bool:
+        return Kept.OFFLOADED in self.kept.values()
 
     @classmethod
     def of(cls, subject: Subject) -> "_Build":
         has_padding = any(True for _ in padding_rows(subject.module))
         is_large = subject.case.loop is None and sizes.is_large_model(subject.module)
         values = sizes.values_held(subject.case, subject.module)
-        return cls(subject.kept, subject.seeded, subject.held, subject.in_eval, has_padding, is_large, values)
+        return cls(
+            subject.kept,
+            subject.seeded,
+            subject.held,
+            subject.in_eval,
+            has_padding,
+            is_large,
+            values,
+            bool(subject.packed),
+        )
 
 
 def new_golden(recorder: Recorder) -> Golden:
     """Measure the case under the rules that suit its model. Older rules leave nothing to decide."""
+    with showing_progress(recorder.case.name, _RUNS_FOR_TRUTH + _RUNS_PER_LANE * len(recorder.case.precisions)):
+        return _under_new_rules(recorder) if recorder.case.rules.as_written else measure(recorder)
+
+
+def _under_new_rules(recorder: Recorder) -> Golden:
     case = recorder.case
-    if not case.rules.as_written:
-        return measure(recorder)
     require_device(case.truth_device)
-    build = with_subject(case, Lane(case.truth_device, FP32), _Build.of, reference=True, lazy=True)
-    kept, checkpoint = frozenset(map(case.seed_name, build.kept)), build.is_large and case.rules.knows_checkpoints
+    case = case.under(replace(case.rules, quantised=False))
+    build = _build_of(case)
+    own = (
+        attempt(case, partial(_build_of, replace(case, reference=None, weight_map=None, timing={})))
+        if case.reference
+        else build
+    )
+    is_packed = isinstance(own, _Build) and own.is_packed
+    if is_packed and not (case.reference and build.is_packed):
+        case = case.under(replace(case.rules, quantised=True))
+        build = _build_of(case) if case.float_model else build
+    checkpoint = case.rules.knows_checkpoints and (build.is_large or build.is_packed or build.is_offloaded)
+    kept = frozenset(map(case.seed_name, build.kept))
     case = case.under(replace(case.rules, kept=kept, checkpoint=checkpoint))
-    if build.is_large and case.truth_device == "cpu":
+    if build.is_large and case.truth_device == "cpu" and not build.is_offloaded:
         _announce_lanes_without_room(case, build.values_held)
     try:
         golden = measure(type(recorder)(case).with_rules_decided())
@@ -61,7 +94,11 @@ def new_golden(recorder: Recorder) -> Golden:
             golden = measure(type(recorder)(case.under(replace(case.rules, fills_padding=True))).with_rules_decided())
         except Refused:
             raise refusal from None
-    return replace(golden, notes=[*_notes(build, golden), *golden.notes])
+    return replace(golden, notes=[*_notes(build, golden), *golden.notes, *loss_notes(case, golden)])
+
+
+def _build_of(case: Case) -> _Build:
+    return with_subject(case, Lane(case.truth_device, FP32), _Build.of, reference=True, lazy=True)
 
 
 def _announce_lanes_without_room(case: Case, values: int) -> None:

@@ -4,8 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 from goldens.base.errors import Refused
+from goldens.base.progress import showing_progress
 from goldens.base.wording import record_command
 from goldens.checking.as_recorded import as_recorded
+from goldens.checking.checker import USUAL_RUNS
 from goldens.checking.runnable import why_not
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import UNBOUNDED, Gap
@@ -23,7 +25,8 @@ def refreshed(recorder: Recorder, stored: Golden, force: bool, accept_precision:
     """The stored golden itself if it is up to date, and otherwise a new one. `details` gains the reasons."""
     case, old = as_recorded(recorder.case, stored)
     recorder = type(recorder)(case)
-    standings = _standings(recorder, replace(old, options=case.stored_options))
+    with showing_progress(case.name, USUAL_RUNS * len(old.precisions)):
+        standings = _standings(recorder, replace(old, options=case.stored_options))
     failing = [precision for precision, standing in standings.items() if standing.fails]
     lossy = [precision for precision, standing in standings.items() if standing.lost_accuracy]
     truth_stands, flag = old.truth not in failing, record_command(case.name, "--accept-precision")

@@ -12,6 +12,7 @@ from goldens.run.dispatch.gpu_habits import watched_habits
 from goldens.run.dispatch.modes import PlainMode
 from goldens.run.dispatch.precision import true_fp64
 from goldens.run.executors.eager import EAGER, Executor, Forward
+from goldens.run.lean.spill import Spill
 from goldens.run.probes import Probe
 from goldens.run.randomness.portable import portable_randomness, randomness_on_call
 from goldens.run.state.environment import math_attention, plain_dropout_kernels
@@ -89,6 +90,8 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
     in_fp64, poisons = subject.lane.precision == FP64, subject.case.rules.as_written and executor.eager
     must_be_eager = in_fp64 or any(probe.needs_eager for probe in probes)
     randomness = promotion = None
+    if in_fp64 and subject.is_lazy and subject.case.gradients != "none":
+        probes = [*probes, Spill()]
     with ExitStack() as stack:
         stack.enter_context(eager_stance() if must_be_eager else compiling_stance(draws))
         if draws:

@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
@@ -99,7 +99,8 @@ class Case:
     own_autocast: bool = False
 
     rules = Rules()  # It is not an argument. A golden decides it, through `under`.
-    adapt = None  # Nor is this. See RecordedCase.
+    adapt = None  # Nor are these. See RecordedCase.
+    float_model: ClassVar[Any] = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name.strip():
@@ -147,6 +148,8 @@ class Case:
     @property
     def seeds(self) -> str:
         """`weights`, as it applies. Before version 3 of the rules, the default seeded every weight."""
+        if self.float_model and self.weights == "auto":  # Both must stay as they were when one was quantised.
+            return "keep"
         return "seeded" if self.weights == "auto" and not self.rules.as_written else self.weights
 
     @property
@@ -173,6 +176,13 @@ class Case:
     def under(self, rules: Rules) -> "RecordedCase":
         """This case, to be run by other rules."""
         arguments: dict[str, Any] = {**vars(self), "rules": rules}
+        if (other := self.reference or self.float_model) and not self.same_as:
+            if rules.quantised and (self.weight_map or (self.timing and not self.compile)):
+                raise CaseError(
+                    f"{self.name}: the model is quantised, so its reference only shows what each layer loses. "
+                    "Remove weight_map() and timing=."
+                )
+            arguments["reference"], arguments["float_model"] = (None, other) if rules.quantised else (other, None)
         return RecordedCase(**arguments)
 
     def seed_name(self, name: str) -> str:
@@ -285,6 +295,8 @@ class RecordedCase(Case):
     rules: Rules = field(default_factory=Rules)
     adapt: Callable[[Any], Any] | None = None  # type: ignore[assignment]
     """Changes each subject that is built, so that a model whose structure has changed can be held to the golden."""
+    float_model: Callable[[], Callable[..., Any]] | None = None  # type: ignore[misc]
+    """What a quantised model was given as its reference. That is no truth for it, since quantising is no rounding."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -22,6 +22,8 @@ class Rules:
     checkpoint: bool = False
     """Whether the model is large or quantised. `model()` then makes its weights for fp64 as for any other lane, and
     the values of large weights have no fingerprints."""
+    quantised: bool = False
+    """Whether the model is quantised and any reference is not. The model then gives its own truth."""
 
     @property
     def derives_state(self) -> bool:
@@ -40,5 +42,5 @@ class Rules:
 
     @property
     def knows_checkpoints(self) -> bool:
-        """Whether recording may set `checkpoint`."""
+        """Whether packed, offloaded and meta weights have rules of their own, and recording may set `checkpoint`."""
         return self.version >= 4

@@ -15,6 +15,7 @@ from goldens.numerics.summary import UNBOUNDED
 from goldens.spec.keys import Key
 from goldens.spec.options import RecordedOptions
 from goldens.store import seal
+from goldens.store.format_4 import OPTIONAL_RULES
 from goldens.tolerance.segments import RecordedSegments
 
 
@@ -74,7 +75,7 @@ def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:
         non_finite = list(summary.non_finite) if any(summary.non_finite) else None
         rows.append([key, summary.shape, summary.dtype, place, summary.norm, non_finite])
     defaults = vars(RecordedOptions())
-    rules = {name: value for name, value in vars(golden.rules).items() if name != "checkpoint" or value}
+    rules = {name: value for name, value in vars(golden.rules).items() if name not in OPTIONAL_RULES or value}
     return {
         "name": golden.name,
         "torch_version": golden.torch_version,

@@ -133,7 +133,7 @@ class PairingSearch:
                 guesses = [[pair for guess in each for pair in guess] for each in zip(*layers, strict=False)]
                 if is_kept:
                     self.certain += with_subject(
-                        self.case, Lane(self.lane.device, FP32), partial(self._proven, guesses)
+                        self.case, Lane(self.lane.device, FP32), partial(self._proven, guesses), lazy=True
                     )
                 else:
                     self._choices.append(_Choice(guesses))

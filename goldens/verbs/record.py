@@ -162,7 +162,7 @@ def _first_other_numbers(case: Case, golden: Golden | None) -> tuple[Numbers, st
     """Check the source of the truth in each lane of its old golden. Gives the first that is not the same, and why."""
     if golden is None:
         return Numbers.NOT_COMPARED, "it has no golden to compare the numbers with"
-    source, compared = case.source_of_truth, False
+    source, compared = case.under(golden.rules).source_of_truth, False
     for precision in (each for each in golden.precisions if each in case.precisions):
         try:
             result = check_lane(source, golden, Lane(case.truth_device, precision))

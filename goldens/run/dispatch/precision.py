@@ -59,6 +59,10 @@ def _awaits_storage(name: str, args: Args) -> bool:
     return (name == "empty" and list(args[0]) == [0]) or (name == "lift_fresh" and args[0].numel() == 0)
 
 
+def _is_foreign(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.untyped_storage().resizable()
+
+
 def grouped_product(left: Tensor, right: Tensor, ends: Tensor | None) -> Tensor:
     """What `_grouped_mm` computes. `ends` cuts each 2-D operand into groups."""
     if ends is None:
@@ -91,7 +95,8 @@ class Promotion(KernelMode):
             return call_plainly(self.handle, func, args, kwargs)  # Only then can the mode stay on inside it.
         if func is torch.ops.aten.view.dtype:
             source, target = args[0].dtype, args[1]
-            reads_file = source is torch.uint8 and target in _WIDE  # As safetensors loads a checkpoint.
+            # As safetensors loads a checkpoint. Memory that cannot be resized did not come from an operation.
+            reads_file = source is torch.uint8 and (target in _WIDE or _is_foreign(args[0]))
             if not reads_file and (
                 (source in _WIDE) != (target in _WIDE)
                 or _is_narrow(target)

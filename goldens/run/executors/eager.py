@@ -16,6 +16,7 @@ from goldens.numerics.equality import any_changed
 from goldens.run.state import layouts
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
+from goldens.run.subject.packed_weights import is_packed, unpacked
 from goldens.run.trees import flatten, map_tensors, tensors_of
 from goldens.run.user_code import user_code
 from goldens.spec import keys
@@ -92,6 +93,9 @@ class Executor:
         groups: dict[Kind, Mapping[str, Tensor | None]] = {Kind.OUTPUT: outputs}
         if case.gradients != "none":
             gradients = {name: tensor.grad for name, tensor in weights.parameters_of(subject.module).items()}
+            gradients |= {
+                name: unpacked(g) for name in subject.packed if (g := gradients[name]) is not None and is_packed(g)
+            }
             groups[Kind.GRAD] = link.gradients(gradients) if link else gradients
             groups[Kind.INPUT_GRAD] = {name: leaf.grad for name, leaf in subject.leaves.items()}
         if case.train:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from goldens.base.progress import did_work
 from goldens.base.torch_private import has_hooks, own_parameters, spectral_norm_hooks
 from goldens.run.lean import sizes, sources
-from goldens.run.lean.lazy_weight import LazyWeight, NotLean, guarding_data
+from goldens.run.lean.lazy_weight import LazyWeight, NotLean
 from goldens.run.lean.sources import Source
 from goldens.run.subject.weights import parameters_of
 from goldens.spec.lanes import DTYPES
@@ -28,7 +29,13 @@ def large_weights_of(model: nn.Module) -> list[Tensor]:
 
 def _is_ordinary(weight: Tensor) -> bool:
     is_dense = type(weight) is nn.Parameter and weight.layout is torch.strided and not weight.is_nested
-    return is_dense and sizes.is_large(weight) and weight.dtype in DTYPES.values() and weight.is_contiguous()
+    return (
+        is_dense
+        and not weight.is_meta
+        and sizes.is_large(weight)
+        and weight.dtype in DTYPES.values()
+        and weight.is_contiguous()
+    )
 
 
 class PendingWeights:
@@ -55,10 +62,11 @@ class PendingWeights:
     def values_of(self, weight: Tensor, dtype: torch.dtype | None = None, device: str | None = None) -> Tensor:
         values = torch.empty(weight.shape, dtype=dtype or weight.dtype, device=device or weight.device)
         sources.by_way_of(weight.dtype, self._sources[weight])(values.view(-1), 0)
+        did_work(values.numel())
         return values
 
-    def settle(self, model: nn.Module, dtype_of: Callable[[str, Tensor], torch.dtype], device: str) -> None:
-        """Give each of a model's pending weights its values, as a plain tensor."""
+    def settle(self, model: nn.Module, dtype_of: Callable[[str, Tensor], torch.dtype], device: str | None) -> None:
+        """Give each pending weight its values, as a plain tensor. With no `device`, each stays on its own."""
         for name, weight in parameters_of(model).items():
             if weight in self:
                 dtype, original = dtype_of(name, weight), self._originals.pop(weight, None)
@@ -69,25 +77,24 @@ class PendingWeights:
                 del self._sources[weight]
 
     def settle_lazily(
-        self, model: nn.Module, dtype_of: Callable[[str, Tensor], torch.dtype], device: str, undo: ExitStack
-    ) -> bool:
-        """Put a lazy weight in the place of each pending one that has no hooks. Gives whether there was any."""
+        self, model: nn.Module, dtype_of: Callable[[str, Tensor], torch.dtype], device: str | None, undo: ExitStack
+    ) -> None:
+        """Put a lazy weight in the place of each pending one that has no hooks."""
         lazy = {}
         for name, weight in parameters_of(model).items():
             if weight in self and not has_hooks(weight):
                 dtype, source = dtype_of(name, weight), sources.by_way_of(weight.dtype, self._sources.pop(weight))
-                lazy[weight] = LazyWeight.of(sources.by_way_of(dtype, source), weight.shape, dtype, device)
+                lazy[weight] = LazyWeight.of(
+                    sources.by_way_of(dtype, source), weight.shape, dtype, device or weight.device
+                )
         replace_parameters(model, lazy)
         for weight in lazy:
             undo.callback(setattr, weight, "__class__", nn.Parameter)
             weight.__class__ = _Replaced
-        if lazy:
-            undo.enter_context(guarding_data())
-        return bool(lazy)
 
 
 def replace_parameters(model: nn.Module, replacements: Mapping[Tensor, Tensor]) -> None:
-    """Put other tensors in the place of some of a guarded model's parameters. Tied ones stay tied."""
+    """Put other tensors in the place of some of a model's parameters. Tied ones stay tied."""
     parameters = {id(old): nn.Parameter(new, old.requires_grad) for old, new in replacements.items()}
     for old in replacements:
         if type(old) is nn.Parameter or isinstance(old, LazyWeight):  # Models keep flags on their weights.

@@ -10,8 +10,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from goldens.base.progress import did_work
 from goldens.base.torch_private import DispatchOnlyTensor, tree_map_only, without_modes, wrapper_like
-from goldens.run.dispatch.modes import Args, Kwargs, tensors_in, written_by
+from goldens.run.dispatch.modes import Args, Kwargs, name_of, tensors_in, written_by
 from goldens.run.lean.sources import Source, block_size
 
 aten = torch.ops.aten
@@ -40,6 +41,7 @@ class _Memory:
         else:
             part = torch.empty(stop - start, dtype=self.dtype, device=self.device)
         self.source(part, start)
+        did_work(len(part))
         return part
 
     def pin(self) -> None:
@@ -89,6 +91,8 @@ class LazyWeight(DispatchOnlyTensor):
             with torch.inference_mode(False):
                 views = func(args[0]._layout, *args[1:], **kwargs)
                 return tree_map_only(Tensor, lambda layout: _view(args[0]._memory, layout), views)
+        if name_of(func).startswith("new_") and isinstance(args[0], LazyWeight):  # These read no values.
+            return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
         if not kwargs and (result := _in_blocks(func, args)) is not None:
             return result
         return call_plainly(lambda func, args, kwargs: func(*args, **kwargs), func, args, kwargs)

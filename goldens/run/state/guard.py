@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from goldens.base.torch_private import DispatchOnlyTensor, own_buffers, own_parameters, version_restorer, without_modes
+from goldens.base.torch_private import own_buffers, own_parameters, version_restorer, without_modes
 from goldens.run.state.layouts import overlaps, storage_of
 from goldens.run.trees import SCALARS
 
@@ -26,18 +26,18 @@ def guarded(
 
     Inside the block, the weights and buffers have other memory and no gradients. A caller that is about to replace
     most of that memory anyway passes `shield=False`, and afterwards calls the function that it is given.
-    The `spared` tensors are left as they are, and their memory is not held. Nobody else may have a use for them.
+    The `spared` tensors are left as they are, and their memory is not held. The caller must do them no harm.
     """
     modules = list(model.modules())
     skipped = set(map(id, spared))
     tensors = [tensor for tensor in _registered(modules) if id(tensor) not in skipped]
     snapshot = Snapshot(modules, arguments, unwritten=tensors, ignored=spared)
-    originals = {storage_of(tensor) for tensor in tensors}
+    originals = {storage_of(tensor) or id(tensor) for tensor in tensors}
 
     def give_other_memory() -> None:
         with without_modes():
             for tensor in _registered(modules):
-                if storage_of(tensor) in originals and not isinstance(tensor, DispatchOnlyTensor):
+                if (storage_of(tensor) or id(tensor)) in originals:
                     tensor.data = tensor.data.clone()
 
     try:

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import Refused
-from goldens.base.memory import one_collection, release_freed_memory
+from goldens.base.memory import one_collection
+from goldens.base.progress import one_run
 from goldens.run.device_errors import BrokenDevice, device_errors
-from goldens.run.lean import sizes, sources
-from goldens.run.lean.large_weights import PendingWeights
+from goldens.run.lean import sizes
 from goldens.run.lean.lazy_weight import NotLean
 from goldens.run.randomness import deferred_draws
 from goldens.run.state import layouts
@@ -23,12 +23,13 @@ from goldens.run.state.guard import Snapshot, guarded
 from goldens.run.subject import weights
 from goldens.run.subject.constant_inputs import refuses_gradient, with_fewest_constants
 from goldens.run.subject.functions import roots_of
-from goldens.run.subject.lane_dtypes import Tables, cast_model, lane_dtype, precise_dtype, wide_tables
-from goldens.run.subject.layer_constraints import padding_rows, restore_invariants
-from goldens.run.subject.loose_tensors import closure_tensors, loose_tensors, naming_unmoved_tensors
+from goldens.run.subject.lane_dtypes import Tables, cast_model, lane_dtype, wide_tables
+from goldens.run.subject.loose_tensors import closure_tensors, naming_unmoved_tensors
 from goldens.run.subject.origins import Kept, Origin, origin_of, stays_its_own
-from goldens.run.subject.reference import Link, ReferenceLink, StaysItsOwn, copy_values
+from goldens.run.subject.placement import is_placed
+from goldens.run.subject.reference import Link, StaysItsOwn
 from goldens.run.subject.user_objects import BuiltModel, Inputs, build_inputs, build_model
+from goldens.run.subject.weight_setter import WeightSetter
 from goldens.run.subject.weights import Jitter, is_inexact
 from goldens.run.trees import flatten, map_tensors, tensors_of
 from goldens.run.user_code import CannotRun, OutOfMemory, attempt, user_code
@@ -72,6 +73,8 @@ class Subject:
     """The non-persistent buffers that are still wide, and that `model.half()` would round."""
     is_lazy: bool = False
     """Whether its large weights are `LazyWeight`s, which only an fp64 run may compute with."""
+    packed: list[str] = field(default_factory=list)
+    """The weights that model() made of a tensor subclass with its own kernels, as quantised ones are."""
 
     name_outputs: Callable[[dict[str, Tensor | None]], dict[str, Tensor | None]] = dict
     """Gives the outputs the names that they were recorded under."""
@@ -79,7 +82,8 @@ class Subject:
     @property
     def seeded(self) -> list[str]:
         """The names of the weights that were seeded."""
-        return [key.name for key, t in self.setup.items() if key.kind == Kind.WEIGHT and t is not None and t.is_meta]
+        on_meta = (key for key, tensor in self.setup.items() if tensor is not None and tensor.is_meta)
+        return [key.name for key in on_meta if key.kind == Kind.WEIGHT and key.name not in self.kept]
 
 
 def with_subject(
@@ -132,7 +136,7 @@ def _with_fitting_subject(
 
     def run(cast_tables: Tables, constants: frozenset[str]) -> T:
         nonlocal has_tables, has_weights, differentiated
-        with device_errors(case, lane), prepared(cast_tables, constants) as subject:
+        with one_run(str(lane)), device_errors(case, lane), prepared(cast_tables, constants) as subject:
             has_tables = any(t.is_floating_point() for t in weights.buffers_of(subject.module, False).values())
             has_weights = any(weight.requires_grad for weight in subject.module.parameters())
             differentiated = list(subject.leaves)
@@ -181,16 +185,17 @@ def _prepared(
         # Seeding and casting give the tensors new memory, which has no origin.
         own = _own_tensors(source) if is_linked and case.rules.as_written else None
         held = [name for name, t in source.seeded.items() if case.seeds == "auto" and Origin.UNKNOWN in origin_of(t)]
-        setup |= builder.set_weights(source)
+        setup |= builder.weights.set_weights(source)
         link, ties = None, weights.ties_of(source.module)
         if is_linked:
             built = builder.model("model", inputs, to_be_seeded=False)
-            link = builder.link(source, built, own)
-        module, is_lazy = built.module, builder.settle(built, setup, lazy)
+            link = builder.weights.link(source, built, own)
+        module, is_lazy = built.module, builder.weights.settle(built, setup, lazy)
         cast_model(case, lane, module, cast_tables)
         tables = wide_tables(case, lane, module) if case.rules.as_written else []
         with user_code(case, f"moving the model to {lane.device}"):
-            module.to(lane.device)
+            if not (case.rules.knows_checkpoints and is_placed(module)):
+                module.to(lane.device)
             in_eval = _set_mode(module, case)
         builder.shield()
         stack.enter_context(exact_arithmetic())  # Again, since model() or what it imports may have turned TF32 on.
@@ -216,6 +221,7 @@ def _prepared(
             in_eval=in_eval,
             wide_tables=tables,
             is_lazy=is_lazy,
+            packed=list(built.packed),
         )
 
 
@@ -241,20 +247,12 @@ def _set_mode(model: nn.Module, case: Case) -> list[str]:
     return [weights.plain_name(name) for name, module in model.named_modules() if module in outermost] if frozen else []
 
 
-def _widen_tables(built: BuiltModel) -> None:
-    """Leave a model that was built in its own dtypes as a build in fp64 would have, but for its weights."""
-    if built.tables:
-        computed = (weight for weight in built.module.parameters() if origin_of(weight) == Origin.COMPUTED)
-        loose = (tensor for tensor, _ in loose_tensors(built.module, built.call).values())
-        built.tables.widen([*built.module.buffers(), *computed, *loose])
-
-
 class _Builder:
     def __init__(self, case: Case, lane: Lane, jitter: Jitter | None, stack: ExitStack) -> None:
-        self.case, self.lane, self.jitter, self.stack = case, lane, jitter, stack
+        self.case, self.lane, self.stack = case, lane, stack
         self.uncovered: set[str] = set()
         self.opaque: dict[Key, str] = {}
-        self.pending = PendingWeights()
+        self.weights = WeightSetter(case, lane, jitter, stack)
         self.shield: Callable[[], None]
         """Gives the last model that was built other memory than the user's, where it has none yet."""
 
@@ -268,94 +266,10 @@ class _Builder:
     def model(self, hook: str, inputs: Inputs, to_be_seeded: bool) -> BuiltModel:
         built = build_model(self.case, self.lane, hook, inputs, to_be_seeded)
         self.uncovered |= built.uncovered
-        spared = built.large if built.is_fresh else ()
+        spared = [*built.packed.values(), *(built.large if built.is_fresh else ())]
         guard = guarded(built.module, closure_tensors(built.call), shield=False, spared=spared)
         self.shield = self.stack.enter_context(guard)
         return built
-
-    def set_weights(self, built: BuiltModel) -> dict[Key, Tensor | None]:
-        case, module, seeded, large = self.case, built.module, built.seeded, set(built.large)
-        _widen_tables(built)
-        small = {name: tensor for name, tensor in seeded.items() if tensor not in large}
-        for name, tensor in small.items():
-            tensor.data = torch.empty_like(tensor, dtype=precise_dtype(self.lane, tensor))
-            weights.seed_tensor(tensor, case.seed_name(name), case.seed)
-        if seeded and case.rules.derives_state:
-            restore_invariants(module, small.values(), case.seed, case.rules.fills_padding)
-        setup: dict[Key, Tensor | None] = {}
-        # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
-        kept = {name: tensor for name, tensor in weights.seeded_tensors(module).items() if name not in seeded}
-        for name, tensor in (weights.parameters_of(module) | kept).items():
-            dtype = precise_dtype(self.lane, tensor)
-            shape_only = torch.empty(tensor.shape, dtype=dtype, device="meta") if name in seeded else None
-            setup[Key(Kind.WEIGHT, name)] = tensor.data if shape_only is None else shape_only
-            if tensor in large:
-                self._put_off(built, name, tensor)
-            else:
-                tensor.data = self._jittered(tensor.data, name, owned=name in seeded)
-        return setup
-
-    def _put_off(self, built: BuiltModel, name: str, weight: Tensor) -> None:
-        """Give a large weight the source of the values that `set_weights` gives a small one."""
-        case, jitter, dtype, reusable = self.case, self.jitter, precise_dtype(self.lane, weight), None
-        if name in built.seeded:
-            has_padding = case.rules.derives_state and not case.rules.fills_padding
-            rows = [row for table, row in padding_rows(built.module) if table is weight and has_padding]
-            source = sources.seeded(case.seed_name(name), weight.shape, case.seed, rows)
-        else:
-            source, reusable = sources.stored(weight.data), None if jitter else built.expendable(weight)
-        if jitter:
-            source = sources.by_way_of(dtype, source, lambda block, first: jitter.applied(block, name, True, first))
-        self.pending.put_off(weight, source, dtype, reusable)
-
-    def link(self, source: BuiltModel, built: BuiltModel, own: StaysItsOwn | None) -> ReferenceLink:
-        """Give a model its reference's weights."""
-        pending, large = self.pending, set(built.large)
-        if self.case.weight_map:  # It may compute anything from them.
-            pending.settle(source.module, lambda name, weight: weight.dtype, "cpu")
-
-        given: set[Tensor] = set()
-
-        def give(tensor: Tensor, theirs: Tensor) -> None:
-            given.add(tensor)
-            if theirs not in pending:
-                copy_values(tensor, theirs)
-            elif tensor in large:
-                pending.hand_on(theirs, tensor)
-            else:
-                tensor.data = pending.values_of(theirs)
-
-        link = ReferenceLink(self.case, source.module, built.module, own, give)
-        _widen_tables(built)
-        for weight in large - given:
-            pending.put_off(weight, sources.stored(weight.data), weight.dtype, built.expendable(weight))
-        return link
-
-    def settle(self, built: BuiltModel, setup: dict[Key, Tensor | None], lazy: bool) -> bool:
-        """Give the large weights the lane's dtype and their values. Gives whether any has become lazy."""
-        case, lane, module = self.case, self.lane, built.module
-        if not built.large:
-            return False
-        release_freed_memory()  # That of earlier runs, whose tensors had other sizes.
-
-        def dtype_of(name: str, weight: Tensor) -> torch.dtype:
-            return lane_dtype(case, lane, Key(Kind.WEIGHT, name), weight)
-
-        is_lazy = lazy and self.pending.settle_lazily(module, dtype_of, lane.device, self.stack)
-        on_host = lane.device_type == "cpu" and not is_lazy
-        if on_host and (no_room := sizes.why_no_room(sizes.values_held(case, module), lane.weight_dtype)):
-            raise sizes.NoRoom(f"{case.name}: {no_room}. Use a narrower dtype or a larger machine")
-        if self.jitter:  # Nothing reads them, and they would keep each weight's old memory alive.
-            setup.update((key, None) for key in setup if key.kind == Kind.WEIGHT)
-        self.pending.settle(module, dtype_of, lane.device)
-        return is_lazy
-
-    def _jittered(self, tensor: Tensor, name: str, owned: bool = False) -> Tensor:
-        """`owned` says that nobody else holds the tensor, so it may be changed in place."""
-        precise = tensor.to(precise_dtype(self.lane, tensor))
-        if self.jitter is None or precise.element_size() <= 2:
-            return precise
-        return self.jitter.applied(precise, name, in_place=owned or precise is not tensor)
 
     def place(self, inputs: Inputs, constants: frozenset[str]) -> tuple[Any, dict[str, Tensor]]:
         as_written = self.case.rules.as_written
@@ -364,7 +278,7 @@ class _Builder:
             return lane_dtype(self.case, self.lane, Key(Kind.INPUT, name), tensor)
 
         def convert(name: str, tensor: Tensor) -> Tensor:
-            return self._jittered(tensor, Key(Kind.INPUT, name)).to(self.lane.device, dtype_of(name, tensor))
+            return self.weights.jittered(tensor, Key(Kind.INPUT, name)).to(self.lane.device, dtype_of(name, tensor))
 
         placed = layouts.converted(tensors_of(inputs, as_written), convert, dtype_of, keep_memory=as_written)
         # One tensor passed twice stays one tensor, as in self-attention, and goes by its first name.

@@ -47,6 +47,8 @@ class Kept(TextEnum):
     LOADED = "as model() loaded them"
     TABLE = "as model() computed them, since they are frozen"
     HELD = "as they were before model() was called, since they look trained"
+    PACKED = "as model() quantised or packed them, and fp64 runs on the values that they stand for"
+    OFFLOADED = "where device_map put them, so their values and gradients are not compared"
 
 
 _NOT_INHERITED = Origin.UNSET | Origin.INITIALISED

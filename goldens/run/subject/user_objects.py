@@ -29,6 +29,8 @@ from goldens.run.subject.exact_tables import ExactTables
 from goldens.run.subject.functions import as_module
 from goldens.run.subject.loose_tensors import loose_tensors
 from goldens.run.subject.origins import Kept, LoadWatch
+from goldens.run.subject.packed_weights import packed_weights_of
+from goldens.run.subject.placement import give_addresses, offloaded_weights
 from goldens.run.trees import flatten, map_tensors
 from goldens.run.user_code import attempt, user_code
 from goldens.spec.case import Case
@@ -52,6 +54,8 @@ class BuiltModel:
     """Why each of the others is not, where the case leaves that open."""
     uncovered: set[str]
     """The random operations that the portable stream does not cover."""
+    packed: dict[str, Tensor]
+    """The weights that are tensor subclasses with kernels of their own."""
     tables: ExactTables | None = None
     """For an fp64 run of a model that was built in its own dtypes, the exact values of its tables."""
     large: Sequence[Tensor] = ()
@@ -171,25 +175,33 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
         with user_code(case, "the first call of its lazy modules"), _modes(case, lane, ledger, False, tables):
             _materialise(module, call, inputs, device, case.train)
+    offloaded = offloaded_weights(module) if case.rules.knows_checkpoints else set()
+    on_meta = any(weight.is_meta for weight in module.parameters())
+    if on_meta and not offloaded and case.seeds == "seeded" and case.rules.knows_checkpoints:
+        give_addresses(module)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise CaseError(
                 f"{case.name}: the lazy weight {name!r} has no shape, since these inputs never reach its module. "
                 f"Call that module once in {hook}(), or give it its size."
             )
-        if tensor.is_meta and isinstance(tensor, nn.Parameter):
+        if tensor.is_meta and on_meta and not offloaded:
             raise CaseError(
                 f"{case.name}: the weight {name!r} has no values yet. "
-                f"In {hook}(), build on a real device rather than on 'meta'."
+                f"In {hook}(), build on a real device rather than on 'meta'. "
+                "Parameters, but not buffers, may stay on 'meta' if the case declares weights='seeded'."
             )
     loads.conclude(module)
-    seedable, kept = weights.seeded_tensors(module) if case.seeds != "keep" else {}, {}
+    packed = packed_weights_of(case, module)
+    kept = dict.fromkeys(packed, Kept.PACKED) | dict.fromkeys(sorted(offloaded), Kept.OFFLOADED)
+    seedable = weights.seeded_tensors(module) if case.seeds != "keep" else {}
+    seedable = {name: tensor for name, tensor in seedable.items() if name not in kept}
     if case.seeds == "auto":
         decided = case.rules.kept
         held = None if decided is None else {name for name in seedable if case.seed_name(name) in decided}
-        kept = loads.kept(module, seedable, held)
+        kept |= loads.kept(module, seedable, held)
     seeded = {name: tensor for name, tensor in seedable.items() if name not in kept}
-    return BuiltModel(module, call, seeded, kept, randomness.uncovered, tables)
+    return BuiltModel(module, call, seeded, kept, randomness.uncovered, packed, tables)
 
 
 def _is_lazy(module: nn.Module) -> bool:

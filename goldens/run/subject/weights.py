@@ -84,9 +84,15 @@ class Jitter:
     size: float
     pattern: int
 
-    def applied(self, tensor: Tensor, name: str, in_place: bool = False, first: int = 0) -> Tensor:
-        """`first` is where the tensor starts, if it is a part of the one that has this name."""
-        if not is_inexact(tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+    def applied(self, tensor: Tensor, name: str, in_place: bool = False) -> Tensor:
+        return self._multiplied(tensor, name, in_place, 0)
+
+    def applied_to_part(self, part: Tensor, first: int, name: str, shape: torch.Size) -> Tensor:
+        """For the flat part of a weight of this shape that starts at position `first`. It may be changed in place."""
+        return self._multiplied(part, name, True, first)
+
+    def _multiplied(self, tensor: Tensor, name: str, in_place: bool, first: int) -> Tensor:
+        if not is_inexact(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
             return tensor
         key = stream.key_of("jitter", self.pattern, name)
         dense = tensor.detach().resolve_conj().to("cpu", copy=not in_place).contiguous()

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from contextlib import ExitStack
 from unittest import mock
 
 import torch
@@ -13,8 +14,10 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 import goldens
 from goldens.distributed import DDP, FSDP2, TensorParallel
 from goldens.pipelines import TaskCase
+from goldens.run.subject.weights import seed_part
 from suite.tasks import NextTokenTask
 from suite.unit.support.folders import WIDE
+from suite.unit.support.lean import all_large
 from suite.unit.support.loops import Recipe
 
 PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
@@ -299,3 +302,32 @@ class WithDropout(Summing):
 class WithBatchNorm(Summing):
     def model(self):
         return net().append(nn.BatchNorm1d(6))
+
+
+class FromMeta(goldens.GoldenCase, weights="seeded", dtypes=WIDE, devices=["cpu"], parallel=[FSDP2(["0", "2"])]):
+    """On the ranks it counts as large, and making more than a rank's half of a weight raises."""
+
+    @classmethod
+    def setUpClass(cls):
+        def at_most_half(part, first, shape, name, seed):
+            made[name] = made.get(name, 0) + len(part)
+            assert shape.numel() // 2 >= made[name], f"a rank made more than its half of {name}"
+            seed_part(part, first, shape, name, seed)
+
+        made = cls.made = {}
+        stack = ExitStack()
+        cls.addClassCleanup(stack.close)
+        stack.enter_context(all_large())
+        stack.enter_context(mock.patch("goldens.run.lean.sources.seed_part", at_most_half))
+
+    def model(self):
+        getattr(self, "made", {}).clear()
+        with torch.device("meta"):
+            return net()
+
+    def inputs(self):
+        return torch.randn(5, 8)
+
+    def outputs(self, output, inputs):
+        assert not dist.is_initialized() or self.made == {"0.weight": 48, "2.weight": 36}
+        return output

@@ -44,6 +44,9 @@ class Healthy(unittest.TestCase):
         with self.assertRaisesRegex(goldens.GoldenError, "output rows cannot be put together from 2 parts"):
             checked(subjects.Coupled, "ddp")
 
+    def test_each_rank_makes_only_its_shards_of_a_large_model(self):
+        self.assert_passes(subjects.FromMeta, "fsdp2")
+
     def test_a_task(self):
         self.assert_passes(subjects.Task, "ddp")
 

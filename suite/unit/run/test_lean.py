@@ -1,6 +1,7 @@
 """A large model's runs must give what its plain runs would. Small models are sent along both paths here."""
 
 import copy
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -185,6 +186,10 @@ PLAIN_AFTER_ALL = {
 }
 
 
+def spilling_everything():
+    return mock.patch.multiple("goldens.run.lean.spill", ALLOWANCE=0, _SMALLEST=1, _SAVES_BETWEEN_LOOKS=1)
+
+
 class LastSubject(Probe):
     def attached(self, subject):
         self.had_lazy_weights = any(isinstance(weight, LazyWeight) for weight in subject.module.parameters())
@@ -223,6 +228,26 @@ class LeanRunTest(CoreTest):
             with self.subTest(name):
                 self.assertFalse(self.assert_same_run(case, Lane("cpu", FP32)))
                 self.assertFalse(self.assert_same_run(case, Lane("cpu", BF16), Jitter(1e-2, 0)))
+
+    def test_activations_that_wait_on_disk_give_the_same_numbers(self):
+        def body(m, x):
+            y = m.layer(x).tanh()
+            storages.append(weakref.ref(y.untyped_storage()))
+            y = m.layer(y).sigmoid()
+            y = m.layer(y).tanh()
+            y.register_hook(lambda _: sizes.append(storages[-1]().nbytes()))
+            return y
+
+        storages, sizes = [], []
+        with spilling_everything():
+            for name, case in (LEAN | {"watched": case_of(net(body))}).items():
+                with self.subTest(name):
+                    self.assertTrue(self.assert_same_run(case, Lane("cpu", FP64)))
+        self.assertEqual(sizes, [2 * 8 * WIDTH * 8, 0])
+
+    def test_a_write_to_what_backward_needs_raises_as_ever(self):
+        with all_large(), self.assertRaisesRegex(goldens.GoldenError, "modified by an inplace operation"):
+            Runner(case_of(net(lambda m, x: m.layer(x).sigmoid().mul_(2))))(Lane("cpu", FP64))
 
     def test_a_small_model_has_plain_weights(self):
         Runner(LEAN["plain"])(Lane("cpu", FP64), last := LastSubject())
@@ -264,7 +289,7 @@ class LeanCheckTest(CoreTest):
                 self.path.unlink(missing_ok=True)
                 golden = self.record(case, [torch.bfloat16])
                 plain = measured(case, golden)
-                with all_large():
+                with all_large(), spilling_everything():
                     torch.testing.assert_close(measured(case, golden), plain, rtol=1e-6, atol=1e-6)
 
     def test_a_golden_of_either_path_passes_on_the_other(self):
@@ -302,7 +327,7 @@ class LeanCheckTest(CoreTest):
             self.record(with_fault(**options), LANES)
             plain = [self.verdict(verdict, with_fault(fault, **options), torch.bfloat16) for verdict, fault in faults]
             for records_again in (False, True):
-                with all_large():
+                with all_large(), spilling_everything():
                     self.record(with_fault(**options), LANES, force=records_again)
                     for (verdict, fault), was in zip(faults, plain, strict=True):
                         result = self.verdict(verdict, with_fault(fault, **options), torch.bfloat16)

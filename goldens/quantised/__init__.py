@@ -1,0 +1,1 @@
+"""Says what each layer of a quantised model loses against the float model."""
