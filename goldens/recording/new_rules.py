@@ -1,9 +1,9 @@
 """Decides the rules of a new golden from what the model turns out to be, and says what was decided."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
-from goldens.base.errors import Refused
+from goldens.base.errors import GoldenError, Refused
 from goldens.base.progress import announce, showing_progress
 from goldens.base.wording import counted, module_label, some_of
 from goldens.checking.refusals import refuse_lane
@@ -15,7 +15,6 @@ from goldens.run.lean import sizes
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.subject.layer_constraints import padding_rows
 from goldens.run.subject.origins import Kept
-from goldens.run.user_code import attempt
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane, require_device
@@ -68,20 +67,7 @@ def new_golden(recorder: Recorder) -> Golden:
 def _under_new_rules(recorder: Recorder) -> Golden:
     case = recorder.case
     require_device(case.truth_device)
-    case = case.under(replace(case.rules, quantised=False))
-    build = _build_of(case)
-    own = (
-        attempt(case, partial(_build_of, replace(case, reference=None, weight_map=None, timing={})))
-        if case.reference
-        else build
-    )
-    is_packed = isinstance(own, _Build) and own.is_packed
-    if is_packed and not (case.reference and build.is_packed):
-        case = case.under(replace(case.rules, quantised=True))
-        build = _build_of(case) if case.float_model else build
-    checkpoint = case.rules.knows_checkpoints and (build.is_large or build.is_packed or build.is_offloaded)
-    kept = frozenset(map(case.seed_name, build.kept))
-    case = case.under(replace(case.rules, kept=kept, checkpoint=checkpoint))
+    case, build = _decided(case)
     if build.is_large and case.truth_device == "cpu" and not build.is_offloaded:
         _announce_lanes_without_room(case, build.values_held)
     try:
@@ -95,6 +81,26 @@ def _under_new_rules(recorder: Recorder) -> Golden:
         except Refused:
             raise refusal from None
     return replace(golden, notes=[*_notes(build, golden), *golden.notes, *loss_notes(case, golden)])
+
+
+def _decided(case: Case) -> tuple[Case, _Build]:
+    """The case under the rules that building it can decide, and the build of whichever model gives its truth."""
+    case = case.under(replace(case.rules, quantised=False))
+    build = _build_of(case)
+    is_quantised = (not build.is_packed and _has_packed_model(case)) if case.reference else build.is_packed
+    if is_quantised:
+        case = case.under(replace(case.rules, quantised=True))
+        build = _build_of(case) if case.float_model else build
+    checkpoint = build.is_packed or (case.rules.knows_checkpoints and (build.is_large or build.is_offloaded))
+    kept = frozenset(map(case.seed_name, build.kept))
+    return case.under(replace(case.rules, kept=kept, checkpoint=checkpoint)), build
+
+
+def _has_packed_model(case: Case) -> bool:
+    """A model that cannot be built here, for want of its device, is taken not to be."""
+    with suppress(GoldenError):
+        return _build_of(replace(case, reference=None, weight_map=None, timing={})).is_packed
+    return False
 
 
 def _build_of(case: Case) -> _Build:

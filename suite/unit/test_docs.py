@@ -42,6 +42,7 @@ README = PAGES["README.md"]
 FOREIGN = {
     "pass_env",
     "torchrun",
+    "device_map",
     "uint8_t",
     "Int8Array",
     "Int32Array",

@@ -18,9 +18,7 @@ from goldens.spec.lanes import DTYPES
 
 
 def large_weights_of(model: nn.Module) -> list[Tensor]:
-    """The weights that can do without their values while the model is prepared. A small model has none."""
-    if not sizes.is_large_model(model):
-        return []
+    """The weights that can do without their values while a large model is prepared."""
     # What these layers derive from a weight is computed from all of it, just after seeding.
     constrained = (m for m in model.modules() if isinstance(m, ParametrizationList) or spectral_norm_hooks(m))
     needed = {id(weight) for module in constrained for weight in module.parameters(recurse=False)}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NoReturn
 from unittest import mock
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from goldens.base.progress import did_work
 from goldens.base.torch_private import DispatchOnlyTensor, tree_map_only, without_modes, wrapper_like
 from goldens.run.dispatch.modes import Args, Kwargs, name_of, tensors_in, written_by
+from goldens.run.lean.sizes import why_no_room
 from goldens.run.lean.sources import Source, block_size
 
 aten = torch.ops.aten
@@ -46,7 +48,14 @@ class _Memory:
 
     def pin(self) -> None:
         """Hold the values from now on, since they are about to be written to."""
-        self.pinned = self.read(0, self.size) if self.pinned is None else self.pinned
+        if self.pinned is None:
+            _pinned.add(self)
+            if self.device.type == "cpu" and (no_room := why_no_room(sum(each.size for each in _pinned), self.dtype)):
+                raise MemoryError(f"every weight that is written to is held whole, and {no_room}")
+            self.pinned = self.read(0, self.size)
+
+
+_pinned: WeakSet[_Memory] = WeakSet()
 
 
 class LazyWeight(DispatchOnlyTensor):

@@ -1,5 +1,7 @@
 """What counts as large, and whether a large model fits this machine."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +26,11 @@ def parameter_count(model: nn.Module) -> int:
 
 
 def is_large_model(model: nn.Module) -> bool:
-    return parameter_count(model) >= LARGE_MODEL
+    return are_many(model.parameters())
+
+
+def are_many(parameters: Iterable[Tensor]) -> bool:
+    return sum(parameter.numel() for parameter in parameters) >= LARGE_MODEL
 
 
 def is_large(tensor: Tensor) -> bool:

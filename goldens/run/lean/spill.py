@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from goldens.base.torch_private import holders_of, version_of, without_python_dispatch
-from goldens.run.lean.lazy_weight import NotLean
+from goldens.run.lean.lazy_weight import LazyWeight, NotLean
 from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject
 from goldens.run.tensor_memo import is_plain
@@ -60,7 +60,8 @@ class Spill(Probe):
 
     def _pack(self, tensor: Tensor) -> _Saved:
         if not is_plain(tensor):
-            return _Saved(tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
+            is_no_result = tensor.is_leaf or isinstance(tensor, LazyWeight)  # A result would hold its own graph.
+            return _Saved(tensor if is_no_result else tensor.detach(), version_of(tensor))
         with without_python_dispatch():
             saved = _Saved(tensor.detach(), version_of(tensor))
             storage = tensor.untyped_storage()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError
 from goldens.numerics.masks import MASKED_BY_HAND
 from goldens.run.subject import weights
-from goldens.run.subject.packed_weights import packed_weights_of
+from goldens.run.subject.packed_weights import stays_packed
 from goldens.run.user_code import user_code
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
@@ -48,7 +48,6 @@ def lane_dtype(case: Case, lane: Lane, key: Key, tensor: Tensor, round_it: bool 
 
 def cast_model(case: Case, lane: Lane, model: nn.Module, tables: Tables) -> None:
     """Give the weights, the persistent buffers and these of the other buffers the lane's dtype."""
-    packed = packed_weights_of(case, model)  # They have been cast, as far as they can be.
     for kind, tensors, which in (
         (Kind.WEIGHT, weights.parameters_of(model), Tables.ALL),
         (Kind.BUFFER, weights.buffers_of(model), Tables.ALL),
@@ -57,7 +56,7 @@ def cast_model(case: Case, lane: Lane, model: nn.Module, tables: Tables) -> None
         for name, tensor in tensors.items():
             round_it = which == Tables.ALL or (which == Tables.MASKS and _loses_nothing(tensor.data, lane.dtype))
             dtype = lane_dtype(case, lane, Key(kind, name), tensor, round_it)
-            if dtype != tensor.dtype and name not in packed:
+            if dtype != tensor.dtype and not stays_packed(case, tensor):  # Such a one has had its own cast.
                 tensor.data = tensor.data.to(dtype)
 
 

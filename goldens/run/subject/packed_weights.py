@@ -23,10 +23,14 @@ def is_packed(tensor: Tensor) -> bool:
 
 
 def packed_weights_of(case: Case, model: nn.Module) -> dict[str, Tensor]:
-    """Older rules, and a training loop, treat them as any other weight."""
-    if case.loop or not case.rules.knows_checkpoints or not any(map(is_packed, model.parameters())):
-        return {}
-    return {name: weight for name, weight in parameters_of(model).items() if is_packed(weight)}
+    return {name: weight for name, weight in parameters_of(model).items() if stays_packed(case, weight)}
+
+
+def stays_packed(case: Case, weight: Tensor) -> bool:
+    """A training loop treats it as any other weight. So do older rules, but they never could torchao's frozen ones."""
+    if case.loop or not isinstance(weight, nn.Parameter) or not is_packed(weight):
+        return False
+    return case.rules.knows_checkpoints or (type(weight).__module__.startswith("torchao") and not weight.requires_grad)
 
 
 def unpacked(weight: Tensor) -> Tensor | None:

@@ -17,6 +17,7 @@ from goldens.base.memory import PrivateMappings, collect_recent
 from goldens.base.torch_private import own_buffers, own_parameters
 from goldens.run.dispatch.precision import true_fp64
 from goldens.run.lean.large_weights import large_weights_of
+from goldens.run.lean.sizes import are_many
 from goldens.run.randomness import deferred_draws
 from goldens.run.randomness.child_processes import inherited_by_children
 from goldens.run.randomness.draw_ledger import DrawLedger, Replacements
@@ -28,8 +29,8 @@ from goldens.run.subject import weights
 from goldens.run.subject.exact_tables import ExactTables
 from goldens.run.subject.functions import as_module
 from goldens.run.subject.loose_tensors import loose_tensors
-from goldens.run.subject.origins import Kept, LoadWatch
-from goldens.run.subject.packed_weights import packed_weights_of
+from goldens.run.subject.origins import Kept, LoadWatch, Origin, origin_of
+from goldens.run.subject.packed_weights import is_packed, packed_weights_of
 from goldens.run.subject.placement import give_addresses, offloaded_weights
 from goldens.run.trees import flatten, map_tensors
 from goldens.run.user_code import attempt, user_code
@@ -113,9 +114,9 @@ def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded:
     _built_plainly[id(case), hook] = case
     ledger = DrawLedger()
     built = _build_once(case, lane, hook, inputs, ledger, to_be_seeded)
-    if not is_known and not case.loop and large_weights_of(built.module):
+    if built.large and not is_known:
         # A model that outlives its build is the user's own, and only letting go of one can tell.
-        memories = [weakref.ref(weight.untyped_storage()) for weight in large_weights_of(built.module)]
+        memories = [weakref.ref(weight.untyped_storage()) for weight in built.large]
         del built, ledger
         gc.collect()
         with suppress(TypeError):
@@ -126,8 +127,11 @@ def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded:
         del built
         built = _build_once(case, lane, hook, inputs, DrawLedger(replacements), defers=False)
     deferred_draws.settle_all_but(built.seeded.values() if to_be_seeded else ())
-    large = [] if case.loop else large_weights_of(built.module)
-    return replace(built, large=large, is_fresh=bool(large and _was_fresh(getattr(case, hook))))
+    if not (built.large and _was_fresh(getattr(case, hook))):
+        return built
+    # A function that built afresh once may still hand over a model that the user has made since.
+    origins = [origin_of(weight) for weight in built.large]
+    return replace(built, is_fresh=all(Origin.UNKNOWN not in each or Origin.LOADED in each for each in origins))
 
 
 def _was_fresh(build: Callable[..., Any]) -> bool | None:
@@ -175,8 +179,9 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
         with user_code(case, "the first call of its lazy modules"), _modes(case, lane, ledger, False, tables):
             _materialise(module, call, inputs, device, case.train)
-    offloaded = offloaded_weights(module) if case.rules.knows_checkpoints else set()
-    on_meta = any(weight.is_meta for weight in module.parameters())
+    parameters = list(module.parameters())
+    on_meta = any(weight.is_meta for weight in parameters)
+    offloaded = offloaded_weights(module) if on_meta and case.rules.knows_checkpoints else set()
     if on_meta and not offloaded and case.seeds == "seeded" and case.rules.knows_checkpoints:
         give_addresses(module)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
@@ -192,7 +197,7 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
                 "Parameters, but not buffers, may stay on 'meta' if the case declares weights='seeded'."
             )
     loads.conclude(module)
-    packed = packed_weights_of(case, module)
+    packed = packed_weights_of(case, module) if any(map(is_packed, parameters)) else {}
     kept = dict.fromkeys(packed, Kept.PACKED) | dict.fromkeys(sorted(offloaded), Kept.OFFLOADED)
     seedable = weights.seeded_tensors(module) if case.seeds != "keep" else {}
     seedable = {name: tensor for name, tensor in seedable.items() if name not in kept}
@@ -201,7 +206,8 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
         held = None if decided is None else {name for name in seedable if case.seed_name(name) in decided}
         kept |= loads.kept(module, seedable, held)
     seeded = {name: tensor for name, tensor in seedable.items() if name not in kept}
-    return BuiltModel(module, call, seeded, kept, randomness.uncovered, packed, tables)
+    large = large_weights_of(module) if are_many(parameters) and not case.loop else []
+    return BuiltModel(module, call, seeded, kept, randomness.uncovered, packed, tables, large)
 
 
 def _is_lazy(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import goldens
+from goldens.spec.rules import Rules
 from suite.unit.support.cases import CoreTest
 from suite.unit.support.lean import all_large
 
@@ -155,6 +156,13 @@ class TorchaoTest(CoreTest):
                 result = self.verdict("setup", case_of(model), dtype)
                 self.assertEqual(result.culprit, culprit)
                 self.assertIn(f"weight {culprit}.weight has other values", str(result))
+
+    def test_a_model_that_was_quantised_since_an_older_golden_fails_and_records_again(self):
+        self.record(case_of(net).under(Rules(version=3)), LANES)
+        case = case_of(partial(quantised, "int8"))
+        self.assertFalse(goldens.check(case, self.path).ok)
+        self.assertTrue(self.record(case, LANES).rules.quantised)
+        self.passes(case, LANES)
 
     def test_another_kernel_passes(self):
         self.record(case_of(partial(quantised, "int8")), LANES)

@@ -378,6 +378,16 @@ class UsersObjectsTest(CoreTest):
                     Runner(case_of(model, weights="keep"))(Lane("cpu", precision))
         self.assertEqual((array.min(), tensor.min().item()), (1, 1))
 
+    def test_a_function_that_built_afresh_may_later_hand_over_the_users_model(self):
+        made = [None]
+        case = case_of(lambda: made[0] or net()(), weights="keep")
+        with all_large():
+            Runner(case)(Lane("cpu", BF16))
+            made[0] = net()()
+            before = made[0].layer.weight.detach().clone()
+            Runner(case)(Lane("cpu", BF16))
+        torch.testing.assert_close(made[0].layer.weight.detach(), before, rtol=0, atol=0)
+
     def test_a_fresh_model_runs_on_the_memory_that_it_was_loaded_into(self):
         addresses = []
 
