@@ -56,6 +56,7 @@ class BoundaryProbe(Probe):
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
+        self._is_lazy = subject.is_lazy
         self._counts: Counter[str] = Counter()
         self._stack: list[Call | None] = []
         self._in_backward = False
@@ -143,8 +144,16 @@ class BoundaryProbe(Probe):
         same_order = base.stride() == tensor.stride() or (base.is_contiguous() and tensor.is_contiguous())
         if base is not tensor and _in_graph(base) and base.numel() == tensor.numel() and same_order:
             with without_python_dispatch() if is_plain(tensor) else _NOTHING:
-                version, values = version_of(tensor), tensor.detach()
+                version, values = version_of(tensor), self._witness(tensor)
             self._listen(base, _Listener(event, lambda: version_of(values) != version))
+
+    def _witness(self, tensor: Tensor) -> Tensor:
+        """A tensor with the same shape and version counter. In a large model's run it does not hold the memory."""
+        witness = tensor.detach()
+        if self._is_lazy and is_plain(witness):
+            with without_python_dispatch():
+                witness.data = witness.new_zeros(()).expand(witness.shape)
+        return witness
 
     def _listen(self, tensor: Tensor, listener: _Listener) -> None:
         node = (tensor.grad_fn, tensor.output_nr)

@@ -47,7 +47,7 @@ class Tracer(BoundaryProbe):
 
     def awaits(self, event: Event, tensor: Tensor) -> None:
         if event.produced:
-            self._awaited[event] = (tensor.detach(), version_of(tensor))
+            self._awaited[event] = (self._witness(tensor), version_of(tensor))
 
     def crossed(self, event: Event, tensor: Tensor) -> None:
         if event.key not in self._recorded:

@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
+from goldens.base.memory import release_freed_memory
 from goldens.base.torch_private import holders_of, version_of, without_python_dispatch
 from goldens.run.lean.lazy_weight import LazyWeight, NotLean
 from goldens.run.probes import Probe
@@ -19,7 +20,7 @@ from goldens.run.tensor_memo import is_plain
 ALLOWANCE = 2**27
 """The bytes of activations that stay in memory, so that a short sequence never touches the disk."""
 _SMALLEST = 2**16
-_SAVES_BETWEEN_LOOKS = 16
+_USES_BETWEEN_LOOKS = 16
 
 
 @dataclass(eq=False)
@@ -34,7 +35,7 @@ class _Saved:
 class _Memory:
     saved: "WeakSet[_Saved]" = field(default_factory=WeakSet)
     in_file: tuple[int, int] | None = None
-    """Its offset and size there, while it is not in memory."""
+    """Its offset and size there, once it has been written."""
 
 
 class Spill(Probe):
@@ -48,7 +49,7 @@ class Spill(Probe):
         self._memories: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
         self._present: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
         self._file: IO[bytes] | None = None
-        self._count = self._end = 0
+        self._count = self._end = self._unreleased = 0
         try:
             yield subject
         finally:
@@ -68,40 +69,55 @@ class Spill(Probe):
             if storage.nbytes() >= _SMALLEST and storage.resizable():
                 self._memories.setdefault(storage, _Memory()).saved.add(saved)
                 self._present[storage] = None
-            self._count += 1
-            if self._count % _SAVES_BETWEEN_LOOKS == 0:
-                with suppress(OSError):  # With no room on the disk, they stay in memory.
-                    self._spill_oldest()
+        self._now_and_then_spill()
         return saved
 
-    def _spill_oldest(self) -> None:
+    def _now_and_then_spill(self) -> None:
+        self._count += 1
+        if self._count % _USES_BETWEEN_LOOKS:
+            return
         excess = sum(storage.nbytes() for storage in self._present) - ALLOWANCE
-        for storage in list(self._present):
-            memory = self._memories[storage]
-            if excess > 0 and storage.resizable() and holders_of(storage) == len(memory.saved):
-                self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
-                self._file.seek(self._end)
-                # A copy, since memory that NumPy has seen can never be resized.
-                self._file.write(_bytes_of(storage).to("cpu", copy=True).numpy().data)
-                self._file.flush()
-                memory.in_file = self._end, storage.nbytes()
-                self._end, excess = self._end + storage.nbytes(), excess - storage.nbytes()
-                storage.resize_(0)
-                del self._present[storage]
+        with suppress(OSError), without_python_dispatch():  # With no room on the disk, they stay in memory.
+            for storage in list(self._present):
+                if excess > 0 and storage.resizable() and holders_of(storage) == len(self._memories[storage].saved):
+                    excess -= self._spill(storage)
+        if self._unreleased > ALLOWANCE:
+            self._unreleased = 0
+            release_freed_memory()
+
+    def _spill(self, storage: torch.UntypedStorage) -> int:
+        """Gives the bytes that were freed. One that was read back is written again, since a kernel may have used it."""
+        memory, size = self._memories[storage], storage.nbytes()
+        offset = memory.in_file[0] if memory.in_file and memory.in_file[1] == size else self._end
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.seek(offset)
+        # A copy, since memory that NumPy has seen can never be resized.
+        self._file.write(_bytes_of(storage).to("cpu", copy=True).numpy().data)
+        self._file.flush()
+        memory.in_file, self._end = (offset, size), max(self._end, offset + size)
+        storage.resize_(0)
+        del self._present[storage]
+        self._unreleased += size
+        return size
 
     def _unpack(self, saved: _Saved) -> Tensor:
         tensor = saved.tensor
         if version_of(tensor) != saved.version:  # Under hooks autograd does not look, and a plain run has its error.
             raise NotLean("it overwrites a tensor that the backward pass needs")
-        memory = self._memories.get(tensor.untyped_storage()) if is_plain(tensor) else None
-        if memory and memory.in_file and self._file:
-            (offset, size), memory.in_file = memory.in_file, None
-            content = bytearray(size)
-            self._file.seek(offset)
-            self._file.readinto(content)  # type: ignore[attr-defined]
-            with without_python_dispatch():
-                _bytes_of(tensor.untyped_storage().resize_(size)).copy_(torch.frombuffer(content, dtype=torch.uint8))
-        return tensor
+        if not is_plain(tensor):
+            return tensor
+        self._now_and_then_spill()
+        storage = tensor.untyped_storage()
+        memory = self._memories.get(storage)
+        with without_python_dispatch():
+            if memory and memory.in_file and self._file and storage not in self._present:
+                offset, size = memory.in_file
+                content = bytearray(size)
+                self._file.seek(offset)
+                self._file.readinto(content)  # type: ignore[attr-defined]
+                _bytes_of(storage.resize_(size)).copy_(torch.frombuffer(content, dtype=torch.uint8))
+                self._present[storage] = None
+            return tensor.detach()  # One more holder, so that it stays while it is in use.
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> Tensor:

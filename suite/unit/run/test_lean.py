@@ -187,7 +187,7 @@ PLAIN_AFTER_ALL = {
 
 
 def spilling_everything():
-    return mock.patch.multiple("goldens.run.lean.spill", ALLOWANCE=0, _SMALLEST=1, _SAVES_BETWEEN_LOOKS=1)
+    return mock.patch.multiple("goldens.run.lean.spill", ALLOWANCE=0, _SMALLEST=1, _USES_BETWEEN_LOOKS=1)
 
 
 class LastSubject(Probe):
