@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_BYTES_BETWEEN_RELEASES = 2**27
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -41,6 +42,22 @@ def release_freed_memory() -> None:
     """glibc keeps freed tensors of up to 32 MB for reuse, though the larger ones of a wider dtype never fit there."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+class Churn:
+    """Counts the bytes of large tensors that were freed, and now and then gives them back to the operating system.
+
+    Small objects that outlive such a tensor split up the memory that it leaves, and the next one does not fit there.
+    """
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def freed(self, count: int) -> None:
+        self._bytes += count
+        if self._bytes > _BYTES_BETWEEN_RELEASES:
+            self._bytes = 0
+            release_freed_memory()
 
 
 def machine_memory() -> int | None:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from goldens.base.memory import release_freed_memory
+from goldens.base.memory import Churn
 from goldens.base.torch_private import without_modes
 from goldens.run.lean import sizes
 from goldens.run.lean.lazy_weight import LazyWeight
@@ -16,9 +16,6 @@ from goldens.run.subject.builder import Subject
 from goldens.run.subject.reference import ReferenceLink
 from goldens.run.subject.weights import parameters_of
 from goldens.spec.keys import Key, Kind
-
-_BYTES_BETWEEN_RELEASES = 2**27
-"""Small objects that outlive a gradient split up the memory that it leaves, so that the next one does not fit there."""
 
 
 class EarlyGradients(Probe):
@@ -36,7 +33,7 @@ class EarlyGradients(Probe):
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
         self._taken: list[Key] = []
-        self._unreleased = 0
+        self._churn = Churn()
         self._freed: list[LazyWeight] = []
         large = {key: w for key, w in _weights_by_key(subject).items() if _is_large(w) and w.numel() > self.least}
         self.watched = set(large)
@@ -57,10 +54,7 @@ class EarlyGradients(Probe):
             if isinstance(weight, LazyWeight):
                 weight.gradient_is_freed = True
                 self._freed.append(weight)
-                self._unreleased += weight.nbytes
-        if self._unreleased > _BYTES_BETWEEN_RELEASES:
-            self._unreleased = 0
-            release_freed_memory()
+                self._churn.freed(weight.nbytes)
 
     def after_backward(self) -> None:
         while self._freed:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor
 
-from goldens.base.memory import release_freed_memory
+from goldens.base.memory import Churn
 from goldens.base.torch_private import holders_of, version_of, without_python_dispatch
 from goldens.run.lean.lazy_weight import LazyWeight, NotLean
 from goldens.run.probes import Probe
@@ -49,7 +49,8 @@ class Spill(Probe):
         self._memories: WeakKeyDictionary[Any, _Memory] = WeakKeyDictionary()
         self._present: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
         self._file: IO[bytes] | None = None
-        self._count = self._end = self._unreleased = 0
+        self._count = self._end = 0
+        self._churn = Churn()
         try:
             yield subject
         finally:
@@ -77,13 +78,11 @@ class Spill(Probe):
         if self._count % _USES_BETWEEN_LOOKS:
             return
         excess = sum(storage.nbytes() for storage in self._present) - ALLOWANCE
-        with suppress(OSError), without_python_dispatch():  # With no room on the disk, they stay in memory.
+        # They stay in memory if the disk is full, or if the device cannot resize a storage.
+        with suppress(OSError, RuntimeError), without_python_dispatch():
             for storage in list(self._present):
                 if excess > 0 and storage.resizable() and holders_of(storage) == len(self._memories[storage].saved):
                     excess -= self._spill(storage)
-        if self._unreleased > ALLOWANCE:
-            self._unreleased = 0
-            release_freed_memory()
 
     def _spill(self, storage: torch.UntypedStorage) -> int:
         """Gives the bytes that were freed. One that was read back is written again, since a kernel may have used it."""
@@ -97,7 +96,7 @@ class Spill(Probe):
         memory.in_file, self._end = (offset, size), max(self._end, offset + size)
         storage.resize_(0)
         del self._present[storage]
-        self._unreleased += size
+        self._churn.freed(size)
         return size
 
     def _unpack(self, saved: _Saved) -> Tensor:

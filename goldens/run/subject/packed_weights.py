@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError
+from goldens.base.memory import Churn
 from goldens.base.torch_private import has_own_dispatch, without_modes
 from goldens.run.dispatch.precision import true_fp64
 from goldens.run.lean.lazy_weight import LazyWeight
@@ -19,7 +20,7 @@ from goldens.spec.case import Case
 
 
 def is_packed(tensor: Tensor) -> bool:
-    return has_own_dispatch(tensor) and not isinstance(tensor, LazyWeight) and tensor.is_floating_point()
+    return has_own_dispatch(tensor) and type(tensor) is not LazyWeight and tensor.is_floating_point()
 
 
 def packed_weights_of(case: Case, model: nn.Module) -> dict[str, Tensor]:
@@ -28,7 +29,7 @@ def packed_weights_of(case: Case, model: nn.Module) -> dict[str, Tensor]:
 
 def stays_packed(case: Case, weight: Tensor) -> bool:
     """A training loop treats it as any other weight. So do older rules, but they never could torchao's frozen ones."""
-    if case.loop or not isinstance(weight, nn.Parameter) or not is_packed(weight):
+    if case.loop or not is_packed(weight) or not isinstance(weight, nn.Parameter):
         return False
     return case.rules.knows_checkpoints or (type(weight).__module__.startswith("torchao") and not weight.requires_grad)
 
@@ -63,7 +64,7 @@ class Unpacker:
     """Gives the sources of one model's packed weights. It holds the values of only the last one that was read."""
 
     def __init__(self, case: Case) -> None:
-        self._case = case
+        self._case, self._churn = case, Churn()
         self._last: tuple[Tensor, Tensor] | None = None
 
     def source(self, name: str, weight: Tensor) -> Source:
@@ -72,6 +73,7 @@ class Unpacker:
     def values(self, name: str, weight: Tensor) -> Tensor:
         if self._last is None or self._last[0] is not weight:
             self._last = None
+            self._churn.freed(8 * weight.numel())
             if (values := unpacked(weight)) is None:
                 raise CaseError(
                     f"{self._case.name}: the weight {name!r} is a {type(weight).__name__}, which cannot be read. "

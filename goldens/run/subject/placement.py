@@ -1,5 +1,7 @@
 """Models whose weights are not simply in memory: those that `device_map=` has placed, and those on the meta device."""
 
+import sys
+
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +11,7 @@ from goldens.run.subject.weights import parameters_of
 
 def is_placed(model: nn.Module) -> bool:
     """Whether accelerate's hooks move its tensors, as they do for a `device_map` with several places."""
-    return any("_hf_hook" in vars(module) for module in model.modules())
+    return "accelerate.hooks" in sys.modules and any("_hf_hook" in vars(module) for module in model.modules())
 
 
 def offloaded_weights(model: nn.Module) -> set[str]:

@@ -179,12 +179,13 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device
         with user_code(case, "the first call of its lazy modules"), _modes(case, lane, ledger, False, tables):
             _materialise(module, call, inputs, device, case.train)
-    parameters = list(module.parameters())
-    on_meta = any(weight.is_meta for weight in parameters)
+    parameters = dict(module.named_parameters())
+    on_meta = any(weight.is_meta for weight in parameters.values())
     offloaded = offloaded_weights(module) if on_meta and case.rules.knows_checkpoints else set()
     if on_meta and not offloaded and case.seeds == "seeded" and case.rules.knows_checkpoints:
         give_addresses(module)
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        parameters = dict(module.named_parameters())
+    for name, tensor in (*parameters.items(), *module.named_buffers()):
         if nn.parameter.is_lazy(tensor):
             raise CaseError(
                 f"{case.name}: the lazy weight {name!r} has no shape, since these inputs never reach its module. "
@@ -197,7 +198,7 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
                 "Parameters, but not buffers, may stay on 'meta' if the case declares weights='seeded'."
             )
     loads.conclude(module)
-    packed = packed_weights_of(case, module) if any(map(is_packed, parameters)) else {}
+    packed = packed_weights_of(case, module) if any(map(is_packed, parameters.values())) else {}
     kept = dict.fromkeys(packed, Kept.PACKED) | dict.fromkeys(sorted(offloaded), Kept.OFFLOADED)
     seedable = weights.seeded_tensors(module) if case.seeds != "keep" else {}
     seedable = {name: tensor for name, tensor in seedable.items() if name not in kept}
@@ -206,7 +207,7 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
         held = None if decided is None else {name for name in seedable if case.seed_name(name) in decided}
         kept |= loads.kept(module, seedable, held)
     seeded = {name: tensor for name, tensor in seedable.items() if name not in kept}
-    large = large_weights_of(module) if are_many(parameters) and not case.loop else []
+    large = large_weights_of(module) if are_many(parameters.values()) and not case.loop else []
     return BuiltModel(module, call, seeded, kept, randomness.uncovered, packed, tables, large)
 
 

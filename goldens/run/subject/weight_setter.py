@@ -37,7 +37,7 @@ class WeightSetter:
     def set_weights(self, built: BuiltModel) -> dict[Key, Tensor | None]:
         case, module, seeded, large = self.case, built.module, built.seeded, set(built.large)
         _widen_tables(built)
-        small = {name: tensor for name, tensor in seeded.items() if tensor not in large}
+        small = {name: tensor for name, tensor in seeded.items() if not large or tensor not in large}
         for name, tensor in small.items():
             tensor.data = torch.empty_like(tensor, dtype=precise_dtype(self.lane, tensor))
             weights.seed_tensor(tensor, case.seed_name(name), case.seed)
@@ -54,7 +54,7 @@ class WeightSetter:
             dtype = precise_dtype(self.lane, tensor)
             shape_only = torch.empty(tensor.shape, dtype=dtype, device="meta") if name in seeded else None
             setup[Key(Kind.WEIGHT, name)] = tensor.data if shape_only is None else shape_only
-            if tensor in large:
+            if large and tensor in large:
                 self._put_off(built, name, tensor)
             else:
                 tensor.data = self.jittered(tensor.data, name, owned=name in seeded)
