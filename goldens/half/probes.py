@@ -202,11 +202,11 @@ class Shadow(BoundaryProbe):
             usable = comparable(own, theirs)
             related = (own - theirs).where(usable, 0).norm() <= _UNRELATED * own.where(usable, 0).norm()
             theirs = torch.where(related, theirs, own)
-        if event.backward and own.is_cpu:  # It is handed on as a new tensor, which serves for measuring too.
+        if event.backward and own.is_cpu and not self.keep:  # It is handed on as a new tensor, and measured as one.
             theirs = theirs.to(own.dtype, copy=True)
         # A tensor of the forward pass is widened as it overwrites the run's own.
         new = theirs if self.measure(event, own, theirs) else without_masks(own, theirs)
-        return self.disturbance.applied(new, event.key) if self.disturbance else new
+        return self.disturbance.applied(new, event.key, may_reuse=new is not theirs) if self.disturbance else new
 
     def _overwrite(self, tensor: Tensor, new: Tensor) -> bool:
         """Write behind autograd's back, so that aliases and what was saved for backward get the lane's values too."""

@@ -34,6 +34,9 @@ def comparable(truth: Tensor, found: Tensor) -> Tensor:
 
 def without_masks(truth: Tensor, found: Tensor) -> Tensor:
     """A new tensor of the found values, with the true ones wherever either is a mask's entry or is not finite."""
+    ends = (float(end) for tensor in (truth, found) for end in tensor.aminmax())
+    if truth.is_cpu and truth.numel() and all(abs(end) < MASKED / 2 for end in ends):
+        return found.to(truth.dtype, copy=True)  # Spares a long sequence's logits three copies.
     true, wide = truth.double(), found.double()
     return torch.where(torch.hypot(true, wide) < MASKED, wide, true).to(truth.dtype)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -27,10 +28,15 @@ class Disturbance:
     size: float
     pattern: int
 
-    def applied(self, tensor: Tensor, name: str, first: int = 0) -> Tensor:
-        """`first` is where the tensor starts, if it is a part of the one that has this name."""
+    def applied(self, tensor: Tensor, name: str, first: int = 0, may_reuse: bool = False) -> Tensor:
+        """`first` is where the tensor starts, if it is a part of the one that has this name.
+
+        With `may_reuse`, nothing else holds the tensor, so it may be written to.
+        """
         key = stream.key_of("disturbance", self.pattern, name)
-        moved = tensor.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
+        same_form = tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is torch.float64
+        copy = not (may_reuse and same_form)
+        moved = tensor.detach().to("cpu", torch.float64, copy=copy, memory_format=torch.contiguous_format)
         flat = moved.view(-1).numpy()
         for start in range(0, flat.size, stream.BLOCK):
             block = flat[start : start + stream.BLOCK]
@@ -41,7 +47,6 @@ class Disturbance:
             changes[large] = self._limited(changes[large], block[large], up[large])
             changes += 1
             block *= changes
-        same_form = tensor.is_cpu and tensor.is_contiguous() and tensor.dtype is torch.float64
         return moved if same_form else torch.empty_like(tensor).copy_(moved)
 
     def _limited(self, changes: np.ndarray, values: np.ndarray, up: np.ndarray) -> np.ndarray:
@@ -63,12 +68,9 @@ class DisturbedKernels(KernelProbe):
         self._disturbance = disturbance
 
     def begin(self) -> None:
-        self._attention: dict[int, Tensor] = {}
-        """The attention weights, by their address. Holding them keeps the address theirs."""
+        self._attention: WeakSet[torch.UntypedStorage] = WeakSet()
+        """The memory of the attention weights. Holding it would keep a long sequence's from being spilled."""
         self._count = 0
-
-    def after_backward(self) -> None:
-        self._attention.clear()
 
     def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name = name_of(func)
@@ -76,8 +78,8 @@ class DisturbedKernels(KernelProbe):
             args = (args[0].clamp(0, 1), args[1].clamp(0, 1), *args[2:])
         result = self.mode.call(func, args, kwargs)
         if name == "_safe_softmax" and type(result) is Tensor and not result.is_nested:
-            self._attention[result.data_ptr()] = result.data
-        elif name == "_softmax_backward_data" and self._attention and args[1].data_ptr() in self._attention:
+            self._attention.add(result.untyped_storage())
+        elif name == "_softmax_backward_data" and self._attention and args[1].untyped_storage() in self._attention:
             with without_modes():
                 return self._as_fused(result, args[0], args[1])
         return result
