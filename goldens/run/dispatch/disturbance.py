@@ -47,7 +47,7 @@ class Disturbance:
             changes[large] = self._limited(changes[large], block[large], up[large])
             changes += 1
             block *= changes
-        return moved if same_form else torch.empty_like(tensor).copy_(moved)
+        return moved if same_form else (tensor if may_reuse else torch.empty_like(tensor)).copy_(moved)
 
     def _limited(self, changes: np.ndarray, values: np.ndarray, up: np.ndarray) -> np.ndarray:
         sizes = np.abs(values)

@@ -17,7 +17,7 @@ from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject
 from goldens.run.tensor_memo import is_plain
 
-ALLOWANCE = 2**27
+ALLOWANCE = 2**26
 """The bytes of activations that stay in memory, so that a short sequence never touches the disk."""
 _SMALLEST = 2**16
 _USES_BETWEEN_LOOKS = 16
