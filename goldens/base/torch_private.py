@@ -71,7 +71,7 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
 
 def holders_of(storage: torch.UntypedStorage) -> int:
     """How many tensors share this memory."""
-    storage._fix_weakref()  # In torch 2.6, one that came from a weak reference does not count itself otherwise.
+    cast(Any, storage)._fix_weakref()  # Otherwise torch 2.6 does not count one that came from a weak reference.
     return torch._C._storage_Use_Count(storage._cdata) - 1  # The argument is one of its holders.
 
 

@@ -24,7 +24,7 @@ _THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "bucketize", "searchsorted"})
 class Nudge(Disturbance):
     """Moves each value by a random share of the size. Whole numbers move too, unless the tensor holds nothing else."""
 
-    def applied(self, tensor: Tensor, name: str, first: int = 0) -> Tensor:
+    def applied(self, tensor: Tensor, name: str, first: int = 0, may_reuse: bool = False) -> Tensor:
         if holds_whole_numbers(tensor):
             return tensor
         # Jitter spares whole numbers.
