@@ -24,10 +24,9 @@ def describe_changes(search: PairingSearch, trial: PairedRun, known: Sequence[st
     for pair in (pair for pair in pairs if pair.old.name not in trial.translation.unchanged):
         sources[pair.new.name].append(pair)
     lines += [_regrouping(name, own) for name, own in sources.items()]
-    lines += [f"weight {name} is gone" for name in search.recorded if name not in {pair.old.name for pair in pairs}]
-    lines += [
-        f"weight {name} is new" for name in search.present.shapes if name not in {pair.new.name for pair in pairs}
-    ]
+    olds, news = {pair.old.name for pair in pairs}, {pair.new.name for pair in pairs}
+    lines += [f"weight {name} is gone" for name in search.recorded if name not in olds]
+    lines += [f"weight {name} is new" for name in search.present.shapes if name not in news]
     alike: dict[str, list[str]] = defaultdict(list)
     for line in lines:
         alike[" ".join(map(pattern_of, line.split(" ")))].append(line)
