@@ -1,5 +1,6 @@
 """Judges a half-precision lane segment by segment. docs/methods/half-precision.md describes the method."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,8 @@ from goldens.half.shadows import Shadows
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
 from goldens.judge.indices import WrongIndices
-from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest, segment_error, segment_errors
+from goldens.judge.second_opinions import Opinion, judged
+from goldens.numerics.segment_error import NO_ERROR, SegmentError, segment_error, segment_errors
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.dispatch.half_sums import HalfSums
 from goldens.run.executors.eager import KeepingResults
@@ -142,17 +144,15 @@ class SegmentedRun:
         suspects = [segment for segment in self._other_integers if recorded.errors.get(name_of(segment)) != ANY_ERROR]
         truths = self._shadows.kept(suspects) if suspects else {}
         wrong = {segment: truth != self.values[segment].to(truth.device) for segment, truth in truths.items()}
-        size = DISTURBANCE * torch.finfo(self.lane.dtype).eps
-        for pattern, sign in product(range(DISTURBANCES_FOR_INTEGERS), (1, -1)):
-            if not (wrong := {segment: places for segment, places in wrong.items() if places.any()}):
-                break
-            moved = self._shadows.kept(wrong, Disturbance(sign * size, pattern))
-            wrong = {
-                segment: places & (moved[segment] == truths[segment])
-                for segment, places in wrong.items()
-                if segment in moved
-            }
-        return [WrongIndices.of(segment, int(places.sum())) for segment, places in wrong.items() if places.any()]
+
+        def excuse_moved(pattern: int, sign: int, failing: list[Segment]) -> None:
+            moved = self._disturbed(failing, sign, pattern)
+            for segment in failing:
+                wrong[segment] &= moved[segment] == truths[segment] if segment in moved else False
+
+        opinions = (partial(excuse_moved, *each) for each in product(range(DISTURBANCES_FOR_INTEGERS), (1, -1)))
+        findings = judged(wrong, lambda segment: WrongIndices.of(segment, int(wrong[segment].sum())), opinions)
+        return [finding for finding in findings.values() if not finding.ok]
 
     def failures(self, recorded: RecordedSegments | None = None) -> list[SegmentFinding]:
         """The segments that err more than they may, in the order of the run. `recorded` replaces the golden's."""
@@ -167,38 +167,35 @@ class SegmentedRun:
         A segment that is over the golden's tolerance gets a second one, from the present code: how far its result
         moves when all that it reads is disturbed. That costs three to five more fp64 runs.
         """
+        responses: dict[Segment, Response] = defaultdict(Response)
+        truths: dict[Segment, Tensor] = {}
+
+        def allow_torchs_sums(failing: list[Segment]) -> None:
+            sums = self._sums or HalfSums()
+            if self._sums is None:
+                truths.update(self._shadows.kept(failing, probes=[sums]))
+                # The model may change a gradient once backward has ended.
+                for segment in truths.keys() & self._shadows.early:
+                    self.errors[segment] = segment_error(truths[segment], self.values[segment].cpu(), self.lane.dtype)
+            for segment in failing:
+                responses[segment] = Response(known=self._torchs_own_error(segment, sums.allowed))
+
+        def allow_response(pattern: int, failing: list[Segment]) -> None:
+            truths.update({} if truths else self._shadows.kept(failing))
+            up, down = (self._disturbed(failing, sign, pattern) for sign in (1, -1))
+            for segment in failing:
+                response = self._response(truths.get(segment), up.get(segment), down.get(segment))
+                responses[segment] = responses[segment].wider(response)
+
         # Only a kernel's own record can bring a tolerance below the floor.
         suspects = [segment for segment, error in self.errors.items() if recorded.own or not _is_below_floor(error)]
-        suspects = [segment for segment in suspects if not self._finding(segment, recorded, Response()).ok]
-        if not suspects:
-            return []
-        sums, truths = self._sums, None
-        if sums is None:
-            sums = HalfSums()
-            truths = self._shadows.kept(suspects, probes=[sums])
-            for segment in (
-                truths.keys() & self._shadows.early
-            ):  # The model may change a gradient once backward has ended.
-                self.errors[segment] = segment_error(
-                    truths[segment], self.values[segment].to(truths[segment].device), self.lane.dtype
-                )
-        responses = {segment: Response(known=self._torchs_own_error(segment, sums.allowed)) for segment in suspects}
-        suspects = [segment for segment in suspects if not self._finding(segment, recorded, responses[segment]).ok]
-        for pattern in range(DISTURBANCES):
-            if suspects:
-                truths = self._shadows.kept(suspects) if truths is None else truths
-                size = DISTURBANCE * torch.finfo(self.lane.dtype).eps
-                up, down = (self._shadows.kept(suspects, Disturbance(sign * size, pattern)) for sign in (1, -1))
-                for segment in suspects:
-                    new, old = (
-                        self._response(truths.get(segment), up.get(segment), down.get(segment)),
-                        responses[segment],
-                    )
-                    responses[segment] = Response(*map(largest, old, new))
-                suspects = [
-                    segment for segment in suspects if not self._finding(segment, recorded, responses[segment]).ok
-                ]
-        return [self._finding(segment, recorded, responses[segment]) for segment in suspects]
+        opinions: list[Opinion[Segment]] = [allow_torchs_sums]
+        opinions += [partial(allow_response, pattern) for pattern in range(DISTURBANCES)]
+        findings = judged(suspects, lambda segment: self._finding(segment, recorded, responses[segment]), opinions)
+        return [finding for finding in findings.values() if not finding.ok]
+
+    def _disturbed(self, segments: Collection[Segment], sign: int, pattern: int) -> dict[Segment, Tensor]:
+        return self._shadows.kept(segments, Disturbance(sign * DISTURBANCE * torch.finfo(self.lane.dtype).eps, pattern))
 
     def worst_excess(self) -> float:
         """The largest error over its tolerance. Above 1, the check would fail."""
@@ -259,8 +256,10 @@ class SegmentedRun:
     def _response(self, truth: Tensor | None, up: Tensor | None, down: Tensor | None) -> Response:
         if truth is None or up is None or down is None:  # The disturbance changed the run's course.
             return Response(jumps=ANY_ERROR)
-        moves = ((up - down) / (2 * DISTURBANCE), (up - truth) + (down - truth))
-        return Response(*(segment_error(truth, truth + move, self.lane.dtype) for move in moves))
+        dtype = self.lane.dtype
+        return Response.to(
+            up - truth, down - truth, lambda move: segment_error(truth, truth + move, dtype), DISTURBANCE
+        )
 
 
 def _is_below_floor(error: SegmentError) -> bool:

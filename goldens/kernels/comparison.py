@@ -10,6 +10,7 @@ from torch import Tensor
 from goldens.base.devices import as_fp64
 from goldens.base.errors import Refused
 from goldens.judge.compare import Finding
+from goldens.judge.second_opinions import Opinion, judged
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.integers import Choices, IntegerExpectation, Nudge
 from goldens.kernels.pair import Pair, Run, Trial, Variation
@@ -86,7 +87,9 @@ class Comparison:
                 self.integers[key] = IntegerExpectation(key, truth, usual)
         self.expectations: dict[Key, Expectation | IntegerExpectation] = {**self.floating, **self.integers}
         self.zeros = Zeros(self.floating, self.usual.call.given_upstream, trial, pair.lane)
-        self._second_opinions = self._each_second_opinion()
+        responses: list[Opinion[Key]] = [partial(self._allow_response, pattern) for pattern in range(_PATTERNS)]
+        self._second_opinions = iter([self.zeros.allow_absolute_errors, *responses, self._expect_cancellation])
+        """Each is taken once, however many runs of the candidate are judged."""
         self.passed: dict[Key, Finding] = {}
         """The findings of the last run that matched."""
         self.unwritten: list[Key] = []
@@ -122,12 +125,17 @@ class Comparison:
             if not known or not _same(tensor, known.get(key))
         }
         floating = {key: tensor for key, tensor in waiting.items() if key in self.floating}
-        findings |= self._judged(floating, self._second_opinions)
+        integers = {key: tensor for key, tensor in waiting.items() if key in self.integers}
+
+        def judge(key: Key) -> Finding:
+            return self._finding(key, waiting[key])
+
+        findings |= judged(floating, judge, self._second_opinions)
         failing = [key for key in floating if not findings[key].ok]
         if failing and all(self._may_be_own_rounding(key, floating[key]) for key in failing):
-            findings |= self._judged(floating, self._each_own_rounding(floating))
-        integers = {key: tensor for key, tensor in waiting.items() if key in self.integers}
-        findings |= self._judged(integers, self._each_near_tie(integers))
+            own_roundings = (partial(self._allow_own_rounding, floating, pattern) for pattern in range(_PATTERNS))
+            findings |= judged(floating, judge, own_roundings)
+        findings |= judged(integers, judge, self._near_ties(integers))
         if writes or not all(finding.ok for finding in findings.values()):
             return Mismatch(self, found, writes, [], list(findings.values()))
         self.passed = findings
@@ -184,15 +192,6 @@ class Comparison:
     def _judged_tensors(self, found: Run) -> dict[Key, Tensor]:
         return {key: tensor for key in self.expectations if (tensor := found.tensors.get(key)) is not None}
 
-    def _judged(self, tensors: Mapping[Key, Tensor], opinions: Iterator[bool]) -> dict[Key, Finding]:
-        """Judge some tensors, and those that fail again after each of the opinions, which may widen a tolerance."""
-        findings: dict[Key, Finding] = {}
-        while True:
-            findings |= {key: self._finding(key, tensor) for key, tensor in tensors.items()}
-            tensors = {key: tensor for key, tensor in tensors.items() if not findings[key].ok}
-            if not tensors or not next(opinions, False):
-                return findings
-
     def _finding(self, key: Key, tensor: Tensor) -> Finding:
         expectation = self.expectations[key]
         finding = expectation.judge(tensor)
@@ -230,65 +229,61 @@ class Comparison:
     def _rounding(self) -> float:
         """How far a kernel's roundings may move a value, relative to it."""
         lane = self.pair.lane
-        return (1 if lane.half else JITTER_ULPS if lane.precision == FP32 else FP64_MARGIN) * torch.finfo(
-            lane.dtype
-        ).eps
+        ulps = 1 if lane.half else JITTER_ULPS if lane.precision == FP32 else FP64_MARGIN
+        return ulps * torch.finfo(lane.dtype).eps
 
-    def _each_second_opinion(self) -> Iterator[bool]:
-        """Widen the tolerances a little at a time. Only a candidate that is over the first pays for these runs."""
-        self.zeros.allow_absolute_errors()
-        yield True
-        lane, wide = self.pair.lane, self.truth_lane
-        for pattern in range(_PATTERNS):
-            one_way, other_way = (Disturbance(sign * self._rounding, pattern) for sign in (1, -1))
-            up, down = (self.results_of(Variation(wide, way)) for way in (one_way, other_way))
-            # The reference's error on nearby inputs. It may have been lucky on the given ones.
-            probes = [OtherKernels(1, pattern)] if lane.precision == FP32 else []
-            usual = self.results_of(Variation(None, one_way, rounded=True), probes)
-            truth = self.results_of(Variation(wide, one_way, rounded=True))
-            for key, expectation in self.floating.items():
-                expectation.each_part(Tolerance.allow_response, up.get(key), down.get(key))
-                expectation.each_part(Tolerance.allow_error_of, usual.get(key), truth.get(key))
-            yield True
-        if lane.half:
-            in_fp32 = self.results_of(Variation(Lane(wide.device, FP32)))
-            for key in (key for key in self.floating if key.kind in GRADIENTS):
-                self.floating[key].each_part(Tolerance.expect_cancellation, in_fp32.get(key))
+    def _allow_response(self, pattern: int, failing: list[Key]) -> None:
+        """Allow for how far rounding moves the truth, and for the reference's error on nearby inputs."""
+        wide = self.truth_lane
+        one_way, other_way = (Disturbance(sign * self._rounding, pattern) for sign in (1, -1))
+        up, down = (self.results_of(Variation(wide, way)) for way in (one_way, other_way))
+        # The reference may have been lucky on the given inputs.
+        probes = [OtherKernels(1, pattern)] if self.pair.lane.precision == FP32 else []
+        usual = self.results_of(Variation(None, one_way, rounded=True), probes)
+        truth = self.results_of(Variation(wide, one_way, rounded=True))
+        for key, expectation in self.floating.items():
+            expectation.each_part(Tolerance.allow_response, up.get(key), down.get(key))
+            expectation.each_part(Tolerance.allow_error_of, usual.get(key), truth.get(key))
+
+    def _expect_cancellation(self, failing: list[Key]) -> None:
+        in_fp32 = self.results_of(Variation(Lane(self.truth_lane.device, FP32))) if self.pair.lane.half else {}
+        for key in (key for key in self.floating if key.kind in GRADIENTS):
+            self.floating[key].each_part(Tolerance.expect_cancellation, in_fp32.get(key))
 
     def _may_be_own_rounding(self, key: Key, found: Tensor) -> bool:
         expectation = self.floating[key]
         return not expectation.non_finite(found) and all(expectation.each_part(Tolerance.may_be_own_rounding, found))
 
-    def _each_own_rounding(self, found: Mapping[Key, Tensor]) -> Iterator[bool]:
+    def _allow_own_rounding(self, found: Mapping[Key, Tensor], pattern: int, failing: list[Key]) -> None:
         """Allow for the rounding of another order of operations, which no run of the reference can show."""
         lane = self.pair.lane
-        for pattern in range(_PATTERNS):
-            disturbance = Disturbance((1 if lane.half else _OTHER_ROUNDINGS) * torch.finfo(lane.dtype).eps, pattern)
-            variation = partial(Variation, disturbance=disturbance, rounded=True, inputs_only=True)
-            strided = pattern == 0  # This saves a call of the candidate.
-            nearby = self.rerun(variation(), candidate=True, strided=strided)
-            if isinstance(nearby, CannotRun):
-                continue
-            truth = self.results_of(variation(self.truth_lane))
-            unexplained = []
-            for key, tensor in found.items():
-                expectation, there = self.floating[key], (nearby.tensors.get(key), truth.get(key))
-                if not any(expectation.each_part(Tolerance.allow_own_rounding, tensor, *there)):
-                    unexplained.append(key)
-            if strided and not self._undeclared_writes(nearby):
-                self._follows_strides = not any(key.kind in GRADIENTS for key in unexplained)
-            yield True
+        disturbance = Disturbance((1 if lane.half else _OTHER_ROUNDINGS) * torch.finfo(lane.dtype).eps, pattern)
+        variation = partial(Variation, disturbance=disturbance, rounded=True, inputs_only=True)
+        strided = pattern == 0  # This saves a call of the candidate.
+        nearby = self.rerun(variation(), candidate=True, strided=strided)
+        if isinstance(nearby, CannotRun):
+            return
+        truth = self.results_of(variation(self.truth_lane))
+        unexplained = []
+        for key, tensor in found.items():
+            there = nearby.tensors.get(key), truth.get(key)
+            if not any(self.floating[key].each_part(Tolerance.allow_own_rounding, tensor, *there)):
+                unexplained.append(key)
+        if strided and not self._undeclared_writes(nearby):
+            self._follows_strides = not any(key.kind in GRADIENTS for key in unexplained)
 
-    def _each_near_tie(self, found: Mapping[Key, Tensor]) -> Iterator[bool]:
-        """Excuse the integers that come out as the candidate's do when inputs and scores are nudged."""
+    def _near_ties(self, found: Mapping[Key, Tensor]) -> list[Opinion[Key]]:
+        """The opinions that excuse integers which come out as the candidate's do when inputs and scores are nudged."""
         rounding = self._rounding if self.pair.lane.half else JITTER_ULPS * self._rounding
-        nudges = (Nudge(2 * sign * rounding, pattern) for pattern in range(_TIE_PATTERNS) for sign in (1, -1))
-        for nudge in (None, *nudges):
+
+        def excuse(nudge: Nudge | None, failing: list[Key]) -> None:
             choices = Choices(nudge)
             nearby = self.results_of(Variation(self.truth_lane, nudge), [choices])
             for key, tensor in found.items():
                 self.integers[key].excuse(tensor, nearby.get(key), choices.rankings, rounding)
-            yield True
+
+        nudges = (Nudge(2 * sign * rounding, pattern) for pattern in range(_TIE_PATTERNS) for sign in (1, -1))
+        return [partial(excuse, nudge) for nudge in (None, *nudges)]
 
 
 def _form(tensor: Tensor, aspect: str) -> object:

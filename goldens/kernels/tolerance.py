@@ -81,9 +81,8 @@ class Tolerance:
 
     def allow_response(self, up: Tensor, down: Tensor) -> None:
         """Allow for how far the truth moves when its inputs are disturbed both ways: by an epsilon, in a half lane."""
-        up, down = up - self.truth, down - self.truth
-        response = Response(self._size_of((up - down) / 2), self._size_of(up + down))
-        self._add(response._replace(jumps=response.flips))
+        response = Response.to(up - self.truth, down - self.truth, self._size_of)
+        self._response = self._response.wider(response._replace(jumps=response.flips))
 
     def allow_error_of(self, usual: Tensor, truth: Tensor) -> None:
         """Allow for the reference's error on other inputs, whose truth is given."""
@@ -102,7 +101,7 @@ class Tolerance:
         # It is the difference of two errors, so it is sqrt(2) times one of them.
         if not scatter.distance <= math.sqrt(2) * self._most_own_rounding:
             return False
-        self._add(Response(known=scatter.times(RECORDED_MARGIN)))
+        self._response = self._response.wider(Response(known=scatter.times(RECORDED_MARGIN)))
         return True
 
     def expect_cancellation(self, in_fp32: Tensor) -> None:
@@ -115,9 +114,6 @@ class Tolerance:
     def allow_absolute(self, size: float) -> None:
         """Allow errors with this root mean square, however small the truth is."""
         self._absolute = max(self._absolute, size)
-
-    def _add(self, response: Response) -> None:
-        self._response = Response(*map(largest, self._response, response))
 
     @cached_property
     def _effective_size(self) -> float:

@@ -39,7 +39,8 @@ class Zeros:
             is_noise or self._lane.precision == FP64 or (key.kind in GRADIENTS and size <= ZERO * self._upstream_size)
         )
 
-    def allow_absolute_errors(self) -> None:
+    def allow_absolute_errors(self, failing: list[Key]) -> None:
+        """Lend a scale to every result that needs one, since a later run may fail in another."""
         eps = torch.finfo(self._lane.dtype).eps
         for key, expectation in self._expectations.items():
             if self.is_zero(key):

@@ -1,8 +1,11 @@
 """The tolerances of half precision's segments, and what a golden stores of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from torch import Tensor
 
 from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest
 from goldens.spec.events import Event, Segment
@@ -43,6 +46,14 @@ class Response(NamedTuple):
     """Out of proportion to it, as when a ReLU or a router flips."""
     known: SegmentError = NO_ERROR
     """What one of torch's own kernels in the segment is known to lose."""
+
+    @classmethod
+    def to(cls, up: Tensor, down: Tensor, size_of: Callable[[Tensor], SegmentError], epsilons: float = 1) -> "Response":
+        """From how far a result moved under two opposite disturbances, each of so many epsilons."""
+        return cls(size_of((up - down) / (2 * epsilons)), size_of(up + down))
+
+    def wider(self, other: "Response") -> "Response":
+        return Response(*map(largest, self, other))
 
     @property
     def flips(self) -> SegmentError:
