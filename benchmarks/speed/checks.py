@@ -31,7 +31,8 @@ from benchmarks.speed.profile_parts import print_parts
 from goldens.base.torch_private import cpu_half_matmul_dtypes
 from goldens.models import GPT, GPTConfig
 from goldens.numerics.sketch import sketch
-from goldens.run.dispatch.precision import FastHalfProducts
+from goldens.run.dispatch.fast_half import in_fp32
+from goldens.run.dispatch.modes import Intercept
 from goldens.run.execution import execute
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.subject.builder import with_subject
@@ -212,7 +213,7 @@ def dtypes_of_runs(case: goldens.Case, path: Path) -> list[torch.dtype]:
 
 def fastest_bare(case: goldens.Case, dtype: torch.dtype) -> None:
     """A bare run. Where the CPU has no matmul for a half dtype, its products are made in fp32, as recording does."""
-    with FastHalfProducts() if dtype not in (*WIDE, *cpu_half_matmul_dtypes()) else nullcontext():
+    with Intercept(in_fp32) if dtype not in (*WIDE, *cpu_half_matmul_dtypes()) else nullcontext():
         bare(case, dtype)
 
 

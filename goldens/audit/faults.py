@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from goldens.base.torch_private import without_modes
+from goldens.numerics.tensors import is_inexact
 from goldens.run.hooks.modules import hooked, modules_of
 from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject
-from goldens.run.subject.weights import is_inexact
 from goldens.run.trees import map_tensors
 
 Planted = Callable[[Tensor], Tensor]

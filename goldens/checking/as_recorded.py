@@ -85,15 +85,10 @@ def _held_to(case: Case, original: Case, golden: Golden) -> tuple[Case, Golden]:
     # Traces go by the names of modules, which may mean something else in this model.
     dropped = (Kind.TRACE, *(_DROPPED_WITHOUT[case.gradients] if fewer else ()))
     inputs = _input_keys(case, golden)
-    kept = {key: inputs.get(key, key) for key in golden.tensors if key.kind not in dropped}
     gradients = case.gradients if fewer else golden.options.gradients
     held = replace(
-        golden,
+        golden.with_keys(lambda key: None if key.kind in dropped else inputs.get(key, key)),
         options=replace(golden.options, gradients=gradients, widen=case.stored_options.widen),
-        tensors={new: golden.tensors[old] for old, new in kept.items()},
-        tolerances={
-            column: {new: known[old] for old, new in kept.items()} for column, known in golden.tolerances.items()
-        },
         writes=[inputs.get(Key(Kind.INPUT, name), Key(Kind.INPUT, name)).name for name in golden.writes],
         segments={column: replace(segments, own={}) for column, segments in golden.segments.items()},
     )

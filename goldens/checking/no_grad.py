@@ -4,21 +4,16 @@ That run is an ordinary case with no gradients. It is held to the golden's outpu
 recording. It then has a truth of its own, whose keys are of the kind "no_grad".
 """
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 
 from goldens.judge.golden import Golden
-from goldens.numerics.summary import UNBOUNDED
 from goldens.spec import keys
 from goldens.spec.case import Case
 from goldens.spec.events import parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Precision
-
-T = TypeVar("T")
 
 
 def has_no_grad_run(case: Case) -> bool:
@@ -44,39 +39,18 @@ def no_grad_golden(golden: Golden, own_truth: bool = True) -> Golden:
     else:
         forward = (key for key in golden.of_kind(Kind.TRACE) if (event := parse_trace(key)) and not event.backward)
         names |= {key: key for key in (*golden.of_kind(Kind.OUTPUT), *forward)}
-    return replace(_with_keys(golden, names.get), options=replace(golden.options, gradients="none"))
+    return replace(golden.with_keys(names.get), options=replace(golden.options, gradients="none"))
 
 
 def with_no_grad_truth(golden: Golden, measured: Golden) -> Golden:
     """The golden with the outputs of `measured`, and their tolerances, as its truth under no_grad."""
-    own = _with_keys(measured, lambda key: Key(Kind.NO_GRAD, key.name) if key.kind == Kind.OUTPUT else None)
-    unjudged = dict.fromkeys(own.tensors, UNBOUNDED)
-    return replace(
-        golden,
-        tensors=golden.tensors | own.tensors,
-        tolerances={
-            column: known | own.tolerances.get(column, unjudged) for column, known in golden.tolerances.items()
-        },
-        output_dtypes={each: known | own.output_dtypes.get(each, {}) for each, known in golden.output_dtypes.items()},
-    )
+    own = measured.with_keys(lambda key: Key(Kind.NO_GRAD, key.name) if key.kind == Kind.OUTPUT else None)
+    dtypes = {each: known | own.output_dtypes.get(each, {}) for each, known in golden.output_dtypes.items()}
+    return replace(golden.with_tensors(own.tensors, own.tolerances), output_dtypes=dtypes)
 
 
 def with_no_grad_tolerances(golden: Golden, held: Golden) -> Golden:
     """The golden with the tolerances that the outputs have in `held`, which came from `no_grad_golden`."""
     kind = Kind.NO_GRAD if golden.of_kind(Kind.NO_GRAD) else Kind.OUTPUT
-    own = _with_keys(held, lambda key: Key(kind, key.name) if key.kind == Kind.OUTPUT else None).tolerances
+    own = held.with_keys(lambda key: Key(kind, key.name) if key.kind == Kind.OUTPUT else None).tolerances
     return replace(golden, tolerances={column: known | own[column] for column, known in golden.tolerances.items()})
-
-
-def _with_keys(golden: Golden, new_key: Callable[[Key], Key | None]) -> Golden:
-    """The golden with other keys, and without the tensors that get none."""
-
-    def renamed(table: Mapping[Key, T]) -> dict[Key, T]:
-        return {new: value for key, value in table.items() if (new := new_key(key)) is not None}
-
-    return replace(
-        golden,
-        tensors=renamed(golden.tensors),
-        tolerances={column: renamed(known) for column, known in golden.tolerances.items()},
-        output_dtypes={precision: renamed(known) for precision, known in golden.output_dtypes.items()},
-    )

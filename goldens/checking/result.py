@@ -22,8 +22,8 @@ class Result(Outcome):
         culprit: The name of the module at fault, "" for the top module, or None.
         location: The source line at fault, as "path/to/file.py:12", or None.
         operation: The operation at fault, such as "mul" or "backward of mul", or None.
-        segment: For a training case, the first segment that differs, from 0. Otherwise None.
-        stage: For a training case, the part of that segment that first differs. Otherwise None.
+        step: For a training case, the first step that differs, from 0. Otherwise None.
+        stage: For a training case, the part of that step that first differs. Otherwise None.
     """
 
     def __bool__(self) -> bool:

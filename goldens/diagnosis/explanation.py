@@ -17,7 +17,7 @@ from goldens.judge.verdicts import verdict_on_numbers
 from goldens.run.executors.compiled import Compiled
 from goldens.run.executors.eager import EAGER
 from goldens.run.fp64_device import where_fp64_fits
-from goldens.run.hooks.flow import Flow, NotingSources
+from goldens.run.hooks.flow import Flow
 from goldens.run.hooks.trace import Tracer
 from goldens.run.probes import Eager
 from goldens.run.runner import Observation, Runner
@@ -183,14 +183,14 @@ def _blamed(result: AnyOutcome, failure: Failure) -> AnyOutcome:
 def _layers_with_causes(failure: Failure) -> tuple[list[Layer], list[Event]]:
     """Only fp64 is sharp enough to show that a value which differed has rejoined the recorded ones."""
     golden, lane, comparison = failure.golden, failure.lane, failure.comparison
-    executor = NotingSources(flow := Flow())
+    flow = Flow()
     is_sharp = comparison.precision == FP64 and lane.device_type == golden.device and golden.of_kind(Kind.TRACE)
-    if not is_sharp or isinstance(failure.run.through(executor).attempt(lane, flow), CannotRun):
+    if not is_sharp or isinstance(failure.eager_run.attempt(lane, flow), CannotRun):
         return _layers(failure), []
     failed = [finding.key for finding in comparison.failed]
     failed = [key for key in failed if key.kind not in keys.GRADIENTS] or failed
     layers = judged_layers(golden, comparison.tolerances, flow.events, shapes=False)
-    return first_causes(layers, flow, {node for key in failed for node in executor.sources.get(key, ())})
+    return first_causes(layers, flow, {node for key in failed for node in flow.of_results.get(key, ())})
 
 
 def _changed_structure(result: AnyOutcome, failure: Failure) -> AnyOutcome:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+from goldens.base.graphs import reached
 from goldens.judge.blame import Layer
 from goldens.run.hooks.flow import Flow, Node
 from goldens.spec.events import Event
@@ -13,14 +14,13 @@ def wrong_ancestors(
     nodes: Collection[Node], parents: Mapping[Event, Collection[Node]], is_right: Callable[[Event], bool]
 ) -> set[Node]:
     """These nodes and all that they come from, as far back as the first right tensor on each way."""
-    found: set[Node] = set()
-    waiting = list(nodes)
-    while waiting:
-        node = waiting.pop()
-        if node not in found and not (isinstance(node, Event) and is_right(node)):
-            found.add(node)
-            waiting += parents.get(node, ()) if isinstance(node, Event) else ()
-    return found
+    return set(
+        reached(
+            nodes,
+            lambda node: parents.get(node, ()) if isinstance(node, Event) else (),
+            lambda node: not (isinstance(node, Event) and is_right(node)),
+        )
+    )
 
 
 def first_causes(

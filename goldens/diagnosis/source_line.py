@@ -16,6 +16,7 @@ from goldens.judge.blame import first_to_differ, heals
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
 from goldens.judge.outcome import AnyOutcome, Source
+from goldens.run.executors.eager import EAGER
 from goldens.run.fp64_device import where_fp64_fits
 from goldens.run.runner import Observation, Runner
 from goldens.run.user_code import CannotRun
@@ -47,7 +48,7 @@ def with_fingerprints(run: Runner, golden: Golden) -> Golden:
 
 
 def _logged(run: Runner, lane: Lane, log: ValueLog) -> tuple[ValueLog, Observation] | None:
-    found = run.through(log.executor).attempt(lane, log)
+    found = run.through(EAGER).attempt(lane, log)
     return None if isinstance(found, CannotRun) or not log.complete else (log, found)
 
 

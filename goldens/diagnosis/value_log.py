@@ -11,8 +11,9 @@ from torch import Tensor
 
 from goldens.base.torch_private import in_custom_function, without_modes, without_python_dispatch
 from goldens.numerics.fingerprint import blank_fingerprint, fingerprint
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, only_creates, written_by
-from goldens.run.executors.eager import Executor
+from goldens.numerics.tensors import is_inexact
+from goldens.run.dispatch.modes import OVERWRITING, Args, KernelMode, Kwargs, only_creates, written_by
+from goldens.run.executors.eager import Forward
 from goldens.run.hooks.operations import OperationProbe, dense_tensors
 from goldens.run.lean.lazy_weight import plain_values
 from goldens.run.lean.sizes import is_large
@@ -23,7 +24,6 @@ from goldens.run.trees import flatten
 from goldens.spec.keys import Key, Kind
 from goldens.spec.operations import Operation, Value
 
-_OVERWRITING = ("copy_", "fill_", "zero_")
 _MOST_WRITES = 256
 MOST_VALUES = 100_000
 """A run that computes more is not followed."""
@@ -40,14 +40,13 @@ class _Memory:
 
 
 class ValueLog(OperationProbe):
-    """After a run, `values` lists its values in order. Run it through `executor` to learn which were its results."""
+    """After a run, `values` lists its values in order. `results` tells which were its results."""
 
     def __init__(self, finds_places: bool = True) -> None:
         self.finds_places = finds_places
         self.values: list[Value] = []
         self.results: dict[Key, Value] = {}
         """The outputs, gradients and buffers, under the model's own names."""
-        self.executor = _NotingResults(self)
 
     @property
     def complete(self) -> bool:
@@ -86,7 +85,7 @@ class ValueLog(OperationProbe):
         name = operation.name
         if not self.complete:
             return mode.call(func, args, kwargs)
-        read = [] if only_creates(name) else dense_tensors(*args[name in _OVERWRITING :], *kwargs.values())
+        read = [] if only_creates(name) else dense_tensors(*args[name in OVERWRITING :], *kwargs.values())
         with without_python_dispatch():
             sources = [self._read(tensor) for tensor in read]
         differentiable = self._note_cuts(operation, read, sources)
@@ -115,9 +114,9 @@ class ValueLog(OperationProbe):
         for tensor in dense_tensors(gradient):
             self.results[Key(key.kind, self._own_names.get(key.name, key.name))] = self._read(tensor)
 
-    def note_results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> None:
-        groups = {
-            Kind.OUTPUT: outputs,
+    def after_run(self, subject: Subject, results: Mapping[Key, Tensor | None], forward: Forward) -> None:
+        groups: dict[Kind, Mapping[str, Tensor | None]] = {
+            Kind.OUTPUT: forward.outputs,
             Kind.GRAD: {name: tensor.grad for name, tensor in weights.parameters_of(subject.module).items()},
             Kind.INPUT_GRAD: {name: leaf.grad for name, leaf in subject.leaves.items()},
             Kind.BUFFER: weights.buffers_of(subject.module),
@@ -172,9 +171,7 @@ class ValueLog(OperationProbe):
         return fingerprint(plain_values(tensor), masks=not is_large_gradient)
 
     def _add(self, tensor: Tensor, operation: Operation | None, sources: list[Value]) -> Value:
-        value = Value(
-            self._fingerprint(tensor, operation, sources), operation, sources, inexact=weights.is_inexact(tensor)
-        )
+        value = Value(self._fingerprint(tensor, operation, sources), operation, sources, inexact=is_inexact(tensor))
         # The gradients that the backward pass starts from are made before autograd runs any node.
         value.is_gradient = operation is not None and operation.backward and operation.forward is None
         for source in sources:
@@ -185,15 +182,3 @@ class ValueLog(OperationProbe):
         value.active |= value.from_input and value.from_weight
         self.values.append(value)
         return value
-
-
-class _NotingResults(Executor):
-    def __init__(self, log: ValueLog) -> None:
-        self.log = log
-
-    def note_gradient(self, key: Key, gradient: Tensor) -> None:
-        self.log.note_gradient(key, gradient)
-
-    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
-        self.log.note_results(subject, outputs)
-        return super().results(subject, outputs)

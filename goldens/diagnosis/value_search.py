@@ -7,9 +7,11 @@ gives a known value again, so the search does not reach it.
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import numpy as np
 
+from goldens.base.graphs import reached
 from goldens.numerics.fingerprint import are_known, distinct
 from goldens.spec.keys import Kind
 from goldens.spec.operations import Operation, Value
@@ -45,16 +47,9 @@ def fingerprints_of(values: Sequence[Value]) -> np.ndarray:
     return distinct(np.array([*(value.fingerprint for value in values), *cuts], dtype=np.float64))
 
 
-def reached(starts: Iterable[Value], passes: Callable[[Value], bool]) -> set[Value]:
+def ancestors(starts: Iterable[Value], passes: Callable[[Value], bool]) -> set[Value]:
     """The values that `starts` were computed from, and themselves, as far back as `passes` holds."""
-    found: set[Value] = set()
-    waiting = list(starts)
-    while waiting:
-        value = waiting.pop()
-        if value not in found and passes(value):
-            found.add(value)
-            waiting += value.sources
-    return found
+    return set(reached(starts, attrgetter("sources"), passes))
 
 
 def _place(value: Value) -> object:
@@ -72,7 +67,7 @@ def _last_maker(value: Value, operation: Operation) -> Operation | None:
     def is_reshaped_here(old: Value) -> bool:
         return old.is_view and old.operation is not None and old.operation.lines == operation.lines
 
-    views = reached(value.sources, is_reshaped_here)
+    views = ancestors(value.sources, is_reshaped_here)
     arguments = {old for each in (value, *views) for old in each.sources} - views
     makers = [old.operation for old in arguments if old.operation and old.active]
     return max(makers, key=lambda maker: maker.index, default=None)
@@ -100,23 +95,23 @@ class Search:
     def _harmless(self, spoilt: Collection[Value]) -> set[Value]:
         """The unknown values that went into a known one, other than by way of the `spoilt` ones."""
         starts = (old for value in self.rejoined for old in value.sources if old.is_gradient == value.is_gradient)
-        return reached(starts, lambda value: value in self.unknown and value not in spoilt)
+        return ancestors(starts, lambda value: value in self.unknown and value not in spoilt)
 
     def _fused(self) -> set[Value]:
         """The unknown values of which some view is known, such as a port's joint product for queries and keys."""
         viewed = [old for value in self.rejoined if value.is_view for old in value.sources]
-        views = reached(viewed, lambda value: value.is_view and value in self.unknown)
+        views = ancestors(viewed, lambda value: value.is_view and value in self.unknown)
         return {*viewed, *views, *(old for view in views for old in view.sources)}
 
     def in_forward(self, wrong: Collection[Value]) -> Suspect | None:
         """The fault behind wrong outputs or buffers."""
-        suspects = reached(wrong, self.unknown.__contains__)
+        suspects = ancestors(wrong, self.unknown.__contains__)
         first = self._first(suspects, lambda value: value.active) or self._first(suspects, bool)
         return self._with_rewrites(self._fault(suspects, first), suspects)
 
     def in_backward(self, wrong: Collection[Value], weights: Collection[str]) -> Suspect | None:
         """The fault behind wrong gradients. `weights` are the keys of the inputs and weights that they belong to."""
-        suspects = reached(wrong, self.unknown.__contains__)
+        suspects = ancestors(wrong, self.unknown.__contains__)
         first = self._first(suspects, lambda value: value.is_gradient and not _sums_gradients(value))
         return self._with_rewrites(self._stray_cut(first, weights) or self._fault(suspects, first), suspects)
 
@@ -144,7 +139,7 @@ class Search:
             return None
         spoilt = {value for value in suspects if (value.is_gradient if first.is_gradient else value.active)}
         harmless = self._harmless(spoilt)
-        operands = reached(first.sources, (suspects - spoilt - harmless).__contains__)
+        operands = ancestors(first.sources, (suspects - spoilt - harmless).__contains__)
         root = next((value for value in self.values if value in operands), first)
         if self.other_model and self._works_in_pieces(root):
             return None
@@ -178,7 +173,7 @@ class Search:
         spoilt = first.operation.forward if first and first.operation else None
         for cut in reversed(self.new_cuts):  # The backward pass meets the last one first.
             if cut.cut_by and (spoilt is None or cut.cut_by.index > spoilt.index):
-                behind = reached([cut], is_unproven)
+                behind = ancestors([cut], is_unproven)
                 if any(
                     value.operation is spoilt if spoilt else value.name in weights for value in behind
                 ) or self._starves(cut, gradients, weights):
@@ -190,5 +185,5 @@ class Search:
     @staticmethod
     def _starves(cut: Value, gradients: Collection[Operation | None], weights: Collection[str]) -> bool:
         """Whether a wrong weight lies behind the cut, with only operations between whose backward pass never ran."""
-        behind = reached([cut], lambda value: value.operation is None or value.operation not in gradients)
+        behind = ancestors([cut], lambda value: value.operation is None or value.operation not in gradients)
         return cut.operation not in gradients and any(value.name in weights for value in behind)

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from goldens.distributed.world import World
+from goldens.numerics.tensors import is_inexact
 from goldens.run.executors.eager import upstream_gradient
-from goldens.run.subject.weights import is_inexact
 
 Name = TypeVar("Name", bound=str)
 Shape = tuple[int, ...] | None

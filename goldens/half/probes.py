@@ -17,18 +17,18 @@ from torch import Tensor
 from goldens.base.memory import release_freed_memory
 from goldens.numerics.equality import equal_on_cpu, equal_pairs
 from goldens.numerics.row_norms import RowMeter, comparable, without_masks
+from goldens.numerics.tensors import is_inexact, is_plain
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.lean.large_weights import replace_parameters
 from goldens.run.lean.lazy_weight import LazyWeight
 from goldens.run.lean.sources import Source, by_way_of
-from goldens.run.state import layouts
 from goldens.run.state.stances import stance
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
+from goldens.run.subject.inputs import converted_inputs
 from goldens.run.subject.packed_weights import Unpacker, is_packed
-from goldens.run.tensor_memo import TensorMemo, is_plain
-from goldens.run.trees import map_tensors, tensors_of
+from goldens.run.tensor_memo import TensorMemo
 from goldens.spec.events import Event, Segment
 from goldens.spec.keys import Key
 from goldens.spec.lanes import FP64, Lane
@@ -86,7 +86,7 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
     """A subject that was built for a half-precision lane, with the same rounded values in fp64."""
 
     def promoted(name: str, tensor: Tensor, disturb: bool = True) -> Tensor:
-        if not weights.is_inexact(tensor):
+        if not is_inexact(tensor):
             return tensor
         wide = tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
         return disturbance.applied(wide, name) if disturbance and disturb and is_plain(wide) else wide
@@ -111,11 +111,9 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
     for persistent in (True, False):
         for name, buffer in weights.buffers_of(subject.module, persistent).items():
             buffer.data = promoted(name, buffer.data, disturb=False)
-    as_written = subject.case.rules.as_written
-    given = tensors_of(subject.inputs, as_written)
-    wide = layouts.converted(given, promoted, keep_memory=as_written)
-    leaves = {name: wide[name].requires_grad_() for name in subject.leaves}
-    inputs = map_tensors(lambda name, _: wide[name], subject.inputs, private=as_written)
+    inputs, leaves = converted_inputs(
+        subject.inputs, promoted, lambda name, _: name in subject.leaves, as_written=subject.case.rules.as_written
+    )
     return replace(subject, lane=Lane(subject.lane.device, FP64), inputs=inputs, leaves=leaves)
 
 

@@ -20,13 +20,14 @@ from goldens.judge.golden import Golden
 from goldens.judge.indices import WrongIndices
 from goldens.judge.second_opinions import Opinion, judged
 from goldens.numerics.segment_error import NO_ERROR, SegmentError, segment_error, segment_errors
+from goldens.numerics.tensors import is_plain
 from goldens.run.dispatch.disturbance import Disturbance
+from goldens.run.dispatch.fast_half import FastHalfBackward
 from goldens.run.dispatch.half_sums import HalfSums
 from goldens.run.executors.eager import KeepingResults
-from goldens.run.probes import FastHalfBackward, Probe
+from goldens.run.probes import Probe
 from goldens.run.runner import Observation, Runner
 from goldens.run.subject.weight_holder import WeightHolder
-from goldens.run.tensor_memo import is_plain
 from goldens.run.user_code import CannotRun, OutOfMemory, attempt
 from goldens.spec import keys
 from goldens.spec.events import Event, Segment, parse_trace

@@ -9,7 +9,7 @@ from torch import Tensor
 from goldens.base.errors import CaseError
 from goldens.invariants.runs import Runs
 from goldens.numerics import stream
-from goldens.run.subject.user_objects import Inputs
+from goldens.run.subject.inputs import Inputs
 from goldens.run.trees import map_tensors, tensors_of
 
 _IGNORED_LABEL = -100

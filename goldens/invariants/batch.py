@@ -11,7 +11,7 @@ from goldens.invariants.invariant import Invariant, InvariantResult
 from goldens.invariants.places import Places
 from goldens.invariants.runs import Change, Runs
 from goldens.judge.outcome import Verdict
-from goldens.run.subject.user_objects import Inputs
+from goldens.run.subject.inputs import Inputs
 from goldens.run.user_code import CannotRun
 from goldens.spec.lanes import FP64, Lane
 from goldens.tolerance.constants import INVARIANT_ERROR

@@ -2,18 +2,17 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from goldens.diagnosis.value_log import ValueLog
-from goldens.diagnosis.value_search import reached
+from goldens.diagnosis.value_search import ancestors
 from goldens.invariants.runs import Change, Runs, movement
 from goldens.run.executors.eager import ForwardOnly
 from goldens.run.runner import Observation
-from goldens.run.subject.builder import Subject
 from goldens.spec.keys import Key
 from goldens.spec.operations import Operation, Value
 
@@ -37,15 +36,6 @@ class _KeptValues(ValueLog):
         return value
 
 
-class _NotingOutputs(ForwardOnly):
-    def __init__(self, log: ValueLog) -> None:
-        self._log = log
-
-    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
-        self._log.note_results(subject, outputs)
-        return {}
-
-
 def first_move(runs: Runs, change: Change, moved: Collection[Key], allowed: float) -> Operation | None:
     """Walk back from the outputs that moved, and stop at each tensor whose protected part did not.
 
@@ -54,7 +44,7 @@ def first_move(runs: Runs, change: Change, moved: Collection[Key], allowed: floa
     logs = []
     for inputs in (runs.inputs, change.inputs, change.gauge):
         log = _KeptValues()
-        ran = inputs is not None and runs.runner(inputs, _NotingOutputs(log)).attempt(runs.lane, log)
+        ran = inputs is not None and runs.runner(inputs, ForwardOnly()).attempt(runs.lane, log)
         logs.append(log if isinstance(ran, Observation) else _KeptValues())
     before, after, gauge = logs
 
@@ -74,7 +64,7 @@ def first_move(runs: Runs, change: Change, moved: Collection[Key], allowed: floa
 
     def first_among(goes_on: Callable[[Iterable[float]], float]) -> Value | None:
         ends = (before.results[key] for key in moved if key in before.results)
-        suspects = reached(ends, lambda value: not sizes_of(value) or goes_on(sizes_of(value)) > allowed)
+        suspects = ancestors(ends, lambda value: not sizes_of(value) or goes_on(sizes_of(value)) > allowed)
         first = next((v for v in before.values if v in suspects and min(sizes_of(v), default=0) > allowed), None)
         # A view only rearranges, so what it shows as moved was moved by the operation before it.
         while first and first.is_view and (source := next((old for old in first.sources if old in suspects), None)):

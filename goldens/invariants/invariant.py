@@ -20,7 +20,7 @@ from goldens.judge.outcome import Numbers, Verdict
 from goldens.numerics.equality import any_changed
 from goldens.run.randomness.portable import portable_randomness
 from goldens.run.state.environment import isolated, reseed
-from goldens.run.subject.user_objects import Inputs
+from goldens.run.subject.inputs import Inputs
 from goldens.run.trees import flatten, map_tensors
 from goldens.run.user_code import CannotRun, user_code
 from goldens.spec.case import Case

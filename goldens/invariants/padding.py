@@ -14,7 +14,7 @@ from goldens.invariants.axis import Axis, Named, input_named, is_content, is_lab
 from goldens.invariants.invariant import Invariant
 from goldens.invariants.places import Places
 from goldens.invariants.runs import Change, Runs
-from goldens.run.subject.user_objects import Inputs
+from goldens.run.subject.inputs import Inputs
 from goldens.run.trees import map_tensors, tensors_of
 from goldens.run.user_code import CannotRun
 from goldens.spec.keys import Key

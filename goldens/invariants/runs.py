@@ -11,13 +11,14 @@ from torch import Tensor
 from goldens.base.devices import as_fp64, has_fp64
 from goldens.base.errors import CaseError
 from goldens.numerics.masks import MASKED
+from goldens.numerics.tensors import is_plain
 from goldens.run.executors.eager import Executor, ForwardOnly, KeepingOutputs
-from goldens.run.probes import Survey
 from goldens.run.runner import Observation, Runner
 from goldens.run.state.environment import isolated
 from goldens.run.subject.builder import Subject, with_subject
-from goldens.run.subject.user_objects import Inputs, build_inputs
-from goldens.run.tensor_memo import is_plain
+from goldens.run.subject.inputs import Inputs
+from goldens.run.subject.user_objects import build_inputs
+from goldens.run.survey import Survey
 from goldens.run.trees import tensors_of
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case

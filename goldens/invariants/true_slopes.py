@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor
 
 from goldens.numerics.masks import MASKED_BY_HAND
+from goldens.numerics.tensors import is_plain
 from goldens.run.dispatch.modes import Args, Kwargs, name_of
 from goldens.run.probes import KernelProbe, Probe
 from goldens.run.runner import Observation, Runner
 from goldens.run.subject.weights import Jitter
-from goldens.run.tensor_memo import is_plain
 from goldens.spec.lanes import Lane
 
 _SOFT = -1e3

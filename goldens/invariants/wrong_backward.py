@@ -17,14 +17,15 @@ from goldens.diagnosis.value_search import Suspect
 from goldens.invariants.slopes import MOST_BOOST, Projecting, slope_between
 from goldens.numerics import stream
 from goldens.numerics.draws import draw_into
+from goldens.numerics.tensors import is_plain
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs
+from goldens.run.executors.eager import EAGER
 from goldens.run.hooks.modules import hooked, modules_of
 from goldens.run.hooks.traceable import with_each_tensor
 from goldens.run.probes import Probe
 from goldens.run.runner import Runner
 from goldens.run.subject.builder import Subject
 from goldens.run.subject.weights import Jitter
-from goldens.run.tensor_memo import is_plain
 from goldens.run.user_code import CannotRun
 from goldens.spec.lanes import Lane
 from goldens.spec.operations import Operation
@@ -137,7 +138,7 @@ class _OwnBackward(ValueLog):
 def suspect_in(module: str, run: Runner, lane: Lane) -> Suspect | None:
     """The place where a module takes its backward pass out of autograd's hands."""
     log = _OwnBackward()
-    if isinstance(run.through(log.executor).attempt(lane, log), CannotRun):
+    if isinstance(run.through(EAGER).attempt(lane, log), CannotRun):
         return None
     own = [operation for operation in log.by_hand if operation.module == module]
     if backward := [operation for operation in own if operation.backward]:

@@ -1,11 +1,12 @@
 """A golden in memory."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
-from goldens.numerics.summary import Gap, Summary
+from goldens.numerics.summary import UNBOUNDED, Gap, Summary
 from goldens.spec import keys
 from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
@@ -16,6 +17,7 @@ from goldens.spec.rules import Rules
 from goldens.tolerance.results import fp32_estimate
 from goldens.tolerance.segments import ANY_ERROR, RecordedSegments
 
+T = TypeVar("T")
 Tolerances = Mapping[Key, Gap]
 FORMAT = 4
 """The version of the file format that this release writes."""
@@ -120,6 +122,31 @@ class Golden:
                 if self.is_result(key) and keys.matches(pattern, key):
                     tolerances[key] = max(tolerances[key], Gap(distance * factor, along * factor))
         return tolerances
+
+    def with_keys(self, new_key: Callable[[Key], Key | None]) -> "Golden":
+        """The golden with other keys, and without the tensors that get none."""
+        new_keys = {key: new for key in self.tensors if (new := new_key(key)) is not None}
+
+        def renamed(table: Mapping[Key, T]) -> dict[Key, T]:
+            return {new_keys[key]: value for key, value in table.items() if key in new_keys}
+
+        return replace(
+            self,
+            tensors=renamed(self.tensors),
+            tolerances={column: renamed(known) for column, known in self.tolerances.items()},
+            output_dtypes={precision: renamed(known) for precision, known in self.output_dtypes.items()},
+        )
+
+    def with_tensors(self, tensors: Mapping[Key, Summary], tolerances: Mapping[Column, Tolerances]) -> "Golden":
+        """The golden with more tensors. Where one has no tolerance, it fails no test."""
+        unjudged = dict.fromkeys(tensors, UNBOUNDED)
+        return replace(
+            self,
+            tensors={**self.tensors, **tensors},
+            tolerances={
+                column: {**known, **unjudged, **tolerances.get(column, {})} for column, known in self.tolerances.items()
+            },
+        )
 
     def of_kind(self, *kinds: Kind) -> dict[Key, Summary]:
         return {key: summary for key, summary in self.tensors.items() if key.kind in kinds}

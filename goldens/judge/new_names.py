@@ -76,16 +76,11 @@ def with_new_names(golden: Golden, of_weights: Renames, of_modules: Renames) -> 
             return text(words)
         return f"{match[1]}{module_label(new_name(of_modules, match[2] or ''))}{match[3] or ''}"
 
-    keys = {old: key(old) for old in golden.tensors}
     plan = golden.blueprint
     return replace(
-        golden,
+        golden.with_keys(key),
         options=replace(golden.options, widen=_with_keys(text, golden.options.widen)),
         rules=replace(golden.rules, seed_names=_seed_names(golden, of_weights, firsts)),
-        tensors=_with_keys(keys.__getitem__, golden.tensors),
-        tolerances={
-            column: _with_keys(keys.__getitem__, tolerances) for column, tolerances in golden.tolerances.items()
-        },
         ties=sorted(ties),
         autocast={each: [new_name(of_modules, name) for name in names] for each, names in golden.autocast.items()},
         segments={

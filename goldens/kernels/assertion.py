@@ -18,6 +18,7 @@ from goldens.kernels.report import report
 from goldens.kernels.scratch import declared_scratch
 from goldens.kernels.stress import stress_trials
 from goldens.run.state.environment import isolated
+from goldens.run.subject.inputs import as_arguments
 from goldens.run.trees import tensors_of
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.keys import GRADIENTS, Key, Kind
@@ -81,7 +82,9 @@ def assert_matches(
     """
     __tracebackhide__ = True  # pytest points at the caller's line.
     name = getattr(getattr(candidate, "func", candidate), "__name__", type(candidate).__name__)
-    trial = Trial(_arguments(name, inputs))
+    trial = Trial(as_arguments(inputs, f"{name}: inputs is"))
+    if any(tensor.is_meta for tensor in tensors_of(trial.inputs).values()):
+        raise CaseError(f"{name}: an input is on 'meta', so it has no values. Make it on a real device.")
     gradients = "all" if torch.is_grad_enabled() else "none"
     chosen = partial(_chosen_outputs, outputs)
     declared = declared_scratch(name, scratch, trial.inputs)
@@ -95,18 +98,6 @@ def assert_matches(
         raise AssertionError(failure)
     for remark in _unjudged(comparison):
         warnings.warn(printable(f"{name} [{pair.lane}]: {remark}"), stacklevel=2)
-
-
-def _arguments(name: str, inputs: Any) -> tuple[Any, ...] | Mapping[str, Any]:
-    inputs = (inputs,) if isinstance(inputs, Tensor | torch.nn.utils.rnn.PackedSequence) else inputs
-    if not isinstance(inputs, tuple | Mapping):
-        raise CaseError(
-            f"{name}: inputs is a {type(inputs).__name__}. "
-            "Pass a tensor, a tuple of arguments or a dict of keyword arguments. One argument is `(value,)`."
-        )
-    if any(tensor.is_meta for tensor in tensors_of(inputs).values()):
-        raise CaseError(f"{name}: an input is on 'meta', so it has no values. Make it on a real device.")
-    return inputs
 
 
 def _chosen_outputs(choose: Callable[[Any, Any], Any] | None, output: Any, inputs: Any) -> Any:

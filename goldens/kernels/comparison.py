@@ -16,9 +16,9 @@ from goldens.kernels.integers import Choices, IntegerExpectation, Nudge
 from goldens.kernels.pair import Pair, Run, Trial, Variation
 from goldens.kernels.parts import Given, has_huge_elements
 from goldens.kernels.scratch import Write
-from goldens.kernels.tensors import differ
 from goldens.kernels.tolerance import Tolerance
 from goldens.kernels.zeros import Zeros
+from goldens.numerics.equality import differ
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.dispatch.other_kernels import OtherKernels
 from goldens.run.fp64_device import where_fp64_fits

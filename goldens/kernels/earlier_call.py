@@ -8,7 +8,8 @@ from torch import Tensor
 from goldens.base.torch_private import base_of, version_of
 from goldens.kernels.executor import KernelCall
 from goldens.kernels.scratch import OUTPUT, Write
-from goldens.kernels.tensors import differ, holds_whole_numbers, is_dense
+from goldens.numerics.equality import differ
+from goldens.numerics.tensors import holds_whole_numbers, is_dense
 from goldens.run.state.layouts import overlaps, storage_of
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import DTYPES

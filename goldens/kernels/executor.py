@@ -9,7 +9,7 @@ from torch import Tensor
 from goldens.base.devices import as_fp64
 from goldens.base.torch_private import without_modes
 from goldens.kernels.scratch import OUTPUT, UPSTREAM, Write, arguments_by_tensor
-from goldens.kernels.tensors import differ
+from goldens.numerics.equality import differ
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.executors.eager import Executor, Forward, upstream_gradient
 from goldens.run.state.layouts import storage_of, with_strides

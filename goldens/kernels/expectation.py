@@ -10,10 +10,10 @@ from torch import Tensor
 
 from goldens.judge.compare import Finding
 from goldens.kernels.parts import ORDINARY, Given, parts_of
-from goldens.kernels.tensors import as_real, root_mean_square
 from goldens.kernels.tolerance import Tolerance
 from goldens.numerics.masks import MASKED
 from goldens.numerics.row_norms import comparable
+from goldens.numerics.tensors import as_real, root_mean_square
 from goldens.spec.keys import GRADIENTS, Key
 from goldens.spec.lanes import Lane
 

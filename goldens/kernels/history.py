@@ -8,7 +8,8 @@ import torch
 
 from goldens.kernels.comparison import Comparison, Mismatch, Results
 from goldens.kernels.pair import Run
-from goldens.kernels.tensors import as_real, differ, root_mean_square
+from goldens.numerics.equality import differ
+from goldens.numerics.tensors import as_real, root_mean_square
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.keys import Key
 from goldens.tolerance.constants import ROUNDING_EXCESS

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from goldens.judge.compare import Finding
-from goldens.kernels.tensors import holds_whole_numbers
 from goldens.numerics.masks import MASKED_BY_HAND
+from goldens.numerics.tensors import holds_whole_numbers, is_plain
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.dispatch.modes import Args, Kwargs, bind, is_choice, name_of
 from goldens.run.probes import KernelProbe
 from goldens.run.subject.weights import Jitter
-from goldens.run.tensor_memo import is_plain
 from goldens.spec.keys import Key
 
 _THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "bucketize", "searchsorted"})

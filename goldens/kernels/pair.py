@@ -14,6 +14,7 @@ from goldens.base.errors import CaseError
 from goldens.kernels.earlier_call import EarlierCall, give_other_values
 from goldens.kernels.executor import KernelCall
 from goldens.kernels.weights import WeightPairs
+from goldens.numerics.tensors import is_inexact, is_plain
 from goldens.run.device_errors import device_errors
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.execution import RunFacts, execute
@@ -23,10 +24,10 @@ from goldens.run.state.environment import differentiable_rnns, reseed
 from goldens.run.state.guard import Snapshot, guarded
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
-from goldens.run.subject.functions import as_module
+from goldens.run.subject.functions import as_module, require_runnable
+from goldens.run.subject.inputs import Inputs, converted_inputs
 from goldens.run.subject.reference import ReferenceLink
-from goldens.run.tensor_memo import is_plain
-from goldens.run.trees import map_tensors, tensors_of
+from goldens.run.trees import tensors_of
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
@@ -39,7 +40,7 @@ WeightMap = Callable[[dict[str, Tensor]], Mapping[str, Tensor]]
 class Trial:
     """One set of inputs, and what comes before the call that gets them."""
 
-    inputs: tuple[Any, ...] | Mapping[str, Any]
+    inputs: Inputs
     description: str | None = None
     """How they differ from the user's, if they do."""
     advice: str | None = None
@@ -81,7 +82,7 @@ class Variation:
         dtype = tensor.dtype
         if lane := self.promoted:
             wide = torch.promote_types(lane.dtype, torch.complex64) if tensor.is_complex() else lane.dtype
-            tensor = tensor.to(lane.device).to(wide if weights.is_inexact(tensor) else dtype)
+            tensor = tensor.to(lane.device).to(wide if is_inexact(tensor) else dtype)
         if disturbance and tensor.is_floating_point() and is_plain(tensor):
             # Whole numbers are left alone, and scaling up makes every number whole.
             moved = disturbance.applied(as_fp64(tensor) / scale, name) * scale
@@ -151,7 +152,11 @@ class Pair:
             arguments = trial.inputs.values() if isinstance(trial.inputs, Mapping) else trial.inputs
             snapshot = Snapshot((), [value for value in arguments if not isinstance(value, Tensor)])
             stack.callback(snapshot.restore)
-            inputs, leaves = _placed(trial, variation)
+            inputs, leaves = converted_inputs(
+                trial.inputs,
+                lambda name, t: variation.applied(name, t, variation.disturbance, trial.scales.get(name, 1.0)),
+                lambda _, tensor: tensor.requires_grad,
+            )
             # An fp64 subject would run under the mode that promotes, which would hide a `.float()` in the candidate.
             as_given = Lane(lane.device, FP32) if lane.precision == FP64 and not variation.promoted else lane
             function = self._call_candidate if candidate else self._call_reference
@@ -247,13 +252,7 @@ class Pair:
 
 
 def _opened(name: str, role: str, call: Any) -> tuple[nn.Module, Callable[..., Any]]:
-    if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
-        remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
-        raise CaseError(f"{name}: the {role} is the class {call.__name__}. Pass {remedy}.")
-    if not callable(call):
-        raise CaseError(
-            f"{name}: the {role} is a {type(call).__name__}. Pass the function or module itself, not its result."
-        )
+    require_runnable(call, f"{name}: the {role} is", "Pass")
     module, call = as_module(call)
     for path, weight in module.named_parameters():
         if nn.parameter.is_lazy(weight) or weight.is_meta:
@@ -276,18 +275,3 @@ def _lane_of(tensors: Sequence[Tensor]) -> Lane:
     used = {tensor.dtype.to_real() for tensor in tensors}
     precisions: list[Precision] = [precision for precision, dtype in DTYPES.items() if dtype in used]
     return Lane(str(device), precisions[-1] if precisions else FP32)
-
-
-def _placed(trial: Trial, variation: Variation) -> tuple[Any, dict[str, Tensor]]:
-    """The inputs cut off from the user's graph, and those among them that take a gradient."""
-
-    def converted(name: str, tensor: Tensor) -> Tensor:
-        return variation.applied(name, tensor, variation.disturbance, trial.scales.get(name, 1.0))
-
-    given = tensors_of(trial.inputs)
-    placed = layouts.converted(given, converted)
-    leaves: dict[int, str] = {}  # One tensor passed twice stays one tensor, and goes by its first name.
-    for name, tensor in given.items():
-        if tensor.requires_grad:
-            leaves.setdefault(id(placed[name].requires_grad_()), name)
-    return map_tensors(lambda name, _: placed[name], trial.inputs), {name: placed[name] for name in leaves.values()}

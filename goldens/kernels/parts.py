@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from goldens.kernels.tensors import as_real, is_dense
 from goldens.numerics.masks import MASKED
+from goldens.numerics.tensors import as_real, is_dense
 
 _HUGE = (2.0**6, 2.0**10, 2.0**16)
 """The sizes above which some elements may drown the others, as masks of -100, -1e4 and -1e9 do."""

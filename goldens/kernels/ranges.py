@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from goldens.base.devices import as_fp64
-from goldens.kernels.tensors import holds_whole_numbers, is_dense
+from goldens.numerics.tensors import holds_whole_numbers, is_dense
 from goldens.spec.lanes import DTYPES
 
 _SLACK = 16

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from goldens.base.errors import CaseError
+from goldens.run.subject.inputs import Inputs
 from goldens.run.trees import tensors_of
 
 UPSTREAM, OUTPUT = "upstream", "output"
@@ -20,7 +21,7 @@ class Write:
     """The entries of `scratch=` that allow it."""
 
 
-def arguments_by_tensor(inputs: tuple[Any, ...] | Mapping[str, Any]) -> dict[str, frozenset[int | str]]:
+def arguments_by_tensor(inputs: Inputs) -> dict[str, frozenset[int | str]]:
     """For each tensor in the inputs, by name, the positions or keywords that it is passed under."""
     items = inputs.items() if isinstance(inputs, Mapping) else enumerate(inputs)
     held = {argument: set(map(id, tensors_of(value).values())) for argument, value in items}
@@ -30,7 +31,7 @@ def arguments_by_tensor(inputs: tuple[Any, ...] | Mapping[str, Any]) -> dict[str
     }
 
 
-def declared_scratch(name: str, scratch: Any, inputs: tuple[Any, ...] | Mapping[str, Any]) -> frozenset[int | str]:
+def declared_scratch(name: str, scratch: Any, inputs: Inputs) -> frozenset[int | str]:
     """Check the user's `scratch=` against the inputs."""
     entries = list(scratch) if isinstance(scratch, Iterable) and not isinstance(scratch, str) else [scratch]
     valid = [*sorted(set().union(*arguments_by_tensor(inputs).values()), key=str), UPSTREAM, OUTPUT]

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from goldens.kernels.pair import Trial
 from goldens.kernels.ranges import Range, range_of, renormalised
-from goldens.kernels.tensors import is_dense
 from goldens.numerics.masks import MASKED
+from goldens.numerics.tensors import is_dense
 from goldens.run.state.layouts import with_strides
 from goldens.run.trees import map_tensors, tensors_of
 from goldens.spec.keys import Key, Kind

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from goldens.judge.compare import Finding
-from goldens.kernels.tensors import root_mean_square
 from goldens.numerics.masks import MASKED
 from goldens.numerics.segment_error import MEASURES, NO_ERROR, SegmentError, largest, segment_error
+from goldens.numerics.tensors import root_mean_square
 from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
 from goldens.tolerance.constants import (

@@ -11,7 +11,7 @@ from goldens.judge.verdicts import verdict_on_numbers
 from goldens.kernels.comparison import Mismatch
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.pair import AS_GIVEN, Run, Variation
-from goldens.kernels.tensors import as_real, root_mean_square
+from goldens.numerics.tensors import as_real, root_mean_square
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.probes import Eager, Probe
 from goldens.run.user_code import CannotRun

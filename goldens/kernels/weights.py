@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from goldens.base.devices import as_fp64
-from goldens.kernels.tensors import differ
+from goldens.numerics.equality import differ
 from goldens.run.state.layouts import storage_of
 from goldens.run.subject.weights import buffers_of, parameters_of, plain_name
 from goldens.spec.keys import Key, Kind

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.pair import Trial
-from goldens.kernels.tensors import as_real, root_mean_square
+from goldens.numerics.tensors import as_real, root_mean_square
 from goldens.run.trees import tensors_of
 from goldens.spec.keys import GRADIENTS, Key, Kind
 from goldens.spec.lanes import FP64, Lane

@@ -23,8 +23,8 @@ from goldens.recording.models import ModelRecorder
 from goldens.recording.new_golden import measure
 from goldens.recording.recorder import Recorder, Standing
 from goldens.recording.truth import Truth, find_truth, refuse_unrepeatable, unrepeated
-from goldens.run.probes import Survey
 from goldens.run.runner import Observation, Runner
+from goldens.run.survey import Survey
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 from goldens.spec.loop_keys import Part, StepKey, is_judged, step_key

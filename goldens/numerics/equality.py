@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from goldens.numerics.tensors import as_real
 from goldens.numerics.transfer import to_host
 
 _STACK_BYTES = 2**25
@@ -47,3 +48,13 @@ def any_changed(before: Tensor, now: Tensor) -> Tensor:
     if before.shape != now.shape:
         return torch.tensor(True)
     return ((before != now) & ((before == before) | (now == now))).any()
+
+
+def differ(before: Tensor, now: Tensor) -> bool:
+    """Whether two tensors of any dtype have other values."""
+    if before.layout is not torch.strided or before.is_nested:
+        return False
+    if before.is_floating_point() and before.element_size() == now.element_size() == 1:  # Few operations take these.
+        before, now = before.view(torch.uint8), now.view(torch.uint8)
+    before, now = as_real(before), as_real(now)
+    return not torch.equal(before, now) and bool(any_changed(before, now))

@@ -1,9 +1,7 @@
 """Reduces a half-precision tensor and its fp64 truth to three norms for each row, on their own device."""
 
 import math
-import threading
 from collections import defaultdict
-from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,6 +9,7 @@ import torch
 from torch import Tensor
 
 from goldens.numerics.masks import MASKED
+from goldens.numerics.scratch import scratch_for
 
 K = TypeVar("K")
 
@@ -129,20 +128,13 @@ def _norms_of_many(truth: Tensor, found: Tensor) -> np.ndarray:
     height = max(1, _CPU_BLOCK // truth.shape[1])
     if len(truth) > height:
         return np.vstack([_norms_of_many(*pair) for pair in zip(truth.split(height), found.split(height), strict=True)])
-    scratch = _scratch(threading.get_ident())
+    scratch = scratch_for("rows", _CPU_BLOCK)
     fits = truth.numel() <= len(scratch)
     space = scratch.as_strided(truth.shape, (truth.shape[1], 1)) if fits else scratch.new_empty(truth.shape)
     wide = found if found.dtype is torch.float64 else space.copy_(found)
     of_found = torch.linalg.vector_norm(wide, dim=1).numpy()
     of_error = torch.linalg.vector_norm(torch.sub(wide, truth, out=space), dim=1).numpy()
     return np.column_stack([of_error, of_found, torch.linalg.vector_norm(truth.double(), dim=1).numpy()])
-
-
-@lru_cache(maxsize=4)
-def _scratch(thread: int) -> Tensor:
-    """Fresh memory for each block would cost more in page faults than all of the arithmetic."""
-    with torch.inference_mode(False):
-        return torch.empty(_CPU_BLOCK, dtype=torch.float64, device="cpu")
 
 
 def _masked_norms(truth: Tensor, found: Tensor, block: int) -> Tensor:

@@ -1,6 +1,5 @@
 """CountSketch: a linear summary whose distances estimate those between tensors. It is part of the file format."""
 
-import threading
 from collections.abc import Callable, Iterator
 from functools import cache, lru_cache
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from goldens.numerics import stream
+from goldens.numerics.scratch import scratch_for
 
 BLOCK = 65_536
 PLACE_BUCKETS = 256
@@ -35,14 +35,6 @@ def block_starts(count: int) -> list[list[int]]:
     if count <= BLOCK:
         return [[0, 0]]
     return stream.integers(_OFFSETS, 0, 2 * -(-count // BLOCK), 0, BLOCK).reshape(-1, 2).tolist()
-
-
-@lru_cache(maxsize=16)
-def _scratch(device: torch.device, thread: int) -> tuple[Tensor, Tensor]:
-    """A block and an accumulator. New ones for each tensor would fragment the heap between the small sketches."""
-    with torch.inference_mode(False):
-        wide, total = (torch.empty(size, dtype=torch.float64, device=device) for size in (BLOCK, 2 * BLOCK))
-    return wide, total
 
 
 def blocks(tensor: Tensor) -> Iterator[Tensor]:
@@ -99,7 +91,7 @@ def sketch(tensor: Tensor, buckets: int, convert: Callable[[Tensor], Tensor] | N
     """
     tensor, device, count = tensor.detach(), tensor.device, tensor.numel()
     signs, bucket_of = sign_table(device), bucket_table(buckets, device)
-    wide, total = _scratch(device, threading.get_ident())
+    wide, total = scratch_for("block", BLOCK, device), scratch_for("sketch", 2 * BLOCK, device)
     if count <= BLOCK:
         flat = tensor.reshape(-1)
         signed = wide[:count].copy_(convert(flat) if convert else flat).mul_(signs[:count])

@@ -8,13 +8,15 @@ import torch
 
 from goldens.base.torch_private import cpu_half_matmul_dtypes
 from goldens.numerics.summary import UNBOUNDED, Gap, Summary, gap
+from goldens.run.dispatch.fast_half import FastHalf
 from goldens.run.dispatch.half_sums import HalfSums
 from goldens.run.dispatch.other_kernels import OtherKernels
 from goldens.run.executors.eager import ForwardOnly
 from goldens.run.hooks.trace import Tracer
-from goldens.run.probes import Eager, FastHalf, Probe, Survey
+from goldens.run.probes import Eager, Probe
 from goldens.run.runner import Observation, Runner
 from goldens.run.subject.weights import Jitter
+from goldens.run.survey import Survey
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane

@@ -8,7 +8,6 @@ from goldens.checking.refusals import refuse_nan, refuse_unmatched_widen, unopen
 from goldens.decoding.runner import DecodingRunner
 from goldens.diagnosis.source_line import with_fingerprints
 from goldens.judge.golden import Golden
-from goldens.numerics.summary import UNBOUNDED
 from goldens.recording.calibration import Calibrator, acts_on_ranks
 from goldens.recording.limits import WithinLimits
 from goldens.recording.truth import Truth, find_truth, refuse_unrepeatable, unrepeated
@@ -101,7 +100,7 @@ def with_models_own(case: Case, golden: Golden) -> tuple[Golden, dict[Precision,
     run = DecodingRunner(case, model.found.tensors | model.traces, model.found.facts.drew)
     calibrator = Calibrator(run, acts_on_ranks(run, model.lane, model.found, model.survey))
     impossible, tolerances, runs = golden.impossible | model.impossible, {}, {}
-    for column, known in golden.tolerances.items():
+    for column in golden.tolerances:
         lane, measured = Lane(device, column.precision), {}
         if column not in impossible or (column != FP64 and case.lists(column.precision)):
             own = run.attempt(lane)
@@ -111,11 +110,9 @@ def with_models_own(case: Case, golden: Golden) -> tuple[Golden, dict[Precision,
                 raise own.error
             else:
                 impossible[column] = own.reason
-        tolerances[column] = known | {key: measured.get(key, UNBOUNDED) for key in model.traces}
+        tolerances[column] = {key: measured[key] for key in model.traces if key in measured}
     return replace(
-        golden,
-        tensors=golden.tensors | model.traces,
-        tolerances=tolerances,
+        golden.with_tensors(model.traces, tolerances),
         impossible=impossible,
         precisions=[precision for precision in golden.precisions if precision not in impossible],
         draws=golden.draws or model.found.facts.drew,

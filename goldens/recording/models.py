@@ -36,8 +36,8 @@ from goldens.recording.recorder import Recorder, Standing
 from goldens.recording.truth import Truth
 from goldens.report.segments import describe_segment
 from goldens.run.hooks.trace import Tracer
-from goldens.run.probes import Survey
 from goldens.run.runner import Observation, Runner
+from goldens.run.survey import Survey
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec import keys
 from goldens.spec.keys import Kind

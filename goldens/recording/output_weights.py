@@ -12,14 +12,15 @@ import torch
 from goldens.decoding.keys import decodes
 from goldens.decoding.runner import DecodingRunner
 from goldens.judge.golden import Golden
-from goldens.numerics.summary import UNBOUNDED, Summary
+from goldens.numerics.summary import Summary
+from goldens.numerics.tensors import is_inexact
 from goldens.recording.limits import WithinLimits
 from goldens.run.executors.eager import EAGER, Forward, ForwardOnly
 from goldens.run.lean.lazy_weight import LazyWeight
 from goldens.run.probes import Eager
 from goldens.run.runner import Runner
 from goldens.run.subject.builder import Subject
-from goldens.run.subject.weights import is_inexact, parameters_of
+from goldens.run.subject.weights import parameters_of
 from goldens.run.summaries import TINY_BUCKETS
 from goldens.run.user_code import CannotRun, user_code
 from goldens.spec import keys
@@ -145,10 +146,7 @@ def with_main_gradients(run: Runner, golden: Golden) -> Golden:
     found = replace(run, case=silenced, truth=forms, reference=True).attempt(Lane(case.truth_device, FP64))
     if isinstance(found, CannotRun):
         return golden
-    tensors = {Key(Kind.MAIN_GRAD, key): _with_sketch_norm(found.tensors[key]) for key in forms}
-    unjudged = dict.fromkeys(tensors, UNBOUNDED)
-    tolerances = {column: known | unjudged for column, known in golden.tolerances.items()}
-    return replace(golden, tensors=golden.tensors | tensors, tolerances=tolerances)
+    return golden.with_tensors({Key(Kind.MAIN_GRAD, key): _with_sketch_norm(found.tensors[key]) for key in forms}, {})
 
 
 def _with_sketch_norm(summary: Summary) -> Summary:

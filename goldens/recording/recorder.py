@@ -10,8 +10,8 @@ from goldens.judge.compare import Comparison
 from goldens.judge.golden import Golden
 from goldens.recording.calibration import Calibrator
 from goldens.recording.truth import Truth
-from goldens.run.probes import Survey
 from goldens.run.runner import Observation, Runner
+from goldens.run.survey import Survey
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane, Precision

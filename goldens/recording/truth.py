@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from goldens.base.errors import Refused
 from goldens.numerics.summary import Summary, gap
 from goldens.run.libraries import Libraries
-from goldens.run.probes import Survey
 from goldens.run.runner import Observation, Runner
+from goldens.run.survey import Survey
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
 from goldens.spec.keys import Key

@@ -126,5 +126,8 @@ def execute(subject: Subject, executor: Executor = EAGER, probes: Sequence[Probe
         constant_inputs=subject.constants,
         wide_tables=subject.wide_tables,
     )
+    results = executor.results(subject, forward.outputs)
+    for probe in probes:
+        probe.after_run(subject, results, forward)
     seen = {key: tensor for probe in probes for key, tensor in probe.extra_outputs().items()}
-    return Capture(executor.results(subject, forward.outputs) | seen, subject.ties, facts, forward.written)
+    return Capture(results | seen, subject.ties, facts, forward.written)

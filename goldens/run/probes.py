@@ -1,14 +1,13 @@
 """Probes: things that are attached to a built model for one run, to watch it or to change it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from goldens.run.dispatch.modes import Args, Intercept, Kwargs
-from goldens.run.dispatch.precision import ChoiceWatch, FastHalfProducts
-from goldens.run.subject import weights
+from goldens.run.executors.eager import Forward
 from goldens.run.subject.builder import Subject
 from goldens.spec.keys import Key
 
@@ -40,6 +39,12 @@ class Probe:
     def after_backward(self) -> None:
         """Called when the backward pass has ended."""
 
+    def note_gradient(self, key: Key, gradient: Tensor) -> None:
+        """Called with a large gradient that is about to be freed, so that the results will not hold it."""
+
+    def after_run(self, subject: Subject, results: Mapping[Key, Tensor | None], forward: Forward) -> None:
+        """Called with the run's results, once every probe has been detached."""
+
     def extra_outputs(self) -> dict[Key, Tensor | None]:
         """What it saw that is to be judged along with the run's own results."""
         return {}
@@ -70,53 +75,3 @@ class KernelProbe(Probe):
 
 class Eager(Probe):
     """Makes a run eager, even where the model compiles code of its own."""
-
-
-class Survey(Probe):
-    """Finds out what recording must know about a model that it has not seen before."""
-
-    watches_draws = True
-    _watch: ChoiceWatch | None = None
-    strays = 0
-    """How many parameters the outputs depend on that the model does not hold."""
-
-    def during_forward(self) -> AbstractContextManager[Any]:
-        self._watch = ChoiceWatch()
-        return self._watch
-
-    @property
-    def chose(self) -> bool:
-        """Whether the model acts on the rank of floating values, as expert routing does."""
-        return self._watch is not None and self._watch.chose
-
-    def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
-        self.strays = weights.count_strays(subject.module, roots.values())
-
-
-class FastHalf(Probe):
-    """Computes half-precision matrix products in fp32 and rounds them, which many CPUs do far faster."""
-
-    before_modes = True
-
-    @contextmanager
-    def attached(self, subject: Subject) -> Iterator[Subject]:
-        with FastHalfProducts():
-            yield subject
-
-
-class FastHalfBackward(Probe):
-    """As FastHalf, but for the backward pass's matrix products alone, which take a CPU nearly all of a run's time.
-
-    The CPU's own kernel also sums in fp32 and rounds once, so the run is as accurate as ever.
-    """
-
-    @contextmanager
-    def attached(self, subject: Subject) -> Iterator[Subject]:
-        with ExitStack() as self._stack:
-            yield subject
-
-    def after_forward(self, subject: Subject, roots: Mapping[str, Tensor]) -> None:
-        self._stack.enter_context(FastHalfProducts(convolutions=False))
-
-    def after_backward(self) -> None:
-        self._stack.close()

@@ -100,7 +100,8 @@ class Runner:
             return execute(subject, executor, probes, draws=self.draws), early
 
         def take(key: Key, gradient: Tensor) -> None:
-            executor.note_gradient(key, gradient)
+            for probe in probes:
+                probe.note_gradient(key, gradient)
             early.update(self._summaries({key: gradient}))
 
         # Whether a smaller one is stored whole depends on all the others.

@@ -1,4 +1,4 @@
-"""Tolerances on a golden, well above real use, so that a hostile or broken file is refused quickly."""
+"""Limits on a golden, well above real use, so that a hostile or broken file is refused quickly."""
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_INDEX_BYTES = 64 * 2**20

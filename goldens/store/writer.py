@@ -56,12 +56,7 @@ def _segments(segments: RecordedSegments) -> dict[str, Any]:
     def rows(errors: dict[str, SegmentError]) -> dict[str, list[float | None]]:
         return {name: [value if value < math.inf else None for value in error] for name, error in errors.items()}
 
-    return {
-        "errors": rows(segments.errors),
-        "own": rows(segments.own),
-        "noisy": segments.noisy,
-        "unavailable": segments.unavailable,
-    }
+    return vars(segments) | {"errors": rows(segments.errors), "own": rows(segments.own)}
 
 
 def _index(golden: Golden, offsets: dict[str, int]) -> dict[str, Any]:

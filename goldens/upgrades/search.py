@@ -12,10 +12,10 @@ from torch import Tensor
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Shape, gap
+from goldens.numerics.tensors import is_plain
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.summaries import summarise_like
-from goldens.run.tensor_memo import is_plain
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
 from goldens.spec.events import Event, Phase, parse_trace

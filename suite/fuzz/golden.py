@@ -164,7 +164,7 @@ def model_consumer(case: Case, original: Golden) -> Consumer:
     runner = Runner.of(case, original)
     tracers, log = {lane: Tracer() for lane in lanes}, ValueLog()
     runs = {lane: runner(lane, tracers[lane]) for lane in lanes}
-    runner.through(log.executor)(lanes[0], log)
+    runner(lanes[0], log)
     segmented = segmented_run(runner, original, lanes[-1])
     assert isinstance(segmented, SegmentedRun) and not segmented.measure()
     renamed = replace(case, renamed={"norm": "other"})

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from goldens.base.torch_private import is_persistent, own_buffers, own_parameters
 from goldens.loops.watch import sketches
+from goldens.numerics.tensors import is_inexact
 from goldens.run.subject import weights
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -138,7 +139,7 @@ def _is_plain(value: Any) -> bool:
     """Whether it may be a copy of a weight. What autograd has computed belongs to one step."""
     if not issubclass(type(value), Tensor) or nn.parameter.is_lazy(value) or value.is_meta or value.is_nested:
         return False
-    return weights.is_inexact(value) and value.layout is torch.strided and value.grad_fn is None
+    return is_inexact(value) and value.layout is torch.strided and value.grad_fn is None
 
 
 def _shapes(tensors: Iterable[Tensor]) -> Shapes:

@@ -25,6 +25,7 @@ from goldens.loops.watch.nudges import Nudge
 from goldens.loops.watch.reachable import Variables
 from goldens.loops.watch.scalers import watching_scalers
 from goldens.numerics.summary import Summary
+from goldens.numerics.tensors import is_inexact
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
 from goldens.run.trees import flatten, leaves
@@ -210,7 +211,7 @@ class StepWatch:
 
     def _note_averages(self, averages: Averages, tensors: dict[str, Tensor]) -> None:
         """Keep the copies of the model that have changed since the last update."""
-        named = {name: t for name, t in (tensors | self._buffers()).items() if weights.is_inexact(t)}
+        named = {name: t for name, t in (tensors | self._buffers()).items() if is_inexact(t)}
         if not (self._layouts and self._layouts.is_for(named)):
             self._layouts = Layouts(self._calls.model, named, self._optimised, self._loose)
         keys = (StepKey(self._step - 1, Part.AVERAGE, str(index)).key for index in count())
@@ -296,7 +297,7 @@ class StepWatch:
         state: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, weight in self._received.items():
             for entry, value in optimizer.state.get(weight, {}).items():
-                if isinstance(value, Tensor) and value.shape == weight.shape and weights.is_inexact(value):
+                if isinstance(value, Tensor) and value.shape == weight.shape and is_inexact(value):
                     state[str(entry)][name] = value
         for entry in sorted(state.keys() - {"step"}):
             # A fault in the rest of it shows in the next update. Adam's whole state would slow a check by a tenth.

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from goldens.base.enums import TextEnum
 from goldens.base.torch_private import let_higher_order_operators_pass, tree_map_only
 from goldens.numerics.masks import MASKED_IN_ANY_DTYPE
+from goldens.numerics.tensors import is_half
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in, written_by
 from goldens.run.hooks.modules import hooked
 from goldens.run.state.environment import math_attention, overridden
@@ -121,10 +122,6 @@ class _Kernels(KernelMode):
         return _converted(func, args, kwargs, Tensor.cpu, lambda result: result.to(device))
 
 
-def _is_half(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() == 2
-
-
 def _shows(habit: Habit, given: Kwargs) -> bool:
     """Whether an operator has its habit when it is given these arguments."""
     first = tensors_in(list(given.values()))
@@ -132,7 +129,7 @@ def _shows(habit: Habit, given: Kwargs) -> bool:
         return False
     if habit in (Habit.ATOMICS, Habit.SCAN):
         sums = given.get("accumulate", True) and given.get("reduce") not in ("amax", "amin")
-        return sums and given.get("dtype") is not torch.float32 and any(map(_is_half, first))
+        return sums and given.get("dtype") is not torch.float32 and any(map(is_half, first))
     if habit == Habit.MASKED_ROWS:
         mask = given["attn_bias"]
         return mask is not None and bool((mask <= -MASKED_IN_ANY_DTYPE).all(-1).any())
@@ -140,9 +137,9 @@ def _shows(habit: Habit, given: Kwargs) -> bool:
 
 
 def _in_fp32(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    dtype = kwargs.get("dtype") or next(filter(_is_half, tensors_in(args))).dtype
+    dtype = kwargs.get("dtype") or next(filter(is_half, tensors_in(args))).dtype
     kwargs = kwargs | {"dtype": torch.float32} if kwargs.get("dtype") else kwargs
-    return _converted(func, args, kwargs, lambda t: t.float() if _is_half(t) else t, lambda result: result.to(dtype))
+    return _converted(func, args, kwargs, lambda t: t.float() if is_half(t) else t, lambda result: result.to(dtype))
 
 
 def _converted(
@@ -181,10 +178,10 @@ class _Recurrences(TorchFunctionMode):
         if OPERATORS.get(name) != Habit.RECURRENCE:
             return func(*args, **kwargs)
         kind, dtype = args[0].device.type, args[0].dtype
-        is_half = _is_half(args[0]) or (torch.is_autocast_enabled(kind) and dtype is torch.float32)
-        if not is_half or not self._habits.meets(Habit.RECURRENCE, name):
+        in_half = is_half(args[0]) or (torch.is_autocast_enabled(kind) and dtype is torch.float32)
+        if not in_half or not self._habits.meets(Habit.RECURRENCE, name):
             return func(*args, **kwargs)
-        wide = tree_map_only(Tensor, lambda t: t.float() if _is_half(t) else t, args)
+        wide = tree_map_only(Tensor, lambda t: t.float() if is_half(t) else t, args)
         # cuDNN would warn that the copied weights are not in one block.
         with torch.autocast(kind, enabled=False), overridden(torch.backends.cudnn, "enabled", False):
             return tuple(result.to(dtype) for result in func(*wide, **kwargs))

@@ -25,6 +25,8 @@ _SCALARS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.devi
 
 
 ROUNDINGS = frozenset({"round", "round_", "floor", "floor_", "ceil", "ceil_", "trunc", "trunc_"})
+OVERWRITING = frozenset({"copy_", "fill_", "zero_"})
+"""The operations that write to their first argument without reading it."""
 _RANKINGS = frozenset({"topk", "sort", "argmax", "argmin", "kthvalue", "max", "min", "median"})
 
 
@@ -108,12 +110,13 @@ def is_choice(func: Any, args: Args) -> bool:
 
 def bind(func: Any, args: Args, kwargs: Kwargs) -> Kwargs:
     """An operation's arguments by name, defaults included."""
-    names, defaults = _formals(func)
+    names, defaults = formals(func)
     return defaults | dict(zip(names, args, strict=False)) | kwargs
 
 
 @cache
-def _formals(func: Any) -> tuple[list[str], Kwargs]:
+def formals(func: Any) -> tuple[list[str], Kwargs]:
+    """The names of an operation's arguments, and the defaults of those that have one."""
     formal = schema_of(func).arguments
     defaults = {argument.name: argument.default_value for argument in formal if argument.has_default_value()}
     return [argument.name for argument in formal], defaults

@@ -1,6 +1,5 @@
-"""Modes that change the precision of a run: true fp64, and half-precision products computed in fp32."""
+"""The mode that runs every operation in true fp64."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,25 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from goldens.base.torch_private import schema_of, tree_map_only
 from goldens.run.dispatch.cuda_fp64 import FORMULAS, by_formula
 from goldens.run.dispatch.modes import (
-    ROUNDINGS,
     Args,
     KernelMode,
     Kwargs,
     bind,
+    formals,
     is_choice,
     name_of,
     tensors_in,
+    written_by,
     written_names,
 )
 from goldens.run.lean.lazy_weight import LazyWeight, call_plainly
 from goldens.run.randomness.portable import PortableRandomness, may_draw
 
 _WIDE = (torch.float64, torch.complex128)
-_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv"})
-_CONVOLUTIONS = frozenset({"convolution", "convolution_backward"})
 
 
 @cache
@@ -44,12 +41,6 @@ def _promoted(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(_promoted, value))
     return value
-
-
-@cache
-def _arguments_of(func: Any) -> tuple[list[str], set[str]]:
-    """The names of an operation's arguments, and of those that it writes to."""
-    return [each.name for each in schema_of(func).arguments], set(written_names(func))
 
 
 def _awaits_storage(name: str, args: Args) -> bool:
@@ -108,7 +99,7 @@ class Promotion(KernelMode):
         if (func.is_view and name != "lift_fresh") or name == "set_" or _awaits_storage(name, args):
             return func(*args, **kwargs)
         self.chose = self.chose or is_choice(func, args)
-        names, written = _arguments_of(func)
+        names, written = formals(func)[0], written_names(func)
         args = tuple([value if key in written else _promoted(value) for key, value in zip(names, args, strict=False)])
         if kwargs:
             kwargs = {key: value if key in written else _promoted(value) for key, value in kwargs.items()}
@@ -122,7 +113,7 @@ class Promotion(KernelMode):
             result = self.randomness.handle(func, args, kwargs)
         else:
             result = self.call(func, args, kwargs)
-        targets = [value for key, value in bind(func, args, kwargs).items() if key in written] if written else []
+        targets = written_by(func, args, kwargs) if written else []
         for tensor in tensors_in([result, targets] if targets else result):
             if _is_narrow(tensor.dtype) and tensor.numel():
                 self.narrow.append(f"{func}, which gives {tensor.dtype}")
@@ -138,43 +129,3 @@ def true_fp64(randomness: PortableRandomness | None = None) -> Iterator[Promotio
             yield mode
     finally:
         torch.set_default_dtype(default)
-
-
-class ChoiceWatch(KernelMode):
-    """Notices a model that quantises values, or acts on their rank as expert routing does. Rounding can flip both."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.chose = False
-        self._indices: list[weakref.ref[Tensor]] = []
-
-    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        name = name_of(func)
-        if not self.chose and self._indices and name != "detach":
-            self.chose = any(index() is tensor for tensor in tensors_in(args) for index in self._indices)
-        result = func(*args, **kwargs)
-        if is_choice(func, args):
-            self.chose |= name in ROUNDINGS
-            self._indices += [weakref.ref(t) for t in tensors_in(result) if not t.is_floating_point()]
-        return result
-
-
-class FastHalfProducts(KernelMode):
-    """Multiplies in fp32 and rounds the result, as tensor cores do. Many CPUs take 27 times longer in half."""
-
-    def __init__(self, convolutions: bool = True) -> None:
-        super().__init__()
-        self.names = _PRODUCTS | _CONVOLUTIONS if convolutions else _PRODUCTS
-
-    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if (
-            name_of(func) not in self.names
-            or "out" in kwargs
-            or args[0].element_size() != 2
-            or not args[0].is_floating_point()
-        ):
-            return func(*args, **kwargs)
-        result = func(*(value.float() if isinstance(value, Tensor) else value for value in args), **kwargs)
-        if isinstance(result, Tensor):
-            return result.to(args[0].dtype)
-        return tree_map_only(Tensor, lambda tensor: tensor.to(args[0].dtype), result)

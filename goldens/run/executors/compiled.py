@@ -16,7 +16,7 @@ from goldens.run.executors.eager import Executor
 from goldens.run.state.environment import reseed
 from goldens.run.state.guard import Snapshot
 from goldens.run.subject.builder import Subject
-from goldens.run.subject.loose_tensors import bound_values
+from goldens.run.subject.functions import bound_values
 from goldens.run.user_code import user_code
 from goldens.spec.lanes import Lane
 

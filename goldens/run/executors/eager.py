@@ -84,9 +84,6 @@ class Executor:
             return [torch.ones_like(root) for root in roots.values()]
         return [upstream_gradient(name, root, subject.case.seed) for name, root in roots.items()]
 
-    def note_gradient(self, key: Key, gradient: Tensor) -> None:
-        """Called with a large gradient that is about to be freed, so that `results` will not find it."""
-
     def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
         """The outputs, gradients and buffers of a finished run."""
         case, link = subject.case, subject.link

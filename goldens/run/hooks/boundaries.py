@@ -20,10 +20,10 @@ from goldens.base.torch_private import (
     without_python_dispatch,
     without_transforms,
 )
+from goldens.numerics.tensors import is_plain
 from goldens.run.hooks.modules import hooked, modules_of
 from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject
-from goldens.run.tensor_memo import is_plain
 from goldens.run.trees import leaves
 from goldens.spec.events import Call, Event, Phase
 

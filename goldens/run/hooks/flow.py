@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from goldens.run.dispatch.modes import Args, Intercept, Kwargs, name_of, only_creates, written_by
-from goldens.run.executors.eager import Executor
+from goldens.run.executors.eager import Forward
 from goldens.run.hooks.operations import dense_tensors
 from goldens.run.hooks.trace import Tracer
 from goldens.run.state.layouts import is_whole, layout_of, overlaps
@@ -28,6 +28,8 @@ class Flow(Tracer):
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
         self.parents: dict[Event, frozenset[Node]] = {}
+        self.of_results: dict[Key, frozenset[Node]] = {}
+        """What each of the run's results comes from."""
         self._sources: WeakKeyDictionary[Any, dict[object, frozenset[Node]]] = WeakKeyDictionary()
         self._arguments: dict[Call, frozenset[Node]] = {}
         for name, weight in weights.parameters_of(subject.module).items():
@@ -53,6 +55,12 @@ class Flow(Tracer):
             self._mark(tensor, frozenset([event]))
         super().crossed(event, tensor)
 
+    def note_gradient(self, key: Key, gradient: Tensor) -> None:
+        self.of_results[key] = self.sources_of(gradient)
+
+    def after_run(self, subject: Subject, results: Mapping[Key, Tensor | None], forward: Forward) -> None:
+        self.of_results = {key: self.sources_of(tensor) for key, tensor in results.items()} | self.of_results
+
     def _handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         sources = frozenset() if only_creates(name_of(func)) else self.sources_of(*args, *kwargs.values())
         result = func(*args, **kwargs)
@@ -69,23 +77,3 @@ class Flow(Tracer):
             if is_whole(tensor) and not overlaps(tensor):
                 memory.update(dict.fromkeys(memory, sources))
             memory[layout_of(tensor)] = sources
-
-
-class NotingSources(Executor):
-    """An eager run that notes what each result comes from. It must be given `flow` as a probe."""
-
-    def __init__(self, flow: Flow) -> None:
-        self.flow = flow
-        self.sources: dict[Key, frozenset[Node]] = {}
-
-    def prepared(self, subject: Subject) -> Subject:
-        self.sources = {}
-        return subject
-
-    def note_gradient(self, key: Key, gradient: Tensor) -> None:
-        self.sources[key] = self.flow.sources_of(gradient)
-
-    def results(self, subject: Subject, outputs: Mapping[str, Tensor | None]) -> dict[Key, Tensor | None]:
-        results = super().results(subject, outputs)
-        self.sources = {key: self.flow.sources_of(tensor) for key, tensor in results.items()} | self.sources
-        return results

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from goldens.base.torch_private import version_of
 from goldens.numerics.summary import Summary, identical, summarise
+from goldens.numerics.tensors import is_plain
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.subject.builder import Subject
-from goldens.run.tensor_memo import TensorMemo, is_plain
+from goldens.run.tensor_memo import TensorMemo
 from goldens.spec.events import Call, Event, Phase
 from goldens.spec.keys import Key
 

@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from goldens.base.progress import did_work
 from goldens.base.torch_private import has_hooks, own_parameters, spectral_norm_hooks
+from goldens.numerics.tensors import is_dense
 from goldens.run.lean import sizes, sources
 from goldens.run.lean.lazy_weight import LazyWeight, NotLean
 from goldens.run.lean.sources import Source
@@ -26,14 +27,8 @@ def large_weights_of(model: nn.Module) -> list[Tensor]:
 
 
 def _is_ordinary(weight: Tensor) -> bool:
-    is_dense = type(weight) is nn.Parameter and weight.layout is torch.strided and not weight.is_nested
-    return (
-        is_dense
-        and not weight.is_meta
-        and sizes.is_large(weight)
-        and weight.dtype in DTYPES.values()
-        and weight.is_contiguous()
-    )
+    has_values = type(weight) is nn.Parameter and is_dense(weight) and not weight.is_meta
+    return has_values and sizes.is_large(weight) and weight.dtype in DTYPES.values() and weight.is_contiguous()
 
 
 class PendingWeights:

@@ -1,9 +1,7 @@
 """A tensor that stands for a weight, and makes its values for the time of one operation."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, NoReturn
 from unittest import mock
 from weakref import WeakSet
@@ -13,6 +11,7 @@ from torch import Tensor
 
 from goldens.base.progress import did_work
 from goldens.base.torch_private import DispatchOnlyTensor, tree_map_only, without_modes, wrapper_like
+from goldens.numerics.scratch import scratch_for
 from goldens.run.dispatch.modes import Args, Kwargs, name_of, tensors_in, written_by
 from goldens.run.lean.sizes import why_no_room
 from goldens.run.lean.sources import Source, block_size
@@ -194,17 +193,10 @@ def _in_blocks(func: Any, args: Any) -> Tensor | None:
 def _row_blocks(matrix: LazyWeight) -> Iterator[tuple[int, Tensor]]:
     (count, width), first = matrix.shape, int(matrix.storage_offset())
     height = max(1, block_size(matrix.device) // width)
-    scratch = _scratch(block_size(matrix.device), threading.get_ident()) if matrix.is_cpu else None
+    scratch = scratch_for("weight", block_size(matrix.device)) if matrix.is_cpu else None
     for start in range(0, count, height):
         stop = min(start + height, count)
         yield start, matrix._memory.read(first + start * width, first + stop * width, scratch).view(-1, width)
-
-
-@lru_cache(maxsize=4)
-def _scratch(size: int, thread: int) -> Tensor:
-    """New memory for each block would fragment the heap between the activations."""
-    with torch.inference_mode(False):
-        return torch.empty(size, dtype=torch.float64, device="cpu")
 
 
 def _looked_up(table: LazyWeight, indices: Tensor) -> Tensor | None:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from goldens.base.memory import Churn
 from goldens.base.torch_private import holders_of, version_of, without_python_dispatch
+from goldens.numerics.tensors import is_plain
 from goldens.run.lean.lazy_weight import LazyWeight, NotLean
 from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject
-from goldens.run.tensor_memo import is_plain
 
 ALLOWANCE = 2**26
 """The bytes of activations that stay in memory, so that a short sequence never touches the disk."""

@@ -21,11 +21,9 @@ from torch import Tensor
 
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
-from goldens.run.dispatch.modes import Args, Kwargs, name_of, tensors_in
+from goldens.run.dispatch.modes import OVERWRITING, Args, Kwargs, name_of, only_creates, tensors_in
 from goldens.run.state.layouts import is_whole, storage_of
 from goldens.run.subject.weights import seed_tensor
-
-_OVERWRITING = ("copy_", "fill_", "zero_")
 
 
 @dataclass(frozen=True)
@@ -70,9 +68,9 @@ class DrawLedger:
     def follow(self, func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Note that an operation's results come from whatever its arguments came from."""
         name = name_of(func)
-        if not self._shapes or func.is_view or name.endswith("_like") or name.startswith("new_"):
+        if not self._shapes or func.is_view or only_creates(name):
             return
-        if name in _OVERWRITING and (storage := storage_of(args[0])) is not None and is_whole(args[0]):
+        if name in OVERWRITING and (storage := storage_of(args[0])) is not None and is_whole(args[0]):
             self._sources[storage] = frozenset().union(*map(self._of, tensors_in(args[1:])))
             self._filled_by.pop(storage, None)
         elif sources := frozenset().union(*map(self._of, tensors_in((args, kwargs)))):

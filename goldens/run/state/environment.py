@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -95,20 +95,18 @@ def math_attention() -> AbstractContextManager[Any]:
 @contextmanager
 def plain_dropout_kernels(model: nn.Module) -> Iterator[None]:
     """Fused attention and cuDNN's RNNs draw inside the kernel, out of the portable stream's reach."""
-    with ExitStack() as stack:
-        stack.enter_context(math_attention())
-        if any(isinstance(module, nn.RNNBase) and module.training and module.dropout for module in model.modules()):
-            stack.enter_context(overridden(torch.backends.cudnn, "enabled", False))
+    with math_attention(), _without_cudnn_for(model, lambda rnn: rnn.training and rnn.dropout > 0):
         yield
 
 
-@contextmanager
-def differentiable_rnns(model: nn.Module) -> Iterator[None]:
+def differentiable_rnns(model: nn.Module) -> AbstractContextManager[None]:
     """cuDNN's RNNs have no backward pass in eval mode."""
-    with ExitStack() as stack:
-        if any(isinstance(module, nn.RNNBase) and not module.training for module in model.modules()):
-            stack.enter_context(overridden(torch.backends.cudnn, "enabled", False))
-        yield
+    return _without_cudnn_for(model, lambda rnn: not rnn.training)
+
+
+def _without_cudnn_for(model: nn.Module, needs_it: Callable[[nn.RNNBase], bool]) -> AbstractContextManager[None]:
+    is_needed = any(isinstance(module, nn.RNNBase) and needs_it(module) for module in model.modules())
+    return overridden(torch.backends.cudnn, "enabled", False) if is_needed else nullcontext()
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Builds a case's model and inputs for one lane."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,25 +13,26 @@ from torch import Tensor, nn
 from goldens.base.errors import Refused
 from goldens.base.memory import one_collection
 from goldens.base.progress import one_run
+from goldens.numerics.tensors import is_inexact
 from goldens.run.device_errors import BrokenDevice, device_errors
 from goldens.run.lean import sizes
 from goldens.run.lean.lazy_weight import NotLean
 from goldens.run.randomness import deferred_draws
-from goldens.run.state import layouts
 from goldens.run.state.environment import differentiable_rnns, exact_arithmetic, isolated, reseed
 from goldens.run.state.guard import Snapshot, guarded
 from goldens.run.subject import weights
 from goldens.run.subject.constant_inputs import refuses_gradient, with_fewest_constants
 from goldens.run.subject.functions import roots_of
+from goldens.run.subject.inputs import Inputs, converted_inputs
 from goldens.run.subject.lane_dtypes import Tables, cast_model, lane_dtype, wide_tables
 from goldens.run.subject.loose_tensors import closure_tensors, naming_unmoved_tensors
 from goldens.run.subject.origins import Kept, Origin, origin_of, stays_its_own
 from goldens.run.subject.placement import is_placed
 from goldens.run.subject.reference import Link, StaysItsOwn
-from goldens.run.subject.user_objects import BuiltModel, Inputs, build_inputs, build_model
+from goldens.run.subject.user_objects import BuiltModel, build_inputs, build_model
 from goldens.run.subject.weight_setter import WeightSetter
-from goldens.run.subject.weights import Jitter, is_inexact
-from goldens.run.trees import flatten, map_tensors, tensors_of
+from goldens.run.subject.weights import Jitter
+from goldens.run.trees import flatten
 from goldens.run.user_code import CannotRun, OutOfMemory, attempt, user_code
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
@@ -48,7 +49,7 @@ class Subject:
     lane: Lane
     module: nn.Module
     call: Callable[..., Any]
-    inputs: tuple[Any, ...] | Mapping[str, Any]
+    inputs: Inputs
     leaves: dict[str, Tensor]
     """The inputs that take a gradient, by name."""
     setup: dict[Key, Tensor | None]
@@ -271,24 +272,14 @@ class _Builder:
         self.shield = self.stack.enter_context(guard)
         return built
 
-    def place(self, inputs: Inputs, constants: frozenset[str]) -> tuple[Any, dict[str, Tensor]]:
-        as_written = self.case.rules.as_written
-
+    def place(self, inputs: Inputs, constants: frozenset[str]) -> tuple[Inputs, dict[str, Tensor]]:
         def dtype_of(name: str, tensor: Tensor) -> torch.dtype:
             return lane_dtype(self.case, self.lane, Key(Kind.INPUT, name), tensor)
 
         def convert(name: str, tensor: Tensor) -> Tensor:
             return self.weights.jittered(tensor, Key(Kind.INPUT, name)).to(self.lane.device, dtype_of(name, tensor))
 
-        placed = layouts.converted(tensors_of(inputs, as_written), convert, dtype_of, keep_memory=as_written)
-        # One tensor passed twice stays one tensor, as in self-attention, and goes by its first name.
-        first_names = {id(tensor): name for name, tensor in reversed(placed.items())}
-        leaves = {
-            name: tensor.requires_grad_()
-            for name, tensor in placed.items()
-            if first_names[id(tensor)] == name
-            and self.case.gradients == "all"
-            and is_inexact(tensor)
-            and name not in constants
-        }
-        return map_tensors(lambda name, _: placed[name], inputs, private=as_written), leaves
+        def takes_gradient(name: str, tensor: Tensor) -> bool:
+            return self.case.gradients == "all" and is_inexact(tensor) and name not in constants
+
+        return converted_inputs(inputs, convert, takes_gradient, dtype_of, self.case.rules.as_written)

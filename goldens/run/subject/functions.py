@@ -1,12 +1,24 @@
 """Finds the weights of a model that is a function, a bound method or a partial."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
+
+from goldens.base.errors import CaseError
+
+
+def require_runnable(call: Any, given_as: str, verb: str) -> None:
+    """Raise unless it is a module or a function. The error begins with `given_as`, and its advice with `verb`."""
+    if not callable(call):
+        raise CaseError(f"{given_as} a {type(call).__name__}. {verb} the module or function itself, not its result.")
+    if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
+        remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
+        raise CaseError(f"{given_as} the class {call.__name__}. {verb} {remedy}.")
 
 
 def as_module(call: Callable[..., Any], through_methods: bool = True) -> tuple[nn.Module, Callable[..., Any]]:
@@ -52,10 +64,7 @@ def _modules_behind(call: Any, through_methods: bool) -> dict[str, nn.Module]:
             name: m for name, m in arguments.items() if isinstance(m, nn.Module)
         }
     if inspect.isfunction(call):
-        cells = {}
-        for name, cell in zip(call.__code__.co_freevars, call.__closure__ or (), strict=True):
-            with suppress(ValueError):  # A variable that was never assigned.
-                cells[name] = cell.cell_contents
+        cells = dict(bound_values(call))
         found = {name: value for name, value in cells.items() if isinstance(value, nn.Module)}
         for name, value in cells.items():
             if through_methods and inspect.ismethod(value) and isinstance(value.__self__, nn.Module):
@@ -64,3 +73,16 @@ def _modules_behind(call: Any, through_methods: bool) -> dict[str, nn.Module]:
         return found
     owner = call if isinstance(call, nn.Module) else getattr(call, "__self__", None)
     return {"self": owner} if isinstance(owner, nn.Module) else {}
+
+
+def bound_values(call: Any) -> Iterator[tuple[str, Any]]:
+    """What a function closes over, or what a partial was given, by name."""
+    function = getattr(call, "function", call)
+    if isinstance(function, partial):
+        yield from ((f"argument {index}", value) for index, value in enumerate(function.args))
+        yield from function.keywords.items()
+        yield from bound_values(function.func)
+    elif inspect.isfunction(function):
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # A variable that was never assigned.
+                yield name, cell.cell_contents

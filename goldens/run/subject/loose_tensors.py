@@ -1,17 +1,16 @@
 """Finds the tensors that a model holds outside its parameters and buffers. `.to(device)` does not move them."""
 
-import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 
 from goldens.base.errors import ModelError
 from goldens.base.wording import some_of
+from goldens.run.subject.functions import bound_values
 from goldens.run.subject.weights import plain_name
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -44,19 +43,6 @@ def loose_tensors(model: nn.Module, call: Callable[..., Any]) -> dict[str, tuple
 def closure_tensors(call: Callable[..., Any]) -> dict[str, Tensor]:
     """The tensors that a function closes over, or that a partial was given."""
     return {path: tensor for name, value in bound_values(call) for path, tensor in _tensors_in(name, value)}
-
-
-def bound_values(call: Any) -> Iterator[tuple[str, Any]]:
-    """What a function closes over, or what a partial was given, by name."""
-    function = getattr(call, "function", call)
-    if isinstance(function, partial):
-        yield from ((f"argument {index}", value) for index, value in enumerate(function.args))
-        yield from function.keywords.items()
-        yield from bound_values(function.func)
-    elif inspect.isfunction(function):
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # A variable that was never assigned.
-                yield name, cell.cell_contents
 
 
 def _tensors_in(name: str, value: Any, depth: int = 2) -> Iterator[tuple[str, Tensor]]:

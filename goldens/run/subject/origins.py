@@ -18,7 +18,7 @@ from torch.nn.modules.module import (
 
 from goldens.base.enums import TextEnum
 from goldens.base.torch_private import own_buffers, own_parameters, version_of, without_modes
-from goldens.run.dispatch.modes import Args, Kwargs, name_of, tensors_in
+from goldens.run.dispatch.modes import OVERWRITING, Args, Kwargs, name_of, only_creates, tensors_in
 from goldens.run.dispatch.poison import ALLOCATORS
 from goldens.run.state.layouts import is_whole, storage_of
 
@@ -53,7 +53,6 @@ class Kept(TextEnum):
 
 _NOT_INHERITED = Origin.UNSET | Origin.INITIALISED
 _COPIES = frozenset({"clone", "_to_copy", "copy_"})
-_OVERWRITING = frozenset({"copy_", "fill_", "zero_"})
 _FILLED = frozenset({"zeros", "ones", "full", "scalar_tensor"})
 _GAINS_AND_SHIFTS = ("weight", "bias", "gamma", "beta")
 
@@ -90,7 +89,7 @@ def note_operation(func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
         if origin_of(result) == Origin.UNKNOWN:
             _mark(result, Origin.LOADED)
     elif not func.is_view:
-        overwrites = name in _OVERWRITING and storage_of(args[0]) is not None and is_whole(args[0])
+        overwrites = name in OVERWRITING and storage_of(args[0]) is not None and is_whole(args[0])
         origin = _origin_of_result(name, tensors_in((args[1:] if overwrites else args, kwargs)))
         for tensor in tensors_in(result):
             in_place = not overwrites and bool(args) and tensor is args[0]
@@ -100,10 +99,10 @@ def note_operation(func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
 def _origin_of_result(name: str, read: list[Tensor]) -> Origin:
     if name in ALLOCATORS:
         return Origin.UNSET
-    if name.endswith("_like") or name.startswith("new_"):
+    if only_creates(name):
         return Origin.CONSTANT
     if not read:
-        return Origin.CONSTANT if name in _FILLED or name in _OVERWRITING else Origin.COMPUTED
+        return Origin.CONSTANT if name in _FILLED or name in OVERWRITING else Origin.COMPUTED
     origin = Origin.CONSTANT
     for tensor in read:
         origin |= origin_of(tensor)

@@ -27,18 +27,16 @@ from goldens.run.state.guard import Snapshot
 from goldens.run.state.stances import eager_stance
 from goldens.run.subject import weights
 from goldens.run.subject.exact_tables import ExactTables
-from goldens.run.subject.functions import as_module
+from goldens.run.subject.functions import as_module, require_runnable
+from goldens.run.subject.inputs import Inputs, as_arguments
 from goldens.run.subject.loose_tensors import loose_tensors
 from goldens.run.subject.origins import Kept, LoadWatch, Origin, origin_of
 from goldens.run.subject.packed_weights import is_packed, packed_weights_of
 from goldens.run.subject.placement import give_addresses, offloaded_weights
-from goldens.run.trees import flatten, map_tensors
+from goldens.run.trees import map_tensors
 from goldens.run.user_code import attempt, user_code
 from goldens.spec.case import Case
 from goldens.spec.lanes import FP32, FP64, Lane
-
-Inputs = tuple[Any, ...] | Mapping[str, Any]
-
 
 _built_plainly: "WeakValueDictionary[tuple[int, str], Case]" = WeakValueDictionary()
 _builds_afresh: "WeakKeyDictionary[Callable[..., Any], bool]" = WeakKeyDictionary()
@@ -82,23 +80,7 @@ def build_inputs(case: Case, lane: Lane) -> tuple[Inputs, set[str]]:
     with user_code(case, "inputs()"), eager_stance(), portable_randomness() as randomness, workers:
         randomness.poisons = case.rules.as_written
         inputs = case.inputs()
-    if _is_one_argument(inputs):
-        inputs = (inputs,)
-    if not isinstance(inputs, tuple | Mapping):
-        raise CaseError(
-            f"{case.name}: inputs() returned a {type(inputs).__name__}. "
-            "Return a tensor, a tuple of arguments or a dict of keyword arguments. One argument is `(value,)`."
-        )
-    return inputs, randomness.uncovered
-
-
-def _is_one_argument(inputs: Any) -> bool:
-    """Whether it is a tensor, or an object that holds some, such as a graph. A list might be meant either way."""
-    if isinstance(inputs, Tensor | nn.utils.rnn.PackedSequence):
-        return True
-    if isinstance(inputs, Sequence | Mapping):
-        return False
-    return any(path for path, tensor in flatten(inputs)[0].items() if tensor is not None)
+    return as_arguments(inputs, f"{case.name}: inputs() returned"), randomness.uncovered
 
 
 def build_model(case: Case, lane: Lane, hook: str, inputs: Inputs, to_be_seeded: bool) -> BuiltModel:
@@ -169,11 +151,7 @@ def _build_once(case: Case, lane: Lane, hook: str, inputs: Inputs, ledger: DrawL
     loads, tables = LoadWatch(), ExactTables() if lane.precision == FP64 and case.rules.checkpoint else None
     with user_code(case, f"{hook}()"), loads.watching(), _modes(case, lane, ledger, defers, tables) as randomness:
         call = getattr(case, hook)()
-    if not callable(call):
-        raise CaseError(f"{case.name}: {hook}() returned {type(call).__name__}. Return a module or a function.")
-    if isinstance(call, type) and issubclass(call, nn.Module | torch.autograd.Function):
-        remedy = f"{call.__name__}(...)" if issubclass(call, nn.Module) else f"{call.__name__}.apply"
-        raise CaseError(f"{case.name}: {hook}() returned the class {call.__name__}. Return {remedy}.")
+    require_runnable(call, f"{case.name}: {hook}() returned", "Return")
     module, call = as_module(call, through_methods=case.rules.derives_state)
     if any(map(_is_lazy, module.modules())):
         device = "cpu" if hook == "reference" or "cpu" in case.devices else lane.device

@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from goldens.base.torch_private import spectral_norm_hooks
 from goldens.numerics.summary import Summary
+from goldens.numerics.tensors import is_inexact
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
 from goldens.run.subject.layer_constraints import padding_rows
@@ -36,7 +37,7 @@ def blueprint_of(subject: Subject) -> Blueprint | None:
 
 def _is_table(buffer: Tensor) -> bool:
     """Whether it holds whole numbers, as a mask or a list of positions does. Another model makes its own."""
-    return not weights.is_inexact(buffer) or (buffer.is_floating_point() and bool((buffer == buffer.round()).all()))
+    return not is_inexact(buffer) or (buffer.is_floating_point() and bool((buffer == buffer.round()).all()))
 
 
 @dataclass(frozen=True)

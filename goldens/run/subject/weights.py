@@ -3,14 +3,17 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from goldens.base.graphs import reached
 from goldens.base.torch_private import is_persistent, own_buffers
 from goldens.numerics import stream
 from goldens.numerics.draws import draw_into, float32
+from goldens.numerics.tensors import is_dense, is_inexact
 
 _WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -45,10 +48,6 @@ def buffers_of(model: nn.Module, persistent: bool = True) -> dict[str, Tensor]:
         for name, buffer in own_buffers(module).items()
         if buffer is not None and is_persistent(module, name) == persistent
     }
-
-
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def seeded_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -92,7 +91,7 @@ class Jitter:
         return self._multiplied(part, name, True, first)
 
     def _multiplied(self, tensor: Tensor, name: str, in_place: bool, first: int) -> Tensor:
-        if not is_inexact(tensor) or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+        if not is_inexact(tensor) or not is_dense(tensor) or tensor.is_meta:
             return tensor
         key = stream.key_of("jitter", self.pattern, name)
         dense = tensor.detach().resolve_conj().to("cpu", copy=not in_place).contiguous()
@@ -114,19 +113,7 @@ class Jitter:
 
 def origins_of(tensors: Collection[Tensor]) -> list[Tensor]:
     """The leaves that these tensors are, or were computed from."""
-    found = [tensor for tensor in tensors if tensor.grad_fn is None]
-    seen, waiting = set(), [tensor.grad_fn for tensor in tensors]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            if not node.next_functions and hasattr(node, "variable"):
-                found.append(node.variable)
-    return found
-
-
-def count_strays(module: nn.Module, outputs: Collection[Tensor]) -> int:
-    """How many parameters the outputs depend on that the module does not hold."""
-    held = set(map(id, module.parameters()))
-    return sum(isinstance(leaf, nn.Parameter) and id(leaf) not in held for leaf in origins_of(outputs))
+    starts: list[Any] = [tensor.grad_fn for tensor in tensors]
+    nodes = reached(starts, lambda node: (earlier for earlier, _ in node.next_functions), lambda node: node is not None)
+    found = [node.variable for node in nodes if not node.next_functions and hasattr(node, "variable")]
+    return [tensor for tensor in tensors if tensor.grad_fn is None] + found

@@ -142,7 +142,7 @@ class CannotCompareTest(CoreTest):
             (small_case(inputs=lambda: 1 / 0), r"inputs\(\) raised ZeroDivisionError"),
             (applied(lambda x: x.view(7)), "forward pass in cpu fp32 raised RuntimeError"),
             (applied(lambda x: x.exp().add_(1)), "backward pass in cpu fp32 raised"),
-            (small_case(lambda: None), r"model\(\) returned NoneType"),
+            (small_case(lambda: None), r"model\(\) returned a NoneType\. Return the module"),
             (small_case(inputs=lambda: [torch.ones(8)]), r"inputs\(\) returned a list"),
             (Case("Meta", lambda: nn.Linear(8, 8, device="meta"), lambda: torch.ones(8)), "has no values yet"),
         ):

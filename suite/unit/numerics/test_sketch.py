@@ -7,7 +7,8 @@ from unittest import mock
 import torch
 
 from goldens.numerics import stream
-from goldens.numerics.sketch import BLOCK, _scratch, sketch
+from goldens.numerics.scratch import _scratch
+from goldens.numerics.sketch import BLOCK, sketch
 from goldens.numerics.summary import UNBOUNDED, WHOLE, gap, summarise
 from suite.unit.numerics.test_stream import digest, splitmix64
 

@@ -6,8 +6,31 @@ import torch
 from torch import Tensor
 
 from goldens.base.devices import on_fp64_device
-from goldens.numerics.equality import any_changed
 from goldens.numerics.masks import MASKED
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
+def is_plain(tensor: Tensor | None) -> bool:
+    """Whether a value is a dense tensor of real numbers, with something in it."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    return bool(tensor.numel()) and not (tensor.is_complex() or tensor.is_quantized or tensor.is_inference())
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 2
+
+
+def holds_whole_numbers(tensor: Tensor) -> bool:
+    """Whether a floating tensor is a mask, or holds counts or positions. Such a tensor is never rounded."""
+    return torch.equal(tensor, tensor.round())
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -26,22 +49,3 @@ def root_mean_square(tensor: Tensor, limit: float = MASKED) -> float:
     """Of the elements that are finite and below `limit`. The others count as zeros."""
     values = as_real(tensor).double()
     return float(values.where(values.abs() < limit, 0).norm()) / math.sqrt(max(values.numel(), 1))
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
-
-
-def holds_whole_numbers(tensor: Tensor) -> bool:
-    """Whether a floating tensor is a mask, or holds counts or positions. Such a tensor is never rounded."""
-    return torch.equal(tensor, tensor.round())
-
-
-def differ(before: Tensor, now: Tensor) -> bool:
-    """Whether two tensors of any dtype have other values."""
-    if before.layout is not torch.strided or before.is_nested:
-        return False
-    if before.is_floating_point() and before.element_size() == now.element_size() == 1:  # Few operations take these.
-        before, now = before.view(torch.uint8), now.view(torch.uint8)
-    before, now = as_real(before), as_real(now)
-    return not torch.equal(before, now) and bool(any_changed(before, now))
