@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from goldens.decoding.scores import Call, Choice, Scores
+from goldens.decoding.scores import Choice, ModuleCall, Scores
 from goldens.tolerance.constants import NEAR_TIE_CHANCES, NEAR_TIE_SHARE, NEAR_TIE_ULPS
 
 
@@ -19,7 +19,7 @@ class SamplerFault:
 
 def sampler_fault(wide: Scores, narrow: Sequence[Choice], dtype: torch.dtype) -> SamplerFault | None:
     """Why two runs that were given the same scores returned other tokens. None if a near-tie explains it."""
-    tied_at: Call | None = None
+    tied_at: ModuleCall | None = None
     parted = False
     for right, own in zip(wide.choices, narrow, strict=False):
         if (right.after, right.operation, right.picks.shape) != (own.after, own.operation, own.picks.shape):

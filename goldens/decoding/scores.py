@@ -22,7 +22,7 @@ from goldens.run.subject.builder import Subject
 from goldens.run.trees import leaves
 from goldens.spec.keys import Key
 
-Call = tuple[str, int]
+ModuleCall = tuple[str, int]
 """A module's name, and the index of one of its calls."""
 
 
@@ -30,7 +30,7 @@ Call = tuple[str, int]
 class Choice:
     """One operation that ranked or sampled a module's scores, or numbers that were made from them."""
 
-    after: Call
+    after: ModuleCall
     operation: str
     among: Tensor
     picks: Tensor
@@ -41,7 +41,7 @@ class Choice:
 class Scores:
     """What the modules that tokens are chosen from returned before each choice."""
 
-    by_call: dict[Call, Tensor]
+    by_call: dict[ModuleCall, Tensor]
     time: dict[str, int | None]
     """For each module whose scores have three dimensions, the one that counts positions, if that is known."""
     choices: Sequence[Choice] = ()
@@ -77,11 +77,11 @@ class ScoreWatch(Probe):
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
-        self._chosen: dict[Call, Tensor] = {}
-        self._rows: dict[Call, int] = {}
+        self._chosen: dict[ModuleCall, Tensor] = {}
+        self._rows: dict[ModuleCall, int] = {}
         self._choices: list[Choice] = []
         self._calls: Counter[str] = Counter()
-        self._latest: tuple[Call, Tensor] | None = None
+        self._latest: tuple[ModuleCall, Tensor] | None = None
         self._as_written = subject.case.rules.as_written
         # A classifier chooses once too, so one choice is decoding only where the model says so.
         self._fewest_choices = 1 if getattr(subject.call, "__name__", "") == "generate" else 2
@@ -100,7 +100,7 @@ class ScoreWatch(Probe):
             self._latest = (name, self._calls[name]), _copy(scores)  # A decoder may divide them in place.
         self._calls[name] += 1
 
-    def _note(self, among: Tensor) -> Call | None:
+    def _note(self, among: Tensor) -> ModuleCall | None:
         """If these numbers may come from the latest scores, note that those are chosen from, and give their call."""
         if not self._latest or among.shape[-1] % self._latest[1].shape[-1]:  # Beams are chosen among all at once.
             return None
@@ -167,7 +167,7 @@ class ScoreGuide(Probe):
     def attached(self, subject: Subject) -> Iterator[Subject]:
         if has_compiled():  # A graph that was compiled without the hooks would be run without them.
             torch.compiler.reset()
-        self._turns: dict[Call, _Turn] = {}
+        self._turns: dict[ModuleCall, _Turn] = {}
         modules = {name: subject.module.get_submodule(name) for name in self.guide.time}
         with hooked(modules, lambda name: _guiding(self._chain(name), self._rounds)):
             yield subject

@@ -6,16 +6,16 @@ import torch
 
 from goldens.diagnosis.value_search import Suspect
 from goldens.spec.lanes import Lane
-from goldens.spec.operations import Loss
+from goldens.spec.operations import OperationLoss
 
 _FAR_MORE = 4
 """In machine epsilons. One rounding loses 0.2."""
 
 
-def lossy_operation(losses: Sequence[Loss], lane: Lane, backward_only: bool) -> Suspect | None:
+def lossy_operation(losses: Sequence[OperationLoss], lane: Lane, backward_only: bool) -> Suspect | None:
     """The first operation with the strongest kind of evidence against it. `losses` are those of the blamed module."""
     eps = torch.finfo(lane.dtype).eps
-    kinds: dict[str, Callable[[Loss], bool]] = {
+    kinds: dict[str, Callable[[OperationLoss], bool]] = {
         "values overflow in": lambda loss: loss.overflows,
         "bits are dropped by": lambda loss: loss.is_cast and loss.error > eps / 2,
         "far more than one rounding is lost in": lambda loss: loss.error > _FAR_MORE * eps,
@@ -32,5 +32,5 @@ def lossy_operation(losses: Sequence[Loss], lane: Lane, backward_only: bool) -> 
     return None
 
 
-def _target(loss: Loss) -> str:
+def _target(loss: OperationLoss) -> str:
     return str(loss.dtype).removeprefix("torch.") if loss.is_cast else ""

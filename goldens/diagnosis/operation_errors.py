@@ -13,7 +13,7 @@ from goldens.numerics.masks import MASKED_IN_ANY_DTYPE
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, written_by
 from goldens.run.hooks.operations import OperationProbe, dense_tensors
 from goldens.run.subject.builder import Subject
-from goldens.spec.operations import Loss, Operation
+from goldens.spec.operations import Operation, OperationLoss
 
 _CASTS = ("_to_copy", "copy_")
 _NUDGE = 1e-6
@@ -43,7 +43,7 @@ class OperationErrors(OperationProbe):
     def __init__(self, module: str | None, in_fp64: Collection[object] | None) -> None:
         """`in_fp64` holds the signatures of the model's fp64 run, if it has one."""
         self.module, self.in_fp64 = module, in_fp64
-        self.losses: list[Loss] = []
+        self.losses: list[OperationLoss] = []
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
@@ -73,7 +73,7 @@ class OperationErrors(OperationProbe):
                 own_code = self.in_fp64 is not None and _signature(operation, args, kwargs) not in self.in_fp64
                 is_cast = operation.name in _CASTS
                 extra = own_code and not is_cast and torch.Tag.pointwise in func.tags and before.shape == found.shape
-                loss = Loss(
+                loss = OperationLoss(
                     operation,
                     found.dtype,
                     is_cast,

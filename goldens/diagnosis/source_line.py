@@ -15,7 +15,7 @@ from goldens.diagnosis.value_search import Search, Suspect, fingerprints_of
 from goldens.judge.blame import first_to_differ, heals
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
-from goldens.judge.outcome import AnyOutcome, Source
+from goldens.judge.outcome import AnyOutcome, FaultyLine
 from goldens.run.executors.eager import EAGER
 from goldens.run.fp64_device import where_fp64_fits
 from goldens.run.runner import Observation, Runner
@@ -111,7 +111,7 @@ def located(result: AnyOutcome, fault: Suspect | None) -> AnyOutcome:
         name = f"backward of {operation.forward.name.strip('_')}"
     call = next((call.index for call in operation.calls if call.module == result.culprit), result.call)
     if handing := _line_that_passed(result, fault):
-        source = Source(
+        source = FaultyLine(
             "an argument that is passed here changes the result of", _text(handing), None, None, fault.doubt
         )
         return replace(result, location=_place(handing), operation=name, source=source, call=call)
@@ -120,7 +120,7 @@ def located(result: AnyOutcome, fault: Suspect | None) -> AnyOutcome:
     line, callers = operation.lines[0], [line for line in operation.lines if line != operation.lines[0]]
     made = fault.last_right.lines[:1] if fault.last_right else ()
     distant = [_place(other) for other in made if other.file != line.file or abs(other.number - line.number) > 1]
-    source = Source(
+    source = FaultyLine(
         fault.what, _text(line), _place(callers[0]) if callers else None, next(iter(distant), None), fault.doubt
     )
     return replace(result, location=_place(line), operation=name, source=source, call=call)

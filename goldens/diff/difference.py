@@ -9,13 +9,14 @@ from goldens.diff.segments import segment_facts, widened_segments
 from goldens.judge.blame import blame, judged_layers
 from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Golden, Tolerances
-from goldens.judge.new_names import likely_renames, module_names, renamed_like, weight_names
+from goldens.judge.new_names import module_names, renamed_like, weight_names
 from goldens.loops.difference import in_shared_steps, loop_facts
 from goldens.numerics.summary import Gap, Summary, summarise
 from goldens.spec import keys
 from goldens.spec.events import Call, Event, Phase, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64, Column
+from goldens.upgrades.renames import likely_renames
 
 # Growth below this is the rounding of the norms that tolerances are divided by.
 _SAME = 1 + 1e-9

@@ -41,7 +41,14 @@ from goldens.tolerance.constants import (
     MERGED_MARGIN,
     SAME_ARGUMENT,
 )
-from goldens.tolerance.segments import ANY_ERROR, RecordedSegments, Response, SegmentFinding, name_of, segment_tolerance
+from goldens.tolerance.segments import (
+    ANY_ERROR,
+    RecordedSegments,
+    Response,
+    SegmentFinding,
+    segment_tolerance,
+    stored_name,
+)
 
 HOOKS_FAIL = "the model compiles code of its own, or hooks break it"
 
@@ -142,7 +149,9 @@ class SegmentedRun:
 
     def wrong_integers(self, recorded: RecordedSegments) -> list[SegmentFinding]:
         """The segments whose integers differ from the fp64 run's in elements that no disturbance moves."""
-        suspects = [segment for segment in self._other_integers if recorded.errors.get(name_of(segment)) != ANY_ERROR]
+        suspects = [
+            segment for segment in self._other_integers if recorded.errors.get(stored_name(segment)) != ANY_ERROR
+        ]
         truths = self._shadows.kept(suspects) if suspects else {}
         wrong = {segment: truth != self.values[segment].to(truth.device) for segment, truth in truths.items()}
 
@@ -204,7 +213,7 @@ class SegmentedRun:
         return max((finding.excess for finding in self.failures() or filter(attrgetter("ok"), findings)), default=0.0)
 
     def _finding(self, segment: Segment, recorded: RecordedSegments, response: Response) -> SegmentFinding:
-        name = name_of(segment)
+        name = stored_name(segment)
         value = self.values[segment]
         known, own = recorded.errors.get(name, NO_ERROR), recorded.own.get(name)
         # Under autocast, a half-precision kernel's result is often cast to fp32 afterwards.

@@ -32,7 +32,7 @@ from goldens.tolerance.segments import (
     RecordedSegments,
     SegmentFinding,
     each_figure,
-    name_of,
+    stored_name,
     widens_tolerance,
 )
 
@@ -109,7 +109,7 @@ def _worse_than_reference(run: SegmentedRun, of_reference: Mapping[str, SegmentE
     """The segments that round more than the reference's may. They can be honest, so they are named and do not fail."""
     findings = []
     for segment, error in run.errors.items():
-        value, known = run.values[segment], of_reference.get(name_of(segment))
+        value, known = run.values[segment], of_reference.get(stored_name(segment))
         in_fp32 = value.element_size() > 2 and not run.lane.autocast
         if known is not None and (in_fp32 or value.numel() >= SMALL):
             floor = FP32_FLOOR if in_fp32 and value.numel() < SMALL else KERNEL_FLOOR
@@ -125,7 +125,7 @@ def _by_name(run: SegmentedRun) -> dict[str, SegmentError]:
             error = largest(error, ONE_ROUNDING)  # It was rounded to half precision, however luckily.
         # Two decimals keep the file small, and equal where two machines differ in the last bits.
         rounded = SegmentError(*(math.ceil(100 * min(value, 1e9)) / 100 for value in error))
-        errors[name_of(segment)] = largest(errors.get(name_of(segment), NO_ERROR), rounded)
+        errors[stored_name(segment)] = largest(errors.get(stored_name(segment), NO_ERROR), rounded)
     return errors
 
 
@@ -140,7 +140,7 @@ def _notable(errors: Mapping[str, SegmentError], lane: Lane) -> dict[str, Segmen
 
 def _unjudgeable(run: SegmentedRun) -> dict[str, SegmentError]:
     """The segments whose integers depend on the dtype already, as those of positions that were rounded do."""
-    return {name_of(finding.segment): ANY_ERROR for finding in run.wrong_integers(RecordedSegments())}
+    return {stored_name(finding.segment): ANY_ERROR for finding in run.wrong_integers(RecordedSegments())}
 
 
 def _merged(first: Mapping[str, SegmentError], second: Mapping[str, SegmentError]) -> dict[str, SegmentError]:

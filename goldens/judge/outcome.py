@@ -39,7 +39,7 @@ class Numbers(TextEnum):
 
 
 @dataclass(frozen=True)
-class Source:
+class FaultyLine:
     """What a report says about the line at fault."""
 
     what: str
@@ -69,7 +69,7 @@ class Outcome:
     """The source line at fault, as "path/to/file.py:12"."""
     operation: str | None = None
     """The operation at fault, such as "mul" or "backward of mul"."""
-    source: Source | None = None
+    source: FaultyLine | None = None
     call: int | None = None
     """Which call of the culprit it was, from 0."""
     step: int | None = None

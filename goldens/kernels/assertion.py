@@ -10,12 +10,12 @@ from torch import Tensor
 
 from goldens.base.errors import CaseError, ModelError, Refused
 from goldens.base.wording import printable
-from goldens.kernels.comparison import Comparison, Mismatch
 from goldens.kernels.halves import HalvedWidths
 from goldens.kernels.history import mismatch_after_another_call
 from goldens.kernels.pair import Pair, Trial
 from goldens.kernels.report import report
 from goldens.kernels.scratch import declared_scratch
+from goldens.kernels.standard import Mismatch, Standard
 from goldens.kernels.stress import stress_trials
 from goldens.run.state.environment import isolated
 from goldens.run.subject.inputs import as_arguments
@@ -90,13 +90,13 @@ def assert_matches(
     declared = declared_scratch(name, scratch, trial.inputs)
     pair = Pair(name, candidate, reference, trial, weight_map, declared, outputs=chosen, gradients=gradients)
     with isolated(pair.lane.device):
-        comparison, mismatch = mismatch_after_another_call(_comparison(pair, trial))
+        standard, mismatch = mismatch_after_another_call(_standard(pair, trial))
         if not mismatch:
-            _refuse_blind_outputs(comparison)
+            _refuse_blind_outputs(standard)
         failure = report(mismatch) if mismatch else _stress_failure(pair, trial) if stress else None
     if failure:
         raise AssertionError(failure)
-    for remark in _unjudged(comparison):
+    for remark in _unjudged(standard):
         warnings.warn(printable(f"{name} [{pair.lane}]: {remark}"), stacklevel=2)
 
 
@@ -106,36 +106,36 @@ def _chosen_outputs(choose: Callable[[Any, Any], Any] | None, output: Any, input
     return tuple(chosen) if isinstance(chosen, tuple) else chosen
 
 
-def _comparison(pair: Pair, trial: Trial) -> Comparison:
+def _standard(pair: Pair, trial: Trial) -> Standard:
     """Run the reference on the user's inputs, and refuse one that would let any candidate pass."""
     name, lane = pair.case.name, pair.lane
     try:
-        comparison = Comparison(pair, trial)
+        standard = Standard(pair, trial)
     except ModelError as error:
         weights = [weight for weight in pair.reference.parameters() if weight.is_floating_point()]
         if all(weight.dtype is lane.weight_dtype and weight.device.type == lane.device_type for weight in weights):
             raise
         advice = f"Modules run as they are, so move both: .to({lane.device!r}, {lane.weight_dtype})"
         raise ModelError(f"{error}. {advice}") from error.__cause__
-    results = [key for key, tensor in comparison.usual.tensors.items() if key.kind in _RESULTS and tensor is not None]
+    results = [key for key, tensor in standard.usual.tensors.items() if key.kind in _RESULTS and tensor is not None]
     if not results:
         raise Refused(f"{name}: the reference returned no values. Return tensors, or choose them with outputs=.")
-    judged = [key for key in results if key in comparison.expectations]
-    if judged and all(key in comparison.floating and comparison.floating[key].all_nan for key in judged):
+    judged = [key for key in results if key in standard.expectations]
+    if judged and all(key in standard.floating and standard.floating[key].all_nan for key in judged):
         raise Refused(f"{name}: every output of the reference is NaN in {lane}. Fix the reference or the inputs.")
-    return comparison
+    return standard
 
 
-def _is_blind(comparison: Comparison, key: Key) -> bool:
+def _is_blind(standard: Standard, key: Key) -> bool:
     """Whether zeros would pass for a result that is not zero."""
-    expectation = comparison.floating.get(key)
-    return expectation is not None and expectation.zeros_would_pass and not comparison.zeros.is_zero(key)
+    expectation = standard.floating.get(key)
+    return expectation is not None and expectation.zeros_would_pass and not standard.zeros.is_zero(key)
 
 
-def _refuse_blind_outputs(comparison: Comparison) -> None:
-    pair = comparison.pair
-    for key in comparison.passed:
-        if key.kind in _RESULTS and _is_blind(comparison, key):
+def _refuse_blind_outputs(standard: Standard) -> None:
+    pair = standard.pair
+    for key in standard.passed:
+        if key.kind in _RESULTS and _is_blind(standard, key):
             raise Refused(
                 printable(
                     f"{pair.case.name} [{pair.lane}]: rounding is as large as {key}, so zeros would pass for it. "
@@ -167,42 +167,42 @@ def _stress_failure(pair: Pair, given: Trial) -> str | None:
 def _stress_mismatch(pair: Pair, trial: Trial) -> Mismatch | CannotRun | None:
     """None if the candidate matches, or if the reference does not cope with these inputs."""
     try:
-        comparison = Comparison(pair, trial)
+        standard = Standard(pair, trial)
     except (ModelError, Refused):
         return None
-    if (trial.scales or trial.control) and not comparison.reference_copes:
+    if (trial.scales or trial.control) and not standard.reference_copes:
         return None
 
     def mismatch() -> Mismatch | None:
         found = pair.run(trial, candidate=True)
-        return comparison.mismatch(found) or comparison.strided_mismatch(found, found.tensors)
+        return standard.mismatch(found) or standard.strided_mismatch(found, found.tensors)
 
     return attempt(pair.case, mismatch)
 
 
-def _unjudged(comparison: Comparison) -> Iterator[str]:
+def _unjudged(standard: Standard) -> Iterator[str]:
     """What a passing call did not really check."""
-    for key, kind in comparison.usual.facts.opaque.items():
+    for key, kind in standard.usual.facts.opaque.items():
         yield f"{key} ({kind}) cannot be opened, so it is not checked. Return its tensors from outputs=."
-    for key in comparison.unwritten:
+    for key in standard.unwritten:
         advice = "If that is a result, return it from outputs=. If not, write to a clone."
         yield f"only the reference writes to {key}. {advice}"
-    if comparison.unshared_weights:
+    if standard.unshared_weights:
         yield (
             "the candidate uses weights that it does not hold, so their gradients are not checked. "
             "Pass the modules themselves, or pass the weights as inputs."
         )
-    if uncompared := sorted(comparison.pair.uncompared):
+    if uncompared := sorted(standard.pair.uncompared):
         more = f" and {len(uncompared) - 1} more are" if len(uncompared) > 1 else " is"
         yield (
             f"{uncompared[0]}{more} not checked, since the candidate has no weight of that name and value. "
             "Pass weight_map= to pair them, or call assert_matches under torch.no_grad()."
         )
-    results = comparison.usual.tensors.items()
+    results = standard.usual.tensors.items()
     if empty := [
         key for key, tensor in results if key.kind == Kind.OUTPUT and tensor is not None and not tensor.numel()
     ]:
         yield f"{', '.join(empty)} is empty, so only its shape and dtype are checked."
-    wide = [key for key, finding in comparison.passed.items() if finding.allowed >= _LARGE_TOLERANCE or finding.remark]
-    if blind := [key for key in wide if key.kind in (*GRADIENTS, Kind.BUFFER) and _is_blind(comparison, key)]:
+    wide = [key for key, finding in standard.passed.items() if finding.allowed >= _LARGE_TOLERANCE or finding.remark]
+    if blind := [key for key in wide if key.kind in (*GRADIENTS, Kind.BUFFER) and _is_blind(standard, key)]:
         yield f"rounding is as large as {', '.join(blind)}, so zeros would pass. Use other inputs for that."

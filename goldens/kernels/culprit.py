@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from goldens.half.probes import LaneValues
 from goldens.judge.blame import Layer, blame_by_reference
 from goldens.judge.compare import Finding
-from goldens.kernels.comparison import Mismatch
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.pair import AS_GIVEN, Variation
+from goldens.kernels.standard import Mismatch
 from goldens.run.subject.weights import plain_name
 from goldens.run.user_code import CannotRun
 from goldens.spec.events import Event
@@ -21,15 +21,15 @@ from goldens.tolerance.constants import RECORDED_MARGIN, ROUNDING_EXCESS
 
 def culprit_of(mismatch: Mismatch) -> str | None:
     """The first module that the two models share, and whose result differs."""
-    comparison = mismatch.comparison
-    pair, strided = comparison.pair, mismatch.found.call.strided_upstream
+    standard = mismatch.standard
+    pair, strided = standard.pair, mismatch.found.call.strided_upstream
     shared = set(_shared_modules(pair.candidate, pair.reference))
     if len(shared) < 2:
         return None
     values = []
-    for variation, candidate in ((Variation(comparison.truth_lane), False), (AS_GIVEN, False), (AS_GIVEN, True)):
+    for variation, candidate in ((Variation(standard.truth_lane), False), (AS_GIVEN, False), (AS_GIVEN, True)):
         probe = LaneValues(compiles=False)
-        if isinstance(comparison.rerun(variation, [probe], candidate, strided), CannotRun):
+        if isinstance(standard.rerun(variation, [probe], candidate, strided), CannotRun):
             return None
         values.append(probe.values)
     truths, usuals, found = values
@@ -42,7 +42,7 @@ def culprit_of(mismatch: Mismatch) -> str | None:
     if any(layer.finding.excess > ROUNDING_EXCESS for layer in layers):
         layers = [Layer(layer.event, _widened(layer.finding)) for layer in layers]
     users = mismatch.found.facts.users or {
-        key.name: [key.name] for key in comparison.expectations if key.kind in (Kind.GRAD, Kind.BUFFER)
+        key.name: [key.name] for key in standard.expectations if key.kind in (Kind.GRAD, Kind.BUFFER)
     }
     return blame_by_reference(layers, mismatch.findings, users)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from goldens.judge.compare import Finding
-from goldens.kernels.parts import ORDINARY, Given, parts_of
+from goldens.kernels.parts import ORDINARY, Given, drowned_parts
 from goldens.kernels.tolerance import Tolerance
 from goldens.numerics.masks import MASKED
 from goldens.numerics.row_norms import comparable
@@ -26,7 +26,7 @@ class Expectation:
         self.key, self.dtype = key, usual.dtype.to_real()
         self.usual = as_real(usual)
         self.truth = self.comparable_form(truth)
-        parts = [None, *parts_of(self.truth, self.usual, self.dtype, given)]
+        parts = [None, *drowned_parts(self.truth, self.usual, self.dtype, given)]
         self.tolerances = [Tolerance(key, self.truth, self.usual, self.dtype, lane, part) for part in parts]
 
     @property

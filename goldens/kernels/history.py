@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from goldens.kernels.comparison import Comparison, Mismatch, Results
 from goldens.kernels.pair import Run
+from goldens.kernels.standard import Mismatch, Results, Standard
 from goldens.numerics.equality import differ
 from goldens.numerics.tensors import as_real, root_mean_square
 from goldens.run.user_code import CannotRun, attempt
@@ -20,10 +20,10 @@ _STALE = "Look for a cache, an accumulator or a workspace that is kept from one 
 _FIRST = "Look for what only the first call does, such as autotuning without reset_to_zero or restore_value."
 
 
-def mismatch_after_another_call(fresh: Comparison) -> tuple[Comparison, Mismatch | None]:
-    """Call the candidate on other values, and then on the given ones. Also gives the comparison that judged it."""
+def mismatch_after_another_call(fresh: Standard) -> tuple[Standard, Mismatch | None]:
+    """Call the candidate on other values, and then on the given ones. Also gives the standard that judged it."""
     pair, trial = fresh.pair, replace(fresh.trial, after_another_call=True)
-    comparison, found = fresh, attempt(pair.case, partial(pair.run, trial, candidate=True))
+    standard, found = fresh, attempt(pair.case, partial(pair.run, trial, candidate=True))
     mismatch = None
     if isinstance(found, CannotRun) or not fresh.matches_at_once(found):
         usual = attempt(pair.case, partial(pair.run, trial))
@@ -32,11 +32,11 @@ def mismatch_after_another_call(fresh: Comparison) -> tuple[Comparison, Mismatch
         elif isinstance(found, CannotRun):
             raise found.error
         elif _remembers(fresh.usual, usual):
-            comparison = Comparison(pair, trial)
-        mismatch = comparison.mismatch(found)
+            standard = Standard(pair, trial)
+        mismatch = standard.mismatch(found)
     if found.earlier and (mismatch is None or mismatch.failed):
         mismatch = _with_first_call(fresh, found, found.earlier, mismatch)
-    return comparison, mismatch or fresh.strided_mismatch(found, found.tensors if comparison is fresh else None)
+    return standard, mismatch or fresh.strided_mismatch(found, found.tensors if standard is fresh else None)
 
 
 def _remembers(fresh: Run, later: Run) -> bool:
@@ -47,7 +47,7 @@ def _remembers(fresh: Run, later: Run) -> bool:
     return any(differ(one, other) for one, other in pairs if one is not None and other is not None)
 
 
-def _with_first_call(fresh: Comparison, found: Run, first: Run, mismatch: Mismatch | None) -> Mismatch | None:
+def _with_first_call(fresh: Standard, found: Run, first: Run, mismatch: Mismatch | None) -> Mismatch | None:
     """Set the first call beside the reference's on the same values. That needs no truth, and so is cheap.
 
     The values may be ones that the kernel was never meant for, so being far off on them is no fault by itself.
@@ -77,7 +77,7 @@ def _with_first_call(fresh: Comparison, found: Run, first: Run, mismatch: Mismat
     if not healed:
         return None
     # Only a comparison with the truth can tell that the first call was wrong, and not merely unlucky.
-    mismatch = Comparison(pair, trial).mismatch(first)
+    mismatch = Standard(pair, trial).mismatch(first)
     note = "this happens only in the first call, which got other values than the given ones"
     return mismatch and replace(mismatch, notes=[note], advice=_FIRST)
 

@@ -37,7 +37,7 @@ def has_huge_elements(tensors: Iterable[Tensor]) -> bool:
     return any(bool((tensor.abs().nan_to_num(0.0, 0.0) >= _HUGE[0]).any()) for tensor in floating)
 
 
-def parts_of(truth: Tensor, usual: Tensor, dtype: torch.dtype, given: Given) -> Iterator[Tensor]:
+def drowned_parts(truth: Tensor, usual: Tensor, dtype: torch.dtype, given: Given) -> Iterator[Tensor]:
     """Masks of the elements, each within the one before. `usual` is the reference's own result, in `dtype`."""
     part = _written_elements(truth, given.leftovers)
     if part is not None:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 
 from goldens.judge.outcome import Outcome, Verdict
-from goldens.kernels.comparison import Mismatch
 from goldens.kernels.culprit import culprit_of
 from goldens.kernels.regions import wrong_regions
+from goldens.kernels.standard import Mismatch
 from goldens.kernels.verdict import Diagnosis, diagnosis_of
 from goldens.report.text import describe
 from goldens.spec.keys import GRADIENTS, Key, Kind
@@ -17,7 +17,7 @@ from goldens.spec.lanes import FP64
 
 def report(mismatch: Mismatch) -> str:
     """The usual report of a failed check, with advice that fits an assertion."""
-    pair, failed = mismatch.comparison.pair, mismatch.failed
+    pair, failed = mismatch.standard.pair, mismatch.failed
     diagnosis = diagnosis_of(mismatch) if failed else Diagnosis(Verdict.STRUCTURE)
     writes = [f"the candidate {write.what}, and the reference does not" for write in mismatch.writes]
     if writes and not mismatch.changes:
@@ -45,29 +45,29 @@ def _places(mismatch: Mismatch) -> Iterator[str]:
         worst = max(mismatch.failed, key=lambda finding: (finding.key.kind == Kind.OUTPUT, finding.excess))
         tensor = mismatch.found.tensors[worst.key]
         assert tensor is not None
-        yield from wrong_regions(mismatch.comparison.expectations[worst.key], tensor)
+        yield from wrong_regions(mismatch.standard.expectations[worst.key], tensor)
 
 
 def _circumstances(mismatch: Mismatch) -> Iterator[str]:
-    comparison, call = mismatch.comparison, mismatch.found.call
-    if comparison.trial.description:
-        yield f"the given inputs match, but not with {comparison.trial.description}"
+    standard, call = mismatch.standard, mismatch.found.call
+    if standard.trial.description:
+        yield f"the given inputs match, but not with {standard.trial.description}"
     if call.strided_upstream:
         yield "this happens only when the upstream gradient is not contiguous"
     yield from mismatch.notes
-    for name in comparison.usual.call.given_upstream.keys() - call.given_upstream.keys():
+    for name in standard.usual.call.given_upstream.keys() - call.given_upstream.keys():
         if Key(Kind.OUTPUT, name) in mismatch.found.tensors:
             yield f"{Key(Kind.OUTPUT, name)} requires a gradient in the reference only"
-    if comparison.truth_lane.precision != FP64:
+    if standard.truth_lane.precision != FP64:
         yield "the truth is the reference's fp32 run, since it has no fp64 one"
-    if uncovered := comparison.truth.facts.uncovered:
+    if uncovered := standard.truth.facts.uncovered:
         yield f"{', '.join(sorted(uncovered))} may draw other numbers in each dtype and on each device"
 
 
 def _advice(mismatch: Mismatch, diagnosis: Diagnosis) -> str:
-    comparison, found = mismatch.comparison, mismatch.found
+    standard, found = mismatch.standard, mismatch.found
     if mismatch.changes:
-        gradients = [key for key, t in comparison.usual.tensors.items() if key.kind in GRADIENTS and t is not None]
+        gradients = [key for key, t in standard.usual.tensors.items() if key.kind in GRADIENTS and t is not None]
         if any(found.tensors.get(key) is None for key in gradients):
             return (
                 "If that tensor is a constant, turn off its requires_grad. "
@@ -75,18 +75,18 @@ def _advice(mismatch: Mismatch, diagnosis: Diagnosis) -> str:
             )
         return "If this is intended, pass outputs= to select, reshape or cast what is compared."
     if not mismatch.failed:
-        entries = comparison.pair.scratch | {min(write.declared_as, key=str) for write in mismatch.writes}
+        entries = standard.pair.scratch | {min(write.declared_as, key=str) for write in mismatch.writes}
         return (
             "Write to a new tensor, since other code may still read that one. "
             f"If the write is intended, pass scratch={sorted(entries, key=str)}."
         )
     if found.call.strided_upstream:
         return "Call .contiguous() on the upstream gradient, or follow its strides."
-    return comparison.trial.advice or mismatch.advice or _advice_on_numbers(mismatch, diagnosis)
+    return standard.trial.advice or mismatch.advice or _advice_on_numbers(mismatch, diagnosis)
 
 
 def _advice_on_numbers(mismatch: Mismatch, diagnosis: Diagnosis) -> str:
-    own = mismatch.comparison.pair.own_weights
+    own = mismatch.standard.pair.own_weights
     if diagnosis.only_compiled:
         return "Try backend='aot_eager' and backend='eager' to find the stage of the compiler that is at fault."
     if diagnosis.verdict == Verdict.PRECISION or diagnosis.looks_like_rounding:

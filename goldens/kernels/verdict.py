@@ -8,9 +8,9 @@ from torch import Tensor
 from goldens.base.torch_private import has_compiled
 from goldens.judge.outcome import Verdict
 from goldens.judge.verdicts import verdict_on_numbers
-from goldens.kernels.comparison import Mismatch
 from goldens.kernels.expectation import Expectation
 from goldens.kernels.pair import AS_GIVEN, Run, Variation
+from goldens.kernels.standard import Mismatch
 from goldens.numerics.tensors import as_real, root_mean_square
 from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.probes import Eager, Probe
@@ -37,8 +37,8 @@ class Diagnosis:
 
 def diagnosis_of(mismatch: Mismatch) -> Diagnosis:
     """Run the candidate in a wider dtype, and eagerly if it compiles code. This costs a few runs."""
-    comparison, failed = mismatch.comparison, mismatch.failed
-    lane, wide = comparison.pair.lane, comparison.truth_lane
+    standard, failed = mismatch.standard, mismatch.failed
+    lane, wide = standard.pair.lane, standard.truth_lane
     only_compiled = has_compiled() and _passes_eagerly(mismatch)
     in_fp64 = _wider_run(mismatch, wide) if wide.precision == FP64 else "the reference has none"
     has_fp64 = isinstance(in_fp64, Run)
@@ -61,26 +61,26 @@ def diagnosis_of(mismatch: Mismatch) -> Diagnosis:
 
 def _passes_eagerly(mismatch: Mismatch) -> bool:
     """Whether the candidate is right when torch.compile is off, and only then."""
-    comparison, strided = mismatch.comparison, mismatch.found.call.strided_upstream
+    standard, strided = mismatch.standard, mismatch.found.call.strided_upstream
 
     def passes(*probes: Probe) -> bool:
-        run = comparison.rerun(AS_GIVEN, probes, candidate=True, strided=strided)
+        run = standard.rerun(AS_GIVEN, probes, candidate=True, strided=strided)
         tensors = {f.key: run.tensors.get(f.key) if isinstance(run, Run) else None for f in mismatch.failed}
-        return all(t is not None and comparison.expectations[key].judge(t).ok for key, t in tensors.items())
+        return all(t is not None and standard.expectations[key].judge(t).ok for key, t in tensors.items())
 
     return passes(Eager()) and not passes()
 
 
 def _wider_run(mismatch: Mismatch, lane: Lane) -> Run | str:
     """The candidate's run in that lane, or why it has none."""
-    run = mismatch.comparison.rerun(Variation(lane), candidate=True, strided=mismatch.found.call.strided_upstream)
+    run = mismatch.standard.rerun(Variation(lane), candidate=True, strided=mismatch.found.call.strided_upstream)
     if isinstance(run, CannotRun):
         return run.reason
     if run.facts.narrow:
         return f"it runs {run.facts.narrow}"
     # A kernel may take a dtype that it was never written for, and give nonsense.
-    for key in (finding.key for finding in mismatch.failed if finding.key in mismatch.comparison.floating):
-        expectation, own, exact = mismatch.comparison.floating[key], mismatch.found.tensors[key], run.tensors.get(key)
+    for key in (finding.key for finding in mismatch.failed if finding.key in mismatch.standard.floating):
+        expectation, own, exact = mismatch.standard.floating[key], mismatch.found.tensors[key], run.tensors.get(key)
         if own is not None and exact is not None and own.shape == exact.shape and not expectation.non_finite(own):
             further = _SHARE_WHEN_WIDE * _error(expectation, exact) > _error(expectation, own)
             if further or expectation.non_finite(exact):
@@ -96,10 +96,10 @@ def _error(expectation: Expectation, found: Tensor) -> float:
 
 def _kept_errors(mismatch: Mismatch, wider: Run) -> Iterator[Key]:
     """The failing results that are as wrong in the wider run."""
-    comparison = mismatch.comparison
-    own_weights = comparison.pair.own_weights
+    standard = mismatch.standard
+    own_weights = standard.pair.own_weights
     for key in (finding.key for finding in mismatch.failed):
-        expectation, own, exact = comparison.expectations[key], mismatch.found.tensors[key], wider.tensors.get(key)
+        expectation, own, exact = standard.expectations[key], mismatch.found.tensors[key], wider.tensors.get(key)
         if own is None or exact is None or own.shape != exact.shape:
             yield key
         elif not isinstance(expectation, Expectation):
@@ -118,19 +118,19 @@ def _are_erratic(mismatch: Mismatch, lane: Lane, wider: Run, keys: list[Key]) ->
 
     The error of wrong math changes smoothly with the inputs, and that of rounding does not.
     """
-    comparison, strided = mismatch.comparison, mismatch.found.call.strided_upstream
-    runs = [(wider, comparison.truth)]
+    standard, strided = mismatch.standard, mismatch.found.call.strided_upstream
+    runs = [(wider, standard.truth)]
     for sign in (1, -1):
         disturbance = Disturbance(sign * _STEP, 0)
-        lanes = (lane if lane != comparison.pair.lane else None, comparison.truth_lane)
+        lanes = (lane if lane != standard.pair.lane else None, standard.truth_lane)
         ours, truth = (Variation(each, disturbance, inputs_only=True) for each in lanes)
-        found, true = comparison.rerun(ours, candidate=True, strided=strided), comparison.rerun(truth)
+        found, true = standard.rerun(ours, candidate=True, strided=strided), standard.rerun(truth)
         if isinstance(found, CannotRun) or isinstance(true, CannotRun):
             return False
         runs.append((found, true))
     for key in keys:
         tensors = [tensor for pair in runs for run in pair if (tensor := run.tensors.get(key)) is not None]
-        if key not in comparison.floating or len(tensors) < 6 or len({tensor.shape for tensor in tensors}) > 1:
+        if key not in standard.floating or len(tensors) < 6 or len({tensor.shape for tensor in tensors}) > 1:
             return False
         values = [as_real(tensor).to("cpu").double().flatten() for tensor in tensors]
         if not _is_erratic(values[0::2], values[1::2]):

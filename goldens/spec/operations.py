@@ -59,7 +59,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Loss:
+class OperationLoss:
     """What one operation loses in a lane. The figures are relative to the norm of its result."""
 
     operation: Operation

@@ -63,7 +63,7 @@ class Response(NamedTuple):
         return self.jumps._replace(along=self.jumps.distance)  # A flip may lie along the truth.
 
 
-def name_of(segment: Segment) -> str:
+def stored_name(segment: Segment) -> str:
     """The name under which a golden stores a segment. All calls of a module share it."""
     return (
         f"{segment.call.module} {segment.phase} {segment.path}".rstrip() if isinstance(segment, Event) else str(segment)

@@ -13,7 +13,6 @@ from goldens.checking.result import Result
 from goldens.decoding.keys import is_scores
 from goldens.decoding.runner import DecodingRunner
 from goldens.judge.golden import Golden
-from goldens.judge.new_names import likely_renames, shortest_renames, with_aliases
 from goldens.judge.outcome import Numbers, Verdict
 from goldens.numerics.summary import Summary
 from goldens.run.executors.eager import EAGER, Executor
@@ -25,6 +24,7 @@ from goldens.spec.lanes import FP32, Lane
 from goldens.upgrades.changes import describe_changes
 from goldens.upgrades.doubts import doubt_about
 from goldens.upgrades.paired_run import PairedRun
+from goldens.upgrades.renames import likely_renames, shortest_renames, with_aliases
 from goldens.upgrades.search import PairingSearch, Present
 from goldens.upgrades.shared_part import shared_part
 from goldens.upgrades.translation import Translation

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from goldens.judge.golden import Golden
-from goldens.judge.new_names import shortest_renames
 from goldens.numerics.summary import Shape
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
-from goldens.run.subject.layer_constraints import restore_invariants
+from goldens.run.subject.layer_constraints import restore_constraints
 from goldens.run.subject.reference import Link
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.renames import new_name
 from goldens.upgrades.pairs import Pair, as_recorded_weights, copy_piece
+from goldens.upgrades.renames import shortest_renames
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Translation:
             if name not in parameters and name not in subject.kept and case.seeds != "keep":
                 weights.seed_tensor(buffer, case.seed_name(self.earlier_name(name)), case.seed)
         if changed and not plan and case.rules.derives_state:
-            restore_invariants(module, changed, case.seed, case.rules.fills_padding)
+            restore_constraints(module, changed, case.seed, case.rules.fills_padding)
 
     def _named(self, outputs: dict[str, Tensor | None]) -> dict[str, Tensor | None]:
         if self.outputs is None:

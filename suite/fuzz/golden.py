@@ -36,7 +36,6 @@ from goldens.half.segmented_run import SegmentedRun, segmented_run
 from goldens.judge.blame import blame, judged_layers
 from goldens.judge.compare import compare
 from goldens.judge.golden import Golden
-from goldens.judge.new_names import likely_renames
 from goldens.loops.recorder import LoopRecorder
 from goldens.loops.runner import LoopRunner
 from goldens.loops.verdict import LoopChecker, judge_loop
@@ -56,6 +55,7 @@ from goldens.store import seal
 from goldens.store.reader import decode
 from goldens.store.writer import encode
 from goldens.tolerance.segments import ANY_ERROR, RecordedSegments
+from goldens.upgrades.renames import likely_renames
 
 FORMAT_1 = Path(__file__).parents[2] / "suite/unit/store/frozen/keep.h5"
 ODD_VALUES: list[Any] = [

@@ -18,7 +18,7 @@ POWER_ITERATIONS = 50
 
 
 @torch.no_grad()
-def restore_invariants(model: nn.Module, seeded: Collection[Tensor], seed: int, fills_padding: bool) -> None:
+def restore_constraints(model: nn.Module, seeded: Collection[Tensor], seed: int, fills_padding: bool) -> None:
     """Zero each padding row, keep orthogonal weights orthogonal, and fit spectral norm's vectors to their weight."""
     replaced = set(map(id, seeded))
     for table, row in () if fills_padding else padding_rows(model):

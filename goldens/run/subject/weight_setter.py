@@ -13,7 +13,7 @@ from goldens.run.lean.large_weights import PendingWeights, replace_parameters
 from goldens.run.lean.lazy_weight import LazyWeight, guarding_data
 from goldens.run.subject import weights
 from goldens.run.subject.lane_dtypes import lane_dtype, precise_dtype
-from goldens.run.subject.layer_constraints import padding_rows, restore_invariants
+from goldens.run.subject.layer_constraints import padding_rows, restore_constraints
 from goldens.run.subject.loose_tensors import loose_tensors
 from goldens.run.subject.origins import Origin, origin_of
 from goldens.run.subject.packed_weights import Unpacker
@@ -42,7 +42,7 @@ class WeightSetter:
             tensor.data = torch.empty_like(tensor, dtype=precise_dtype(self.lane, tensor))
             weights.seed_tensor(tensor, case.seed_name(name), case.seed)
         if seeded and case.rules.derives_state:
-            restore_invariants(module, small.values(), case.seed, case.rules.fills_padding)
+            restore_constraints(module, small.values(), case.seed, case.rules.fills_padding)
         setup: dict[Key, Tensor | None] = {}
         # Running statistics are loaded with the weights; other buffers are the model's own arithmetic.
         kept = {name: tensor for name, tensor in weights.seeded_tensors(module).items() if name not in seeded}

@@ -10,10 +10,10 @@ from torch import nn
 import goldens
 from goldens.diff.difference import difference
 from goldens.diff.report import describe_difference
-from goldens.judge.new_names import likely_renames
 from goldens.numerics.summary import Summary
 from goldens.spec.keys import Key, Kind
 from goldens.spec.renames import new_name
+from goldens.upgrades.renames import likely_renames
 from suite.unit.support.cases import CoreTest
 from suite.unit.support.folders import WIDE, small_case, small_net
 from suite.unit.support.review import small_golden

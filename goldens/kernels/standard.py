@@ -44,7 +44,7 @@ _HOPELESS = 0.1
 class Mismatch:
     """One run of the candidate that differs from the reference."""
 
-    comparison: "Comparison"
+    standard: "Standard"
     found: Run
     writes: list[Write] = field(default_factory=list)
     """What it overwrote, though the reference does not and `scratch=` does not declare it."""
@@ -60,7 +60,7 @@ class Mismatch:
         return [finding for finding in self.findings if not finding.ok]
 
 
-class Comparison:
+class Standard:
     """The truth and the reference's own results for one trial, against which runs of the candidate are judged."""
 
     def __init__(self, pair: Pair, trial: Trial) -> None:
