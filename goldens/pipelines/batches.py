@@ -13,9 +13,9 @@ from goldens.pipelines.task import SupervisedLearningTask, fill_unset
 Stage = Callable[[str], contextlib.AbstractContextManager[Any]]
 
 
-def task_batches(task: Any, model: Any, count: int, default_batch_size: int = 4) -> list[Any]:
+def task_batches(task: Any, model: Any, count: int) -> list[Any]:
     """Return the first `count` training batches, as `config.seed` orders them, with no worker left running."""
-    return first_samples(train_loader(task, model, default_batch_size), count)
+    return first_samples(train_loader(task, model, default_batch_size=4), count)
 
 
 def require_task(task: Any) -> None:

@@ -5,12 +5,14 @@ from functools import cached_property, partial
 from types import MethodType
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from goldens.base.errors import CaseError, Refused
 from goldens.base.torch_private import without_modes
 from goldens.harness.cases.golden_case import GoldenCase
+from goldens.numerics.summary import WHOLE, identical, summarise
 from goldens.pipelines.batches import task_batches
 from goldens.pipelines.reading import first_samples
 from goldens.pipelines.reinforcement import ReinforcementLearningTask
@@ -190,10 +192,11 @@ def _repeatable(case: GoldenCase, read: Callable[[], list[Any]], kept: Callable[
 
 
 def _is_close(first: Tensor | None, second: Tensor | None) -> bool:
-    if first is None or second is None or (first.shape, first.dtype) != (second.shape, second.dtype):
-        return first is second
-    first, second = (tensor.dequantize() if tensor.is_quantized else tensor.to_dense() for tensor in (first, second))
-    return torch.allclose(first, second, equal_nan=True) if first.is_floating_point() else torch.equal(first, second)
+    was, now = summarise(first, WHOLE), summarise(second, WHOLE)
+    is_alike = (was.shape, was.dtype) == (now.shape, now.dtype)
+    if not is_alike or was.values is None or now.values is None:
+        return is_alike
+    return np.allclose(was.values, now.values, equal_nan=True) if was.inexact else identical(was, now)
 
 
 def _reject_methods(cls: type, source: str, *names: str) -> None:

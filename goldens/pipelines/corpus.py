@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from goldens.base.text_files import iter_text
+from goldens.base.wording import some_of
 from goldens.pipelines.faults import require_integers
 from goldens.pipelines.shuffling import shuffled
 
@@ -210,4 +211,4 @@ def _token_ids(result: Any, path: Path) -> np.ndarray:
 
 
 def _names(paths: Sequence[Path]) -> str:
-    return ", ".join(map(str, paths[:5])) + (f" and {len(paths) - 5} more" if len(paths) > 5 else "")
+    return some_of(list(map(str, paths)), 5)

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, default_collate
 
 from goldens.pipelines.faults import require_integers
 from goldens.pipelines.task import DEFAULT_WORKERS, Task
+from goldens.run.trees import map_tensors
 
 Step = dict[str, Any]
 Trajectory = list[Step]
@@ -193,7 +194,7 @@ class _Clips(Dataset):
 def _batch_actions(actions: Any, pool: Any) -> Any:
     """Take one batch of actions, or a list with an action for each environment."""
     utils = _gymnasium().vector.utils
-    actions = _to_numpy(actions)
+    actions = map_tensors(lambda _, tensor: _to_numpy(tensor), actions)
     if not isinstance(actions, list):
         is_scalar = not isinstance(actions, Mapping | tuple) and np.ndim(actions) == 0
         actions = [actions] if is_scalar else list(utils.iterate(pool.action_space, actions))
@@ -205,14 +206,8 @@ def _batch_actions(actions: Any, pool: Any) -> Any:
     return utils.concatenate(space, actions, utils.create_empty_array(space, pool.num_envs))
 
 
-def _to_numpy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    if isinstance(value, Mapping):
-        return {key: _to_numpy(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_to_numpy, value))
-    return value
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 @contextlib.contextmanager

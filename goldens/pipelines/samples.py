@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from goldens.numerics.summary import dtype_name
 from goldens.run.trees import Children, attributes_of, children_of, map_children, walk
 
 _ARRAYS = (torch.Tensor, np.ndarray, np.generic)
@@ -163,7 +164,7 @@ def _values(leaf: Any) -> np.ndarray | None:
 
 def _dtype_name(leaf: Any) -> str:
     if isinstance(leaf, torch.Tensor):
-        return str(leaf.dtype).removeprefix("torch.")
+        return dtype_name(leaf.dtype)
     if leaf is None:
         return "None"
     if isinstance(leaf, str | bytes) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "SU"):

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from goldens.base.wording import some_of
 from goldens.pipelines.batches import require_task, train_loader
 from goldens.pipelines.faults import PipelineFault, describe_error, enabled_checks, require_integers
 from goldens.pipelines.reading import Reader
 from goldens.pipelines.samples import find_nan, to_device
 from goldens.pipelines.task import State, total_loss
+from goldens.run.trees import tensors_of
 
 logger = logging.getLogger(__name__)
 
@@ -172,7 +174,7 @@ class _Run:
         self._check_gradients(total, where)
         self.losses.append(total.item())
         self.state.num_steps += 1
-        self.state.num_samples += _rows(batch) or 0
+        self.state.num_samples += next((tensor.size(0) for tensor in tensors_of(batch).values() if tensor.ndim), 0)
         return True
 
     def judge(self) -> None:
@@ -192,7 +194,7 @@ class _Run:
             self._fail(
                 "missing_gradient",
                 f"Stage backward: trainable parameters got no gradient in {len(self.losses)} batches: "
-                f"{_listed(missing)}. Use them or freeze them; if few batches use them, raise max_samples.",
+                f"{some_of(missing, 10)}. Use them or freeze them; if few batches use them, raise max_samples.",
             )
 
     def _check_loss(self, loss: Any, batch: Any, output: Any, where: str) -> None:
@@ -231,7 +233,7 @@ class _Run:
         if broken and total.isfinite():
             self._fail(
                 "nonfinite_gradient",
-                f"Stage backward{where}: the loss is finite, but gradients are not finite: {_listed(broken)}. "
+                f"Stage backward{where}: the loss is finite, but gradients are not finite: {some_of(broken, 10)}. "
                 "torch.autograd.detect_anomaly() names the operation.",
             )
         self.reached.update(gradients)
@@ -278,14 +280,3 @@ def _trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def _count_trainable(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in _trainable(model).values() if not nn.parameter.is_lazy(parameter))
-
-
-def _rows(batch: Any) -> int | None:
-    if isinstance(batch, torch.Tensor):
-        return batch.size(0) if batch.ndim else None
-    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
-    return next((rows for rows in map(_rows, items) if rows is not None), None)
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10} more" if len(names) > 10 else "")

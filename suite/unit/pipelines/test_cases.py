@@ -123,6 +123,12 @@ class Datasets(PipelineCase, FolderTest):
             with self.assertRaisesRegex(goldens.GoldenError, "two readings of its data give different values"):
                 goldens.record(case, self.path)
 
+    def test_float8_and_complex_nan_are_repeatable(self):
+        for sample in (torch.arange(4.0).to(torch.float8_e4m3fn), torch.tensor([complex("nan"), 1j, 2])):
+            with self.subTest(str(sample.dtype)):
+                other = torch.ones(len(sample)).to(sample.dtype)
+                self.assertFalse(self.checked(lambda x=sample: [x], lambda x=other: [x], allow=["nan"]).ok)
+
     def test_an_empty_dataset_is_refused(self):
         with self.assertRaisesRegex(goldens.GoldenError, r"dataset\(\) is empty"):
             goldens.record(dataset_case(list), self.path)

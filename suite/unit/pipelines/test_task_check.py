@@ -51,6 +51,13 @@ class Healthy(PipelineCase):
             [(s.num_steps, s.num_samples, s.phase) for s in task.states], [(n, 4 * n, "train") for n in range(3)]
         )
 
+    def test_the_samples_of_a_batch_that_is_an_object_are_counted(self):
+        task, counts = Regression(), []
+        task.collate_fn = lambda samples: Record(torch.stack([x for (x,) in samples]))
+        task.run_model = lambda model, batch, state: counts.append(state.num_samples) or model(batch.image)
+        test_task(task, nn.Linear(2, 1))
+        self.assertEqual(counts, [0, 4, 8])
+
     def test_each_loader_gets_its_own_defaults(self):
         for train, test, expected in ((None, None, [5, 1, 1]), (7, None, [7, 1, 1]), (None, 9, [5, 1, 9])):
             task = Regression()
