@@ -14,7 +14,6 @@ from goldens.export.errors import ExportError
 from goldens.export.lower import lower
 from goldens.export.program import Program
 from goldens.export.targets import Target, find_target
-from goldens.export.trace import Flat
 
 
 def export_model(
@@ -42,7 +41,7 @@ def export_model(
         ({'input0': 32}, {'output0': 8}, ['bias', 'weight'])
     """
     chosen = find_target(target)
-    program = lower(Flat(model), inputs, chosen.name, chosen.dtypes, prefix="model.")
+    program = lower(model, inputs, chosen)
     input_sizes = {view.buffer.name: view.buffer.size for view in program.inputs}
     output_sizes = {view.buffer.name: view.buffer.size for view in program.outputs}
     return chosen.render(program), input_sizes, output_sizes, program.state
@@ -51,7 +50,7 @@ def export_model(
 def lower_case(model: nn.Module, inputs: Sequence[Tensor], target: Target) -> Program:
     """Lower the module that a case hands to a back end. Weights keep the names that they have in its child `model`."""
     wraps = [name for name, _ in model.named_children()] == ["model"]
-    return lower(Flat(model), inputs, target.name, target.dtypes, prefix="model.model." if wraps else "model.")
+    return lower(model, inputs, target, prefix="model.model." if wraps else "model.")
 
 
 def optional_module(name: str, packages: str) -> ModuleType:

@@ -1,35 +1,32 @@
 """Turn torch.export's graph into a Program, or list everything that stands in the way."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.export import ExportedProgram
+from torch import Tensor
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from goldens.base.wording import some_of
 from goldens.export.errors import ExportError, UnsupportedUse
 from goldens.export.memory import live_kernels, plan_scratch
 from goldens.export.operators import RULES, Step
-from goldens.export.program import Kernel, Program, View, dtype_name
-from goldens.export.trace import DATA_DEPENDENT_ADVICE, trace, with_plain_names
+from goldens.export.program import Kernel, Program, View
+from goldens.export.targets import Target
+from goldens.export.trace import DATA_DEPENDENT_ADVICE, Flat, trace, with_plain_names
+from goldens.numerics.summary import dtype_name
 
 _DATA_DEPENDENT_OPERATORS = ("cond", "while_loop", "aten._local_scalar_dense.default", "aten.item.default")
 _TRAINING_OPERATORS = ("dropout", "bernoulli", "batch_norm_legit_functional")
 _EVAL_ADVICE = "If the model is in training mode, call model.eval() first."
 
 
-def lower(module: nn.Module, inputs: Sequence[Tensor], target: str, dtypes: Collection[str], prefix: str) -> Program:
+def lower(model: Any, inputs: Sequence[Tensor], target: Target, prefix: str = "model.") -> Program:
     """Trace and lower a model. `prefix` is what wrappers put before the names of the user's modules and weights."""
-    module, real_names = with_plain_names(module)
-
-    def weight_name(traced: str) -> str:
-        return real_names.get(traced, traced).removeprefix(prefix)
-
-    return _Lowering(trace(module, inputs, decompose=True), target, dtypes, prefix, weight_name).program()
+    return _Lowering(model, inputs, target, prefix).program()
 
 
 def _examples(node: Node) -> list[Any]:
@@ -47,16 +44,9 @@ def _like(example: Tensor) -> View:
 
 
 class _Lowering:
-    def __init__(
-        self,
-        exported: ExportedProgram,
-        target: str,
-        dtypes: Collection[str],
-        prefix: str,
-        weight_name: Callable[[str], str],
-    ) -> None:
-        self.exported, self.target, self.dtypes, self.prefix = exported, target, dtypes, prefix
-        self.weight_name = weight_name
+    def __init__(self, model: Any, inputs: Sequence[Tensor], target: Target, prefix: str) -> None:
+        module, self.real_names = with_plain_names(Flat(model))
+        self.exported, self.target, self.prefix = trace(module, inputs, decompose=True), target, prefix
         self.kernels: list[Kernel] = []
         self.values: dict[Node, Any] = {}
         self.inputs: list[View] = []
@@ -93,7 +83,7 @@ class _Lowering:
                 results.append(node)
             elif spec.kind != OutputKind.USER_INPUT_MUTATION and spec.target is not None:
                 advice = f"An exported program keeps no state between calls. {_EVAL_ADVICE}"
-                self._problem("forward() updates its own state", self.weight_name(spec.target), advice)
+                self._problem("forward() updates its own state", self._weight_name(spec.target), advice)
         return results
 
     def _bind_placeholders(self, needed: set[Node]) -> None:
@@ -109,8 +99,11 @@ class _Lowering:
             elif isinstance(tensors.get(spec.target), Tensor):
                 self.values[node] = self._weight(str(spec.target), tensors[spec.target], node in needed)
 
+    def _weight_name(self, traced: str) -> str:
+        return self.real_names.get(traced, traced).removeprefix(self.prefix)
+
     def _weight(self, name: str, tensor: Tensor, needed: bool) -> View:
-        name = self.weight_name(name)
+        name = self._weight_name(name)
         # safetensors keeps this key for itself.
         while name in self.state or name == "__metadata__":
             name += "_"
@@ -151,7 +144,7 @@ class _Lowering:
         try:
             if name not in RULES:
                 raise UnsupportedUse()
-            if all(dtype in self.dtypes for dtype in given | made):
+            if all(dtype in self.target.dtypes for dtype in given | made):
                 args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
                 lowered = RULES[name](Step(self.kernels, node), *args, **kwargs)
                 return _verified(node, lowered if isinstance(lowered, list) else [lowered], results)
@@ -176,8 +169,8 @@ class _Lowering:
         return f"{path.removeprefix(self.prefix)} ({str(kind).rpartition('.')[2]})"
 
     def _check_dtype(self, dtype: str, place: str) -> None:
-        if dtype not in self.dtypes:
-            advice = f"Cast the model and its inputs to dtypes that it has: {', '.join(self.dtypes)}."
+        if dtype not in self.target.dtypes:
+            advice = f"Cast the model and its inputs to dtypes that it has: {', '.join(self.target.dtypes)}."
             self._problem(f"the target has no {dtype}", place, advice)
 
     def _problem(self, obstacle: str, place: str, advice: str) -> None:
@@ -185,10 +178,8 @@ class _Lowering:
         self.advice[advice] = None
 
     def _report(self) -> str:
-        lines = [f"Cannot export this model to {self.target}:"]
-        for obstacle, places in self.problems.items():
-            more = f" and {len(places) - 8} more" if len(places) > 8 else ""
-            lines.append(f"  {obstacle}, in {', '.join(list(places)[:8])}{more}")
+        lines = [f"Cannot export this model to {self.target.name}:"]
+        lines += [f"  {obstacle}, in {some_of(list(places), 8)}" for obstacle, places in self.problems.items()]
         return "\n".join([*lines, *self.advice])
 
 

@@ -21,10 +21,6 @@ FAULTS = {
 }
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 @dataclass(eq=False)
 class Buffer:
     dtype: str

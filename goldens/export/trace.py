@@ -2,11 +2,11 @@
 
 import contextlib
 import io
+import linecache
 import logging
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from goldens.base.errors import ModelError
 from goldens.export.errors import ExportError
+from goldens.run.hooks.source_lines import is_model_code
 
 DATA_DEPENDENT_ADVICE = (
     "An exported program has one path and fixed shapes: use torch.where or a mask instead of branching on, "
@@ -117,11 +119,13 @@ def trace(module: nn.Module, inputs: Sequence[Tensor], *, decompose: bool) -> Ex
     except ExportError:
         raise
     except Exception as error:
-        if type(error).__name__ in _DATA_DEPENDENT_ERRORS:
-            message = f"The model has data-dependent control flow{_place(error)}\n{DATA_DEPENDENT_ADVICE}"
+        # A case's model raises a ModelError, which holds torch's own.
+        cause = (error.__cause__ or error) if isinstance(error, ModelError) else error
+        if type(cause).__name__ in _DATA_DEPENDENT_ERRORS:
+            message = f"The model has data-dependent control flow{_place(cause)}\n{DATA_DEPENDENT_ADVICE}"
         else:
             message = (
-                f"torch.export could not trace the model{_place(error)}\n{summary(error)}\n"
+                f"torch.export could not trace the model{_place(cause)}\n{summary(cause)}\n"
                 "Check that the model runs on these inputs, with torch operations only."
             )
         raise ExportError(message) from error
@@ -132,10 +136,10 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}"
 
 
-def _place(error: Exception) -> str:
+def _place(error: BaseException) -> str:
     """The innermost line of the user's code that the error passed through."""
-    libraries = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.line and not any(Path(frame.filename).is_relative_to(library) for library in libraries):
-            return f" at {frame.filename}:{frame.lineno}\n    {frame.line}"
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = frame.f_code.co_filename
+        if is_model_code(str(frame.f_globals.get("__name__"))) and (line := linecache.getline(file, number).strip()):
+            return f" at {file}:{number}\n    {line}"
     return "."

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from goldens.export.errors import UnsupportedUse
-from goldens.export.expr import FLOATS, Expr, binary, clamp, const, where
+from goldens.export.expr import FLOATS, Expr, clamp, const, where
 from goldens.export.operators.step import Step, rule
 from goldens.export.program import View
 
@@ -98,11 +98,10 @@ def _cat(step: Step, parts: Sequence[View], dim: int = 0) -> View:
     return joined
 
 
-@rule("slice_scatter select_scatter")
+@rule("slice_scatter")
 def _overwrite(step: Step, x: View, source: View, *args: Any, **options: Any) -> View:
-    part = torch.ops.aten.slice if step.node.target == torch.ops.aten.slice_scatter.default else torch.ops.aten.select
     result = step.copy(x)
-    step.fill(result.viewed(lambda meta: part(meta, *args, **options)), source.broadcast)
+    step.fill(result.viewed(lambda meta: torch.ops.aten.slice(meta, *args, **options)), source.broadcast)
     return result
 
 
@@ -126,13 +125,3 @@ def read_padded(x: View, index: Sequence[Expr], fill: float) -> Expr:
 @rule("constant_pad_nd")
 def _constant_pad(step: Step, x: View, padding: Sequence[int], value: float = 0) -> View:
     return step.result(lambda index: read_padded(x, _unpadded(index, padding), value))
-
-
-@rule("replication_pad1d replication_pad2d replication_pad3d reflection_pad1d reflection_pad2d reflection_pad3d")
-def _edge_pad(step: Step, x: View, padding: Sequence[int]) -> View:
-    def source(position: Expr, last: int) -> Expr:
-        if "reflection" in str(step.node.target):
-            position = binary("min", binary("max", position, -position), 2 * last - position)
-        return clamp(position, 0, last)
-
-    return step.result(lambda i: x[[source(p, n - 1) for p, n in zip(_unpadded(i, padding), x.shape, strict=True)]])

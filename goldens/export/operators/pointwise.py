@@ -11,7 +11,8 @@ import torch
 from goldens.export.errors import UnsupportedUse
 from goldens.export.expr import FLOATS, Expr, binary, const, is_nan, unary, where
 from goldens.export.operators.step import Step, rule
-from goldens.export.program import View, dtype_name
+from goldens.export.program import View
+from goldens.numerics.summary import dtype_name
 
 Formula = Callable[..., Expr]
 

@@ -13,9 +13,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from goldens import Case
 from goldens.base.errors import GoldenError, Unavailable
-from goldens.export import C, ExportError, OnnxRuntime, WebGPU, export_model
+from goldens.export import C, ExportError, OnnxRuntime, TorchExport, WebGPU, export_model
 from goldens.export.backends import find_compiler
+from goldens.run.executors.deployed import Deployed
+from goldens.run.runner import Runner
+from goldens.spec.lanes import Lane
 from suite.unit.export.support import STRICT_C, Wrapper, needing, normal, run
 
 
@@ -62,6 +66,14 @@ class Refusals(unittest.TestCase):
             return x + 1 if x.sum() > 0 else x - 1
 
         self.assert_refused(branch, [normal(3)], "data-dependent", "test_bad_input.py", "if x.sum() > 0", "torch.where")
+
+    def test_data_dependent_control_flow_in_a_case_names_the_line(self):
+        def branch(x):
+            return x + 1 if x.sum() > 0 else x - 1
+
+        runner = Runner(Case("Branch", lambda: branch, lambda: normal(3)), executor=Deployed(TorchExport()))
+        with self.assertRaisesRegex(ExportError, r"control flow at .*test_bad_input.py:\d+\n.*x.sum.*\n.*torch.where"):
+            runner(Lane("cpu", "fp32"))
 
     def test_data_dependent_shapes_and_numbers(self):
         for model in (lambda x: x[x > 0].sum(), lambda x: x.nonzero() + 1, lambda x: x * x.argmax().item()):
