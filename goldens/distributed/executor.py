@@ -1,10 +1,12 @@
 """One rank's part of a parallel run, reduced to summaries of whole tensors."""
 
+import abc
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -22,20 +24,30 @@ from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
 from goldens.run.summaries import reduced, summarise_like
 from goldens.run.user_code import user_code
+from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 
 _sharded: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
-class Engine(Protocol):
+class Engine(abc.ABC):
+    """What a rank needs to know of a way of parallelising."""
+
     name: str
-    shards: ClassVar[bool]
-    reads_own_shards: ClassVar[bool]
-    batch_dim: BatchDim | None
+    shards: ClassVar[bool] = True
+    """Whether it changes the model in place."""
+    reads_own_shards: ClassVar[bool] = False
+    """Whether `wrap` copies this rank's part of each weight, so that a large model's weights need never be whole."""
+    batch_dim: BatchDim | None = None
+    """None where every rank takes the whole batch."""
 
-    def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module: ...
+    @abc.abstractmethod
+    def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module:
+        """The module to call in place of `step`, whose only child is `model`."""
 
-    def wrap_for_loop(self, model: nn.Module, mesh: Any) -> nn.Module: ...
+    def wrap_for_loop(self, model: nn.Module, mesh: Any) -> nn.Module:
+        """The module to hand to a training loop in place of `model`."""
+        return self.wrap(model, model, mesh)
 
 
 class _Step(nn.Module):
@@ -103,10 +115,17 @@ def _wrapped(subject: Subject, engine: Engine, mesh: Any) -> nn.Module:
         raise CaseError(f"{case.name}: model() returned a module that an earlier run sharded. Build it afresh.")
     if engine.shards:
         _sharded.add(model)
-        forget_redistributions()
+    with setting_up(case, engine):
+        return engine.wrap(_Step(model), model, mesh)
+
+
+@contextmanager
+def setting_up(case: Case, engine: Engine) -> Iterator[None]:
+    """Surrounds an engine's wrapping of a model, for a pass or for a loop."""
+    forget_redistributions()
     with user_code(case, f"setting up {engine.name}"):
         try:
-            return engine.wrap(_Step(model), model, mesh)
+            yield
         except CaseError as error:
             raise CaseError(f"{case.name}: {error}") from None
 

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from goldens.base.torch_private import forget_redistributions
-from goldens.distributed.executor import Engine, OnRank
+from goldens.distributed.executor import Engine, OnRank, setting_up
 from goldens.distributed.world import World
 from goldens.judge.golden import Golden
 from goldens.loops.lane import LoopLane
@@ -19,7 +18,6 @@ from goldens.numerics.summary import Summary, gap
 from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject
 from goldens.run.subject.weights import Jitter
-from goldens.run.user_code import user_code
 from goldens.spec.case import Case
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
@@ -46,8 +44,7 @@ def loop_on_ranks(case: Case, golden: Golden, engine: Engine, world: World) -> L
     """The runner of a loop whose model an engine has wrapped."""
 
     def wrapped(subject: Subject) -> nn.Module:
-        forget_redistributions()
-        with user_code(case, f"setting up {engine.name}"):
+        with setting_up(case, engine):
             return engine.wrap_for_loop(subject.module, world.mesh(subject.lane.device_type))
 
     executor = OnRank(engine, world, golden.tensors, {})  # A loop runs itself, so this only names the run.

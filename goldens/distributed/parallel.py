@@ -1,17 +1,16 @@
 """What every way of parallelising has in common, and where its checks run."""
 
-import abc
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from torch import nn
 
 from goldens.base.errors import CaseError, Unavailable
 from goldens.checking.refusals import refuse_draws
 from goldens.checking.result import Result
 from goldens.distributed import launch, world
 from goldens.distributed.batch_split import BatchDim
+from goldens.distributed.executor import Engine
 from goldens.distributed.rank import Job
 from goldens.distributed.verdict import check_on_ranks
 from goldens.judge.golden import Golden
@@ -20,14 +19,8 @@ from goldens.spec.lanes import Lane
 from goldens.verbs.kinds import kind_of
 
 
-class Parallel(abc.ABC):
+class Parallel(Engine):
     kind: ClassVar[str]
-    shards: ClassVar[bool] = True
-    """Whether it changes the model in place."""
-    reads_own_shards: ClassVar[bool] = False
-    """Whether `wrap` copies this rank's part of each weight, so that a large model's weights need never be whole."""
-    batch_dim: BatchDim | None = None
-    """None where every rank takes the whole batch."""
 
     def __init__(self, ranks: int, name: str | None) -> None:
         if type(ranks) is not int or ranks < 2:
@@ -45,14 +38,6 @@ class Parallel(abc.ABC):
                 f"or a dict from an input's name to that or None, not {batch_dim!r}."
             )
         self.batch_dim = batch_dim
-
-    @abc.abstractmethod
-    def wrap(self, step: nn.Module, model: nn.Module, mesh: Any) -> nn.Module:
-        """The module to call in place of `step`, whose only child is `model`."""
-
-    def wrap_for_loop(self, model: nn.Module, mesh: Any) -> nn.Module:
-        """The module to hand to a training loop in place of `model`."""
-        return self.wrap(model, model, mesh)
 
     def require(self, lane: Lane) -> None:
         if not torch.distributed.is_available():

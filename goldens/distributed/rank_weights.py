@@ -1,7 +1,7 @@
 """Finds how much each rank's result counts in an output that sums up the batch, such as a mean over tokens."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from goldens.distributed.gatherer import Gatherer, Shape
 from goldens.distributed.world import World
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
-from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, name_of
+from goldens.run.dispatch.modes import Args, Intercept, Kwargs, name_of
 from goldens.run.execution import execute
 from goldens.run.executors.eager import ForwardOnly
 from goldens.run.probes import Probe
@@ -79,19 +79,11 @@ def _shares(by_rank: list[list[float]], rank: int) -> list[float]:
 class _Divisors(Probe):
     """Notes each number that the forward pass divides by."""
 
-    @contextmanager
-    def during_forward(self) -> Iterator[None]:
-        with _Divisions() as mode:
-            yield
-        self.seen = mode.divisors
+    def during_forward(self) -> AbstractContextManager[Any]:
+        self.seen: list[float] = []
+        return Intercept(self._handle)
 
-
-class _Divisions(KernelMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.divisors: list[float] = []
-
-    def handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _handle(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         name, result = name_of(func), func(*args, **kwargs)
         if name in ("div", "div_", "reciprocal"):
             self._note(args[0 if name == "reciprocal" else 1])
@@ -106,4 +98,4 @@ class _Divisions(KernelMode):
             with without_modes():
                 divisor = divisor.item()
         if isinstance(divisor, int | float):
-            self.divisors.append(float(divisor))
+            self.seen.append(float(divisor))

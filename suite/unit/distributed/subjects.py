@@ -222,6 +222,7 @@ def loop_case(name, *parallel, bug=""):
 
 Loop = loop_case("Loop", DDP(), FSDP2(["mixer"]), DDP(comm_hook=no_all_reduce, name="no_all_reduce"))
 LateSchedule = loop_case("LateSchedule", FSDP2(), bug="a schedule off by one")
+Misspelt = loop_case("Misspelt", TensorParallel({"mixr": ColwiseParallel()}))
 SameRows = loop_case("SameRows", DDP(), bug="every rank takes the same rows")
 
 

@@ -41,6 +41,10 @@ class LoopsOnRanksTest(unittest.TestCase):
         self.assertIn("lr of group 0 is 0.00666667, was 0.0025", str(result))
         self.assertNotIn("only on 2 ranks", str(result))
 
+    def test_a_name_that_matches_nothing_is_refused_with_the_case(self):
+        with self.assertRaisesRegex(goldens.GoldenError, "Misspelt: 'mixr' names no module"):
+            self.checked(subjects.Misspelt, "tensor_parallel")
+
     def test_yielded_sums_and_rows_and_an_average_on_one_rank(self):
         self.assertTrue(result := checked(subjects.Summing, "ddp"), result)
 
