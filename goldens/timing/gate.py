@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from goldens.timing.ratio import TimeRatio
+from goldens.timing.ratio import TimeRatio, check_ratio
 
 # Ratios drift between runs on one machine by more than any single run's interval shows.
 SLACK = 1.1
@@ -14,9 +14,8 @@ def allowed_ratio(*, stored: float | None = None, limit: float | None = None) ->
 
     Pass it to `time_ratio` as `limit`, so that timing goes on until `gate` can decide.
     """
-    for name, value in (("stored", stored), ("limit", limit)):
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{name} must be a positive ratio of times, not {value!r}")
+    check_ratio("stored", stored)
+    check_ratio("limit", limit)
     if stored is None and limit is None:
         raise ValueError("a timing gate needs a stored ratio or a declared limit")
     return min(math.inf if stored is None else stored * SLACK, math.inf if limit is None else limit)

@@ -9,6 +9,8 @@ import torch
 
 from goldens.base.errors import Unavailable
 from goldens.base.torch_private import cpu_half_matmul_dtypes
+from goldens.base.wording import counted
+from goldens.numerics.summary import dtype_name
 from goldens.spec.lanes import has_device
 
 
@@ -21,9 +23,8 @@ def hardware_kind(device: str | torch.device) -> str:
         name = getattr(torch.get_device_module(device), "get_device_name", None)
         return name(device) if name else f"{device.type} of {_cpu_model()}"  # MPS is part of the processor.
     halves = cpu_half_matmul_dtypes() if torch.backends.mkldnn.enabled else ()
-    instructions = [torch.backends.cpu.get_cpu_capability(), *(str(half).removeprefix("torch.") for half in halves)]
-    threads = torch.get_num_threads()
-    return f"{_cpu_model()}, {'+'.join(instructions)}, {threads} thread{'' if threads == 1 else 's'}"
+    instructions = [torch.backends.cpu.get_cpu_capability(), *map(dtype_name, halves)]
+    return f"{_cpu_model()}, {'+'.join(instructions)}, {counted(torch.get_num_threads(), 'thread')}"
 
 
 def _cpu_model() -> str:

@@ -94,7 +94,7 @@ def time_ratio(
     for name, workload in (("candidate", candidate), ("baseline", baseline)):
         if not callable(workload):
             raise TypeError(f"{name} must be a callable such as `lambda: model(x)`, not a {type(workload).__name__}")
-    _check_limit(limit)
+    check_ratio("limit", limit)
     device = torch.device(device)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise Unavailable(f"cannot time on {device}: torch sees no CUDA device. Pass device='cpu'.")
@@ -114,7 +114,7 @@ def ratio_of_timers(
     budget_seconds: float = _BUDGET_SECONDS,
 ) -> TimeRatio:
     """Do what `time_ratio` does, for workloads that time themselves: each call returns a sample, or its seconds."""
-    _check_limit(limit)
+    check_ratio("limit", limit)
     for _ in range(_WARM_UP_PAIRS):
         candidate()
         baseline()
@@ -222,6 +222,6 @@ def _best_of_three(workload: Callable[[], object], device: torch.device, calls: 
     return min(first, elapsed(workload, device, calls), elapsed(workload, device, calls))
 
 
-def _check_limit(limit: float | None) -> None:
-    if limit is not None and not 0 < limit < math.inf:
-        raise ValueError(f"limit must be a positive ratio of times, such as 1.1 for 10% slower, not {limit!r}")
+def check_ratio(name: str, ratio: float | None) -> None:
+    if ratio is not None and not 0 < ratio < math.inf:
+        raise ValueError(f"{name} must be a positive ratio of times, such as 1.1 for 10% slower, not {ratio!r}")
