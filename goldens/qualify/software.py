@@ -7,6 +7,8 @@ from importlib import metadata
 
 import torch
 
+from goldens import __version__
+
 _PACKAGES = ("triton", "nvidia-cublas", "nvidia-cublas-cu12")
 
 
@@ -17,7 +19,8 @@ def software_versions(device: str) -> dict[str, str]:
         found["driver"] = _driver()
         libraries = {"CUDA": torch.version.cuda, "ROCm": torch.version.hip, "cuDNN": torch.backends.cudnn.version()}
         found |= {name: str(version) for name, version in libraries.items() if version}
-    for package in ("goldens", *_PACKAGES):
+    found["goldens"] = __version__
+    for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

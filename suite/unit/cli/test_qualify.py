@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from goldens import GoldenError, Unavailable
+from goldens import GoldenError, Unavailable, __version__
 from goldens.cli.commands import qualify
 from goldens.qualify import trials
 
@@ -38,6 +38,7 @@ class QualifyTest(unittest.TestCase):
         self.assertEqual(status, 0, err)
         self.assertIn("6 of 6 planted faults caught", err)
         self.assertRegex(err, r"\nattention +\d+\.\d%\n")
+        self.assertEqual(json.loads(out)["software"]["goldens"], __version__)
         trials = {(trial["model"], trial["condition"]): trial for trial in json.loads(out)["trials"]}
         self.assertEqual(trials["attention", "flash attention"]["ending"], "passed")
         self.assertEqual(trials["attention", "cuDNN attention"]["ending"], "skipped")
