@@ -2,12 +2,15 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from goldens.base.wording import counted, printable, printable_lines, shortened, some_of
 from goldens.judge.checked import ERROR, FAILED, Checked
 from goldens.judge.outcome import Numbers, Verdict
 from goldens.report.text import describe_versions
+
+K = TypeVar("K")
 
 _MOST_CHANGES = 12
 _MOST_NAMES = 40
@@ -19,7 +22,7 @@ def failure_lines(cases: Mapping[str, Sequence[Checked]]) -> list[str]:
     groups: dict[object, list[str]] = defaultdict(list)
     for name in sorted(filter(failing.get, failing), key=lambda name: min(map(urgency, failing[name]))):
         causes = frozenset(map(shared_cause, failing[name]))
-        is_harmless = all(each.result is not None and each.result.numbers == Numbers.SAME for each in failing[name])
+        is_harmless = all(_numbers(each) == Numbers.SAME for each in failing[name])
         groups[Numbers.SAME if is_harmless else name if None in causes else causes].append(name)
     lines = []
     for cause, (first, *others) in groups.items():
@@ -31,9 +34,20 @@ def failure_lines(cases: Mapping[str, Sequence[Checked]]) -> list[str]:
     return lines
 
 
+def grouped(checks: Iterable[Checked], key: Callable[[Checked], K]) -> dict[K, list[Checked]]:
+    groups: dict[K, list[Checked]] = defaultdict(list)
+    for check in checks:
+        groups[key(check)].append(check)
+    return groups
+
+
 def urgency(checked: Checked) -> int:
     """Smaller for a failure that should be read sooner."""
-    return list(Numbers).index(Numbers.NOT_COMPARED if checked.result is None else checked.result.numbers)
+    return list(Numbers).index(_numbers(checked))
+
+
+def _numbers(checked: Checked) -> Numbers:
+    return Numbers.NOT_COMPARED if checked.result is None else checked.result.numbers
 
 
 def shared_cause(checked: Checked) -> object:
@@ -71,15 +85,12 @@ def _same_numbers(checks: Sequence[Checked]) -> list[str]:
 
 def fault_lines(checks: Sequence[Checked]) -> list[str]:
     """The failures of one case. Each cause is given once, in the words of the first lane that met it."""
-    causes = defaultdict(list)
     failures = [checked for checked in checks if checked.status in (FAILED, ERROR)]
     # That a coarser lane sees no change is no news, and its advice would not work.
-    changed = any(checked.result is not None and checked.result.numbers == Numbers.CHANGED for checked in failures)
-    for checked in failures:
-        if not (changed and checked.result is not None and checked.result.numbers == Numbers.SAME):
-            causes[cause_of(checked)].append(checked)
+    if any(_numbers(checked) == Numbers.CHANGED for checked in failures):
+        failures = [checked for checked in failures if _numbers(checked) != Numbers.SAME]
     lines = []
-    for first, *others in causes.values():
+    for first, *others in grouped(failures, cause_of).values():
         lines += ["", printable_lines(first.message)]
         if first.result is not None or names_lane(first):
             if others:

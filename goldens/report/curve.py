@@ -2,25 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 from goldens.judge.curve import CurvePoint
 from goldens.judge.outcome import Outcome
+from goldens.report.plot import Frame
 
 _LEVELS = 4
 _MOST_TICKS = 20
 
 
 @dataclass(frozen=True)
-class CurvePlot:
+class CurvePlot(Frame):
     """In SVG units. `expected`, `found` and `band` are the points of two lines and of a polygon."""
-
-    width: ClassVar = 900
-    height: ClassVar = 230
-    left: ClassVar = 64
-    right: ClassVar = 890
-    top: ClassVar = 28
-    bottom: ClassVar = 208
 
     name: str
     expected: str

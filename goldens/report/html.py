@@ -1,28 +1,24 @@
 """Results as one HTML page, with no script and nothing to fetch. The markup is in page.html.jinja."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import TypeVar
 
 import jinja2
 
 from goldens.base.wording import printable
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.judge.outcome import Verdict
-from goldens.report.causes import urgency
+from goldens.report.causes import grouped, urgency
 from goldens.report.curve import curve_plot
 from goldens.report.data import counts
 from goldens.report.plot import large_plot, small_plot, times
 from goldens.spec.lanes import PRECISIONS, Column
 
-K = TypeVar("K")
-
 
 def render_html(checks: Sequence[Checked]) -> str:
     """Return the page for a run's checks. It is ASCII, so it survives being written in any encoding."""
-    groups = list(_grouped(checks, _entry).values())
+    groups = list(grouped(checks, _entry).values())
     anchors = {id(check): f"r{number}" for number, group in enumerate(groups) for check in group}
     tally = [
         f"{count} {'could not run' if status == ERROR else status}" for status, count in counts(checks).items() if count
@@ -33,9 +29,9 @@ def render_html(checks: Sequence[Checked]) -> str:
         title=f"goldens: {', '.join(tally) or 'nothing was checked'}",
         lanes=lanes,
         has_other_runs=len(lanes) < len(labels),
-        cases=_grouped(checks, lambda check: check.case),
+        cases=grouped(checks, lambda check: check.case),
         failures=sorted((each for each in groups if each[0].status in (FAILED, ERROR)), key=lambda g: urgency(g[0])),
-        passes=_grouped((check for check in checks if check.status == PASSED), lambda check: check.case),
+        passes=grouped((check for check in checks if check.status == PASSED), lambda check: check.case),
         skips=[group for group in groups if group[0].status == SKIPPED],
         anchor=lambda check: anchors[id(check)],
     )
@@ -73,13 +69,6 @@ def _template() -> jinja2.Template:
 def _without_control_characters(value: object) -> object:
     """Spell out control characters in users' text. Markup, which only the templates make, keeps its line ends."""
     return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
-
-
-def _grouped(checks: Iterable[Checked], key: Callable[[Checked], K]) -> dict[K, list[Checked]]:
-    groups: dict[K, list[Checked]] = defaultdict(list)
-    for check in checks:
-        groups[key(check)].append(check)
-    return groups
 
 
 def _entry(check: Checked) -> object:

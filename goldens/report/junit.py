@@ -1,22 +1,20 @@
 """Results as JUnit XML, which CI services show as a list of tests."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from goldens.base.wording import printable, printable_lines
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.report.causes import grouped
+from goldens.report.data import counts
 
 _TAGS = {FAILED: "failure", ERROR: "error", SKIPPED: "skipped"}
 
 
 def as_junit(checks: Sequence[Checked]) -> str:
     """One suite for each case, and one test for each check. Control characters are escaped, since XML has none."""
-    by_case = defaultdict(list)
-    for checked in checks:
-        by_case[checked.case].append(checked)
     root = ElementTree.Element("testsuites", _totals(checks), name="goldens")
-    for case, own in by_case.items():
+    for case, own in grouped(checks, lambda checked: checked.case).items():
         suite = ElementTree.SubElement(root, "testsuite", _totals(own), name=printable(case))
         for checked in own:
             test = ElementTree.SubElement(suite, "testcase", classname=printable(case), name=printable(checked.label))
@@ -30,6 +28,6 @@ def as_junit(checks: Sequence[Checked]) -> str:
 
 
 def _totals(checks: Sequence[Checked]) -> dict[str, str]:
-    counts = Counter(checked.status for checked in checks)
-    totals = {"tests": len(checks), "failures": counts[FAILED], "errors": counts[ERROR], "skipped": counts[SKIPPED]}
+    ended = counts(checks)
+    totals = {"tests": len(checks), "failures": ended[FAILED], "errors": ended[ERROR], "skipped": ended[SKIPPED]}
     return {name: str(count) for name, count in totals.items()}

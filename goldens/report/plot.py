@@ -46,16 +46,16 @@ class Bar:
     culprit: str | None
 
 
-@dataclass(frozen=True)
-class LargePlot:
-    """A failure's plot, in SVG units. `levels` labels heights, and `groups` labels where each kind of tensor starts."""
+class Frame:
+    """The size of a plot with axes, and where they lie in it, in SVG units."""
 
-    width: ClassVar = 900
-    height: ClassVar = 230
-    left: ClassVar = 64
-    right: ClassVar = 890
-    top: ClassVar = 28
-    bottom: ClassVar = 208
+    width, height = 900, 230
+    left, right, top, bottom = 64, 890, 28, 208
+
+
+@dataclass(frozen=True)
+class LargePlot(Frame):
+    """A failure's plot, in SVG units. `levels` labels heights, and `groups` labels where each kind of tensor starts."""
 
     bars: list[Bar]
     thickness: float
