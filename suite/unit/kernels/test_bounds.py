@@ -82,6 +82,27 @@ class CancellationTest(AssertionTest):
         with warns(UserWarning, "rounding is as large as input_grad 0"):
             assert_matches(lambda x: functional.layer_norm(x, [2]), plain, (5 * randn(1, 2)).detach().requires_grad_())
 
+    def test_a_gradient_that_is_zero_in_math_may_be_rounding_and_no_more(self):
+        def shifted(x, shift, leak=0.0):
+            return (x + shift).softmax(-1) + leak * (shift - shift.detach())
+
+        def plain(x, shift):
+            return (x + 0 * shift).softmax(-1)
+
+        for dtype in DTYPES:
+            with self.subTest(dtype):
+                inputs = randn(16, 64, dtype=dtype), randn(16, 1, dtype=dtype, seed=1)
+                self.tells_apart(shifted, partial(shifted, leak=0.01), plain, inputs)
+
+    def test_a_saturated_tanh_may_take_its_gradient_from_its_rounded_output(self):
+        def plain(x):
+            return x.to(torch.promote_types(x.dtype, torch.float32)).tanh().to(x.dtype)
+
+        for dtype in HALF:
+            with self.subTest(dtype):
+                x = (3 + 0.3 * randn(32, 40, dtype=dtype)).detach().requires_grad_()
+                self.tells_apart(torch.tanh, lambda x: x.detach().tanh() + (x - x.detach()) / 16, plain, x)
+
     def test_an_output_that_zeros_would_pass_for_is_refused(self):
         def wiped(x):
             return (x + 4096) - 4096
