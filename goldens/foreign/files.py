@@ -2,9 +2,7 @@
 
 import importlib
 import math
-import os
 import re
-import secrets
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -16,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from goldens.base.errors import GoldenError, Unavailable
+from goldens.base.whole_files import replacing
 
 MOST_BYTES = 8 << 30
 """The most that a port's file may hold, once it is unpacked."""
@@ -57,20 +56,11 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     """Write the whole file or none of it."""
     check_writable(path)
     library = _safetensors("safetensors.numpy") if path.suffix.lower() == ".safetensors" else None
-    temporary = path.with_name(f".goldens-{secrets.token_hex(8)}.tmp")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with temporary.open("wb") as file:
-                if library:
-                    file.write(library.save(dict(arrays)))
-                else:
-                    np.savez(file, **arrays)  # type: ignore[arg-type]
-            os.replace(temporary, path)
-        finally:
-            temporary.unlink(missing_ok=True)
-    except OSError as error:
-        raise GoldenError(f"{path} could not be written: {error.strerror}. Choose another place.") from None
+    with replacing(path) as file:
+        if library:
+            file.write(library.save(dict(arrays)))
+        else:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:

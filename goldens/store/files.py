@@ -1,13 +1,10 @@
 """Goldens on disk."""
 
-import os
-import secrets
-import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from goldens.base.errors import DamagedGolden, GoldenError, MissingGolden, Refused
 from goldens.base.memory import one_collection
+from goldens.base.whole_files import replacing
 from goldens.base.wording import record_command
 from goldens.judge.golden import Golden
 from goldens.store import limits
@@ -51,19 +48,5 @@ def save(golden: Golden, path: Path) -> None:
     if len(data) > limits.MAX_FILE_BYTES:
         raise Refused(f"{golden.name}: a golden holds at most {limits.MAX_FILE_BYTES:,} bytes. {advice}")
     parse(data, f"The new golden of {golden.name}")
-    target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".goldens-{secrets.token_hex(8)}.tmp")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with open(temporary, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        os.replace(temporary, target)
-    except OSError as error:
-        raise GoldenError(f"{path} could not be written: {error.strerror}. Any old golden is unchanged.") from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+    with replacing(path, "Any old golden is unchanged.") as file:
+        file.write(data)

@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from goldens.base.errors import GoldenError
+from goldens.base.whole_files import TEMPORARY
 from goldens.base.wording import counted
 from goldens.cli.orphans import reasons_to_keep
 from goldens.cli.workers.catalogue import Catalogue, read_catalogue
@@ -113,7 +114,7 @@ def _unowned(folders: list[Path], owned_paths: set[Path]) -> Iterator[Path]:
 
 def _left_by_recorders(folders: list[Path]) -> Iterator[Path]:
     for folder in folders:
-        for file in sorted(folder.glob(".goldens-*.tmp")):
+        for file in sorted(folder.glob(TEMPORARY)):
             with suppress(FileNotFoundError):
                 if time.time() - file.stat().st_mtime > _STALE_SECONDS:
                     yield file

@@ -36,14 +36,14 @@ class Reports(ProjectTest):
     def test_a_failed_write_leaves_no_half_and_costs_nothing_else(self):
         self.write(case_source())
         self.goldens("record")
-        write = Path.write_text
 
-        def fill_disk(path, text, **options):
-            write(path, text[: len(text) // 2] if "<html" in text else text, **options)
-            if "<html" in text:
+        def fill_disk(descriptor):
+            (temporary,) = self.folder.glob(".goldens-*.tmp")
+            if b"<html" in temporary.read_bytes():
+                os.truncate(descriptor, temporary.stat().st_size // 2)
                 raise OSError(errno.ENOSPC, "No space left on device")
 
-        with mock.patch.object(Path, "write_text", fill_disk):
+        with mock.patch("os.fsync", fill_disk):
             done = self.goldens("check", *REPORTS, status=2)
         self.assertIn("r.html could not be written: No space left", done.err)
         self.assertIn("2 passed", done.out)

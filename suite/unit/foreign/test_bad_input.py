@@ -1,6 +1,7 @@
 """Each kind of file is read, and bad input gets an error that names its cause."""
 
 import importlib.util
+import os
 import pickle
 import sys
 import unittest
@@ -93,6 +94,13 @@ class Files(PortTest):
         with zipfile.ZipFile(path, "w") as archive, archive.open("z.npy", "w") as file:
             np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (10**12,)})
         self.refused("does not fit", path)
+
+    @unittest.skipUnless(os.name == "posix", "needs links")
+    def test_a_dump_is_written_through_a_link(self):
+        (link := self.folder / "link.npz").symlink_to(self.folder / "given.npz")
+        goldens.dump(self.case, link)
+        self.assertTrue(link.is_symlink())
+        self.assertEqual(files.read_arrays(self.folder / "given.npz").keys(), self.given.keys())
 
 
 class Runs(PortTest):
