@@ -1,15 +1,15 @@
-"""The --json, --html and --junit files of the commands. This module imports nothing heavy until it writes one."""
+"""The --json, --html and --junit files of the commands. This module imports nothing heavy."""
 
 import argparse
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from goldens.base.errors import GoldenError
 from goldens.harness.report_files import discard_report, write_report
 
-if TYPE_CHECKING:
-    from goldens.judge.checked import Checked
+T = TypeVar("T")
 
 STDOUT = "-"
 _SUFFIXES = {"json": (".json",), "html": (".html", ".htm"), "junit": (".xml",)}
@@ -61,21 +61,16 @@ def prepare(files: dict[str, str], cases: Collection[str]) -> None:
         discard_report(file)
 
 
-def write(files: dict[str, str], checks: "Sequence[Checked]") -> None:
+def print_beside(files: dict[str, str], text: object) -> None:
+    """Print a command's own words, where they do not mix with a report."""
+    print(text, file=sys.stderr if STDOUT in files.values() else sys.stdout)
+
+
+def write(files: dict[str, str], renderers: Mapping[str, Callable[[T], str]], results: T) -> None:
     """Write every report that can be written, and then raise GoldenError if one could not."""
-    from goldens.report.data import as_json
-    from goldens.report.html import render_html
-    from goldens.report.junit import as_junit
-
-    renderers = {"json": as_json, "html": render_html, "junit": as_junit}
-    write_each(files, lambda kind: renderers[kind](checks))
-
-
-def write_each(files: dict[str, str], render: Callable[[str], str]) -> None:
-    """As `write`, where `render` gives the text of each kind of report."""
     errors = []
     for kind, file in files.items():
-        text = render(kind)
+        text = renderers[kind](results)
         try:
             if file == STDOUT:
                 print(text.rstrip("\n"))

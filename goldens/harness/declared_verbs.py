@@ -56,6 +56,11 @@ def record_case(declared: Declared, flags: RecordFlags) -> Recording:
     return replace(recording, details=[*recording.details, wrote])
 
 
+def fails(recording: Recording) -> bool:
+    """Whether the case's checks will still fail after it."""
+    return recording.failing or recording.status == NOT_ACCEPTED
+
+
 def short_path(path: Path) -> str:
     """A path to print: relative to the working directory, if it is under it."""
     here = Path(os.getcwd()).resolve()

@@ -11,9 +11,9 @@ from unittest import SkipTest
 
 from goldens.base.errors import GoldenError
 from goldens.harness.cases.declared import Check, Declared
-from goldens.harness.declared_verbs import record_case, run_check
+from goldens.harness.declared_verbs import fails, record_case, run_check
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
-from goldens.verbs.record import NOT_ACCEPTED, RecordFlags, Recording
+from goldens.verbs.record import RecordFlags, Recording
 
 T = TypeVar("T")
 
@@ -57,8 +57,7 @@ class RecordingSession(Session):
         except SkipTest as reason:
             return Checked(declared.case.name, check.label, SKIPPED, str(reason))
         self.recordings.append(recording)
-        fails = recording.failing or recording.status == NOT_ACCEPTED
-        return Checked(declared.case.name, check.label, FAILED if fails else PASSED, str(recording))
+        return Checked(declared.case.name, check.label, FAILED if fails(recording) else PASSED, str(recording))
 
 
 class CallingSession(Session, Generic[T]):

@@ -21,8 +21,7 @@ def recording_lines(endings: Mapping[str, Recording | SkipTest | GoldenError], d
     recordings = [ending for ending in endings.values() if isinstance(ending, Recording)]
     if dry_run:
         recordings = [replace(each, status=_WOULD.get(each.status, each.status)) for each in recordings]
-    skips = [(name, str(ending)) for name, ending in endings.items() if isinstance(ending, SkipTest)]
-    errors = {name: ending for name, ending in endings.items() if isinstance(ending, GoldenError)}
+    skips, errors = skips_and_errors(endings)
     counts = Counter(recording.status for recording in recordings)
     counts["not matching the reference"] = sum(recording.failing for recording in recordings)
     counts["with a change of the numbers"] = sum(
@@ -35,6 +34,12 @@ def recording_lines(endings: Mapping[str, Recording | SkipTest | GoldenError], d
     )
     news = [str(recording) for recording in recordings if recording.status != "unchanged" or recording.details]
     return [*news, *skip_lines(skips, "recording"), *error_lines(errors), last]
+
+
+def skips_and_errors(endings: Mapping[str, object]) -> tuple[list[tuple[str, str]], dict[str, GoldenError]]:
+    """The cases that did not end with a result, as `skip_lines` and `error_lines` take them."""
+    skips = [(name, str(ending)) for name, ending in endings.items() if isinstance(ending, SkipTest)]
+    return skips, {name: ending for name, ending in endings.items() if isinstance(ending, GoldenError)}
 
 
 def error_lines(errors: Mapping[str, object]) -> list[str]:

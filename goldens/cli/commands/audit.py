@@ -1,7 +1,6 @@
 """`goldens audit`: plant faults to see what a golden can catch."""
 
 import argparse
-from pathlib import Path
 from unittest import SkipTest
 
 from goldens.audit.auditor import audit
@@ -11,16 +10,15 @@ from goldens.base.errors import GoldenError, ImpossibleLane, Unavailable
 from goldens.base.wording import counted
 from goldens.cli import arguments
 from goldens.cli.workers.catalogue import read_catalogue, read_requirements
-from goldens.cli.workers.pool import Pool
+from goldens.cli.workers.pool import Job, Pool
 from goldens.cli.workers.worker import Emit
 from goldens.harness.cases.declared import Declared
 from goldens.harness.cases.golden_case import has_model
 from goldens.harness.discovery.project import Found
 from goldens.harness.fixtures import with_fixtures
 from goldens.harness.requirements import NOTHING_COMPARED, Attempt, device_words, required_words
-from goldens.harness.summary import error_lines, skip_lines
+from goldens.harness.summary import error_lines, skip_lines, skips_and_errors
 from goldens.spec.lanes import Lane, require_device
-from goldens.store.paths import project_root
 from goldens.verbs.check import load_golden
 from goldens.verbs.kinds import kind_of
 
@@ -33,21 +31,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with Pool(options.jobs, options.timeout) as pool:
-        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), options.cases)
+        catalogue = read_catalogue(pool.first, options.cases)
         catalogue.print_problems()
         requirements = read_requirements(pool.first)
         chosen = arguments.chosen_tests(options, catalogue.entries)
-        lanes = {
-            name: list(dict.fromkeys(test.lane for test in tests if not test.via)) for name, tests in chosen.items()
-        }
-        endings = pool.attempt_each(catalogue.source, _audit_case, lanes)
+        jobs = [
+            Job(name, _audit_case, list(dict.fromkeys(test.lane for test in tests if not test.via)))
+            for name, tests in chosen.items()
+        ]
+        pool.run(catalogue.source, jobs)
+    endings = {job.name: job.ending for job in jobs}
     audits = [ending for ending in endings.values() if isinstance(ending, Audit)]
-    skips = [(name, str(ending)) for name, ending in endings.items() if isinstance(ending, SkipTest)]
-    errors = {name: ending for name, ending in endings.items() if isinstance(ending, GoldenError)}
+    skips, errors = skips_and_errors(endings)
     unmet = requirements.unmet(
-        Attempt(lane.device, "", isinstance(ending, Audit) and str(lane) in ending.caught, name in errors)
-        for name, ending in endings.items()
-        for lane in lanes[name]
+        Attempt(lane.device, "", isinstance(job.ending, Audit) and str(lane) in job.ending.caught, job.name in errors)
+        for job in jobs
+        for lane in job.argument
     )
     unreached = sum(len(found.unreached) for found in audits)
     totals = f"{counted(len(audits), 'case')} audited, {counted(unreached, 'unreached module')}"
@@ -55,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     totals += "; GOLDENS_REQUIRE was not met" * bool(unmet) + f"; {NOTHING_COMPARED}" * (not audits)
     parts = [*map(describe_audit, audits), LEGEND * bool(audits), "\n".join(skip_lines(skips, "audit"))]
     print("\n\n".join([*filter(None, parts), *error_lines(errors), *unmet, totals]))
-    return 2 if errors or unmet or catalogue.problems else int(unreached > 0)
+    return 2 if errors or unmet or catalogue.project.problems else int(unreached > 0)
 
 
 def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:

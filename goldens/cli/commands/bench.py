@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> int:
     print(printable(f"against {options.against} ({commit[:10]}): {totals}{current.problem_count()}"))
     if set(counts) == {_SKIPPED}:
         raise GoldenError("Nothing was timed. Choose a case, a lane and a revision that go together.")
-    return 2 if counts[_ERROR] or current.problems else 1 if counts[_SLOWER] else 0
+    return 2 if counts[_ERROR] or current.project.problems else 1 if counts[_SLOWER] else 0
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class _Side:
 
     def catalogue(self, patterns: list[str] | None) -> Catalogue:
         with self._named_in_errors():
-            return read_catalogue(self.worker, self.tree.folder, patterns)
+            return read_catalogue(self.worker, patterns, self.tree.folder)
 
     @contextmanager
     def holding(self, source: Source, name: str, lane: Lane) -> Iterator[_Ready]:
@@ -129,8 +129,8 @@ def _bench(
     if not any(str(test.lane) == str(lane) for test in entry.tests):
         yield _SKIPPED, f"{name}: skipped: it has no {lane} lane"
     elif not any(other.name == name for other in earlier.entries):
-        causes = "".join(f"\n  {cause}" for cause in earlier.problems + earlier.skipped)
-        verdict = _ERROR if earlier.problems else _SKIPPED
+        causes = "".join(f"\n  {cause}" for cause in earlier.project.problems + earlier.project.skipped)
+        verdict = _ERROR if earlier.project.problems else _SKIPPED
         yield verdict, f"{name}: {verdict}: there is no such case at {old.label}{causes}"
     else:
         try:

@@ -1,17 +1,14 @@
 """`goldens compare`: find the first wrong tensor of a port."""
 
 import argparse
-import sys
 
 from goldens.base.errors import GoldenError
 from goldens.cli import arguments, reports
 from goldens.cli.one_case import absolute_path, for_one_case
-from goldens.cli.workers.worker import Emit
 from goldens.foreign.api import compare
 from goldens.foreign.report import as_json, render_html
 from goldens.foreign.result import PortResult
-from goldens.harness.discovery.project import Found
-from goldens.harness.fixtures import with_fixtures
+from goldens.harness.cases.declared import Declared
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,11 +31,10 @@ def run(options: argparse.Namespace) -> int:
         raise GoldenError("A report would replace the port's tensors. Give it a file of its own.")
     reports.prepare(files, [options.case])
     result = for_one_case(options, _compare, "compared")
-    print(result, file=sys.stderr if reports.STDOUT in files.values() else sys.stdout)
-    reports.write_each(files, lambda kind: as_json(result) if kind == "json" else render_html(result))
+    reports.print_beside(files, result)
+    reports.write(files, {"json": as_json, "html": render_html}, result)
     return int(not result.ok)
 
 
-def _compare(emit: Emit, found: Found, options: argparse.Namespace) -> PortResult:
-    dtype = options.dtype.dtype if options.dtype else None
-    return with_fixtures(found, lambda declared: compare(declared.case, options.tensors, dtype))
+def _compare(options: argparse.Namespace, declared: Declared) -> PortResult:
+    return compare(declared.case, options.tensors, options.dtype.dtype if options.dtype else None)

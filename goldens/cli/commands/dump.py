@@ -4,12 +4,10 @@ import argparse
 
 from goldens.base.wording import counted
 from goldens.cli.one_case import absolute_path, for_one_case
-from goldens.cli.workers.worker import Emit
 from goldens.foreign.api import dump
 from goldens.foreign.files import check_writable
+from goldens.harness.cases.declared import Declared
 from goldens.harness.declared_verbs import short_path
-from goldens.harness.discovery.project import Found
-from goldens.harness.fixtures import with_fixtures
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,5 +25,5 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _dump(emit: Emit, found: Found, options: argparse.Namespace) -> int:
-    return with_fixtures(found, lambda declared: len(dump(declared.case, options.out, upstream=options.upstream)))
+def _dump(options: argparse.Namespace, declared: Declared) -> int:
+    return len(dump(declared.case, options.out, upstream=options.upstream))

@@ -5,12 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from goldens.cli.one_case import absolute_path, for_one_case
-from goldens.cli.workers.worker import Emit
 from goldens.export.api import write_program
 from goldens.export.targets import TARGETS
+from goldens.harness.cases.declared import Declared
 from goldens.harness.declared_verbs import short_path
-from goldens.harness.discovery.project import Found
-from goldens.harness.fixtures import with_fixtures
 from goldens.run.executors.deployed import FlatModel
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.spec.lanes import FP32, Lane
@@ -28,7 +26,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _export(emit: Emit, found: Found, options: argparse.Namespace) -> list[str]:
+def _export(options: argparse.Namespace, declared: Declared) -> list[str]:
     seeded: list[str] = []
 
     def write(subject: Subject) -> list[Path]:
@@ -36,10 +34,9 @@ def _export(emit: Emit, found: Found, options: argparse.Namespace) -> list[str]:
         model = FlatModel(subject)
         return write_program(model, model.example_inputs, options.target, options.out, file_stem(subject.case.name))
 
-    lane = Lane("cpu", FP32)
-    files = with_fixtures(found, lambda declared: with_subject(replace(declared.case, train=False), lane, write))
+    files = with_subject(replace(declared.case, train=False), Lane("cpu", FP32), write)
     lines = [f"wrote {short_path(file)}" for file in files]
-    if found.declared.case.train:
+    if declared.case.train:
         lines.append("The case trains, but the program is its forward pass in eval mode.")
     if seeded:
         lines.append(

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with Pool() as pool:
-        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), None)
+        catalogue = read_catalogue(pool.first, None)
     folders = _folders(catalogue)
     function_goldens = [file for folder in folders for file in folder.glob(f"*{FUNCTION_SUFFIX}")]
     try:

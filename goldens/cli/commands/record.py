@@ -3,22 +3,20 @@
 import argparse
 from dataclasses import fields, replace
 from functools import partial
-from pathlib import Path
 
 from goldens.base.errors import GoldenError
 from goldens.base.paths import relative_path
 from goldens.base.wording import PytestAdvice
 from goldens.cli import arguments
 from goldens.cli.workers.catalogue import read_catalogue, read_requirements
-from goldens.cli.workers.pool import Pool
+from goldens.cli.workers.pool import Job, Pool
 from goldens.cli.workers.worker import Emit
 from goldens.harness.cases.marks import may_have_fixtures
-from goldens.harness.declared_verbs import record_case
+from goldens.harness.declared_verbs import fails, record_case
 from goldens.harness.discovery.project import Found
 from goldens.harness.fixtures import with_fixtures
 from goldens.harness.summary import recording_lines
 from goldens.spec.lanes import require_device
-from goldens.store.paths import project_root
 from goldens.verbs.record import NOT_ACCEPTED, RecordFlags, Recording
 
 
@@ -36,23 +34,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     flags = RecordFlags(**{flag.name: getattr(options, flag.name) for flag in fields(RecordFlags)})
     with Pool(options.jobs, options.timeout) as pool:
-        catalogue = read_catalogue(pool.first, project_root(Path.cwd()), options.cases)
+        catalogue = read_catalogue(pool.first, options.cases)
         catalogue.print_problems()
         read_requirements(pool.first)  # A mistyped word is said once, before any work.
         if options.calibrate:
             pool.first.call(_require_device, options.calibrate)
-        entries = [entry for entry in catalogue.entries if options.shard.holds(entry.name)]
-        timed = {entry.name for entry in entries if options.timings and any(test.timed for test in entry.tests)}
-        endings = pool.attempt_each(catalogue.source, _record_case, {entry.name: flags for entry in entries}, timed)
+        jobs = [
+            Job(entry.name, _record_case, flags, alone=flags.timings and any(test.timed for test in entry.tests))
+            for entry in catalogue.entries
+            if options.shard.holds(entry.name)
+        ]
+        pool.run(catalogue.source, jobs)
+    endings = {job.name: job.ending for job in jobs}
     print("\n".join(recording_lines(endings, options.dry_run)) + catalogue.problem_count())
-    if catalogue.problems or any(isinstance(ending, GoldenError) for ending in endings.values()):
+    if catalogue.project.problems or any(isinstance(ending, GoldenError) for ending in endings.values()):
         return 2
-    return int(
-        any(
-            isinstance(ending, Recording) and (ending.failing or ending.status == NOT_ACCEPTED)
-            for ending in endings.values()
-        )
-    )
+    return int(any(isinstance(ending, Recording) and fails(ending) for ending in endings.values()))
 
 
 def _require_device(emit: Emit, device: str) -> None:

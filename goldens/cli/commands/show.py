@@ -41,7 +41,7 @@ def _named(target: str) -> list[tuple[Golden, Path]]:
     if target.endswith(".h5"):
         return [(load(Path(target)), Path(target))]
     with Pool() as pool:
-        entries = read_catalogue(pool.first, root, [target]).entries
+        entries = read_catalogue(pool.first, [target]).entries
     if missing := [entry.recorded_as for entry in entries if not entry.path.exists()]:
         raise MissingGolden(printable(f"{missing[0]} has no golden yet. Record it: {record_command(missing[0])}"))
     return [(load(path, name), path) for path, name in {entry.path: entry.recorded_as for entry in entries}.items()]

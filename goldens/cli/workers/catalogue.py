@@ -15,6 +15,7 @@ from goldens.harness.discovery.project import Found, Project, discover
 from goldens.harness.discovery.selection import named_files, select
 from goldens.harness.requirements import Requirements
 from goldens.spec.lanes import Lane
+from goldens.store.paths import project_root
 from goldens.timing.cases import FORWARD, STEP
 
 
@@ -56,28 +57,22 @@ class Catalogue:
     project: Project
     """Without its cases, which cannot leave the worker."""
 
-    @property
-    def problems(self) -> list[str]:
-        return self.project.problems
-
-    @property
-    def skipped(self) -> list[str]:
-        return self.project.skipped
-
     def print_problems(self) -> None:
-        for line in self.skipped + self.problems:
+        for line in self.project.skipped + self.project.problems:
             print(f"goldens: {printable_lines(line)}", file=sys.stderr)
 
     def problem_count(self) -> str:
         """Follows a command's totals, so that its last line never looks well when the exit status is not."""
-        return f"; {counted(len(self.problems), 'problem')} in the test files" if self.problems else ""
+        problems = self.project.problems
+        return f"; {counted(len(problems), 'problem')} in the test files" if problems else ""
 
 
 _projects: dict[Source, tuple[Project, dict[str, Found]]] = {}
 
 
-def read_catalogue(worker: Worker, root: Path, patterns: Sequence[str] | None) -> Catalogue:
+def read_catalogue(worker: Worker, patterns: Sequence[str] | None, root: Path | None = None) -> Catalogue:
     """The cases that match `patterns`. With None, all of them, and finding none is no error."""
+    root = root or project_root(Path.cwd())
     crashes: dict[Path, str] = {}
     while True:
         imported: list[Path] = []

@@ -5,6 +5,7 @@ import random
 from unittest import mock
 
 from goldens.cli.arguments import Shard
+from goldens.cli.workers.catalogue import Source
 from goldens.cli.workers.pool import Job, Pool
 from goldens.timing.ratio import TimeRatio
 from suite.unit.support.projects import InlineWorker, ProjectTest, case_source
@@ -118,7 +119,7 @@ class Checking(ProjectTest):
                 mock.patch("goldens.cli.workers.pool.Worker", InlineWorker),
                 Pool() as pool,
             ):
-                pool.run(None, [Job("Net", lambda runner: None)])
+                pool.run(Source(self.folder), [Job("Net", print, None)])
             self.assertEqual("0/1" in stderr.getvalue(), terminal)
 
 
