@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from goldens.base.errors import CaseError, GoldenError
 from goldens.harness.cases.classes import tests_of
-from goldens.harness.cases.declared import Declared
+from goldens.harness.cases.declared import Check, Declared
 from goldens.harness.cases.marks import marked_skip
 from goldens.harness.discovery.project import Found
-from goldens.harness.session import CallingSession, Session, in_session
+from goldens.harness.session import Session, in_session
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked, Status
 from goldens.run.user_code import describe_exception
 
@@ -24,16 +24,22 @@ def with_fixtures(found: Found, function: Callable[[Declared], T]) -> T:
     test = next((test for test in tests_of(found.owner, found.declared) if test.generated), None)
     if test is None:
         raise CaseError(f"{name}: the class overrides every lane's test, so nothing runs its model(). Leave one.")
-    session, log, instance = CallingSession(function), _Log(name), found.owner(test.name)
+    values: list[T] = []
+
+    def call(declared: Declared, check: Check) -> Checked:
+        values.append(function(declared))
+        return Checked(name, check.label, PASSED, "")
+
+    session, log, instance = Session(call), _Log(name), found.owner(test.name)
     _run(found, [instance], session, log)
-    if session.error and not session.values:
+    if session.error and not values:
         raise GoldenError(str(session.error))
     status, message = log.outside or log.endings.get(id(instance), (PASSED, ""))
     if status == SKIPPED:
         raise unittest.SkipTest(message)
-    if not session.values or (status != PASSED and not message.endswith(_UNEXPECTED)):
+    if not values or (status != PASSED and not message.endswith(_UNEXPECTED)):
         raise GoldenError(message or f"{name}: a decorator kept {test.name} from running.")
-    return session.values[0]
+    return values[0]
 
 
 def run_tests(found: Found, methods: Collection[str], report: Callable[[str, Checked], None]) -> None:

@@ -86,8 +86,8 @@ class Requirements:
     """For each word that is a device, why it is absent, or nothing if it is there."""
 
     @classmethod
-    def read(cls, ways: Iterable[str] = (), search: bool = True) -> "Requirements":
-        words = sorted(required_words(ways, search))
+    def read(cls, search: bool = True) -> "Requirements":
+        words = sorted(required_words(search=search))
         return cls(words, {word: _absence(word) for word in words if _is_device(word)})
 
     def unmet(self, attempts: Iterable[Attempt], whole_project: bool = False, unseen: Sequence[str] = ()) -> list[str]:

@@ -6,7 +6,6 @@ decorators such as a mock.patch on the class are in force nowhere else.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
 from unittest import SkipTest
 
 from goldens.base.errors import GoldenError
@@ -15,14 +14,12 @@ from goldens.harness.declared_verbs import fails, record_case, run_check
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.verbs.record import RecordFlags, Recording
 
-T = TypeVar("T")
-
 
 class Session:
-    """Checks each case, and keeps the results."""
+    """Hands each check to `perform`, and keeps the results."""
 
-    def __init__(self, prints_timings: bool = False) -> None:
-        self.prints_timings = prints_timings
+    def __init__(self, perform: Callable[[Declared, Check], Checked] = run_check) -> None:
+        self._perform = perform
         self.results: list[Checked] = []
         self.error: GoldenError | None = None
         """The last error that kept a check from running."""
@@ -36,41 +33,30 @@ class Session:
         self.results.append(checked)
         return checked
 
-    def _perform(self, declared: Declared, check: Check) -> Checked:
-        checked = run_check(declared, check)
-        if self.prints_timings and checked.status == PASSED and checked.result is None:
-            print(checked.message)  # It says what was measured, and which limit applied.
-        return checked
+
+def printing_timings(declared: Declared, check: Check) -> Checked:
+    """`run_check`, for a runner that shows nothing of a test that passes."""
+    checked = run_check(declared, check)
+    if checked.status == PASSED and checked.result is None:
+        print(checked.message)  # It says what was measured, and which limit applied.
+    return checked
 
 
 class RecordingSession(Session):
     """Records each case. A model that does not match its reference fails."""
 
     def __init__(self, flags: RecordFlags) -> None:
-        super().__init__()
+        super().__init__(self._record)
         self.flags = flags
         self.recordings: list[Recording] = []
 
-    def _perform(self, declared: Declared, check: Check) -> Checked:
+    def _record(self, declared: Declared, check: Check) -> Checked:
         try:
             recording = record_case(declared, self.flags)
         except SkipTest as reason:
             return Checked(declared.case.name, check.label, SKIPPED, str(reason))
         self.recordings.append(recording)
         return Checked(declared.case.name, check.label, FAILED if fails(recording) else PASSED, str(recording))
-
-
-class CallingSession(Session, Generic[T]):
-    """Calls a function on each case, and keeps what it returns."""
-
-    def __init__(self, function: Callable[[Declared], T]) -> None:
-        super().__init__()
-        self.function = function
-        self.values: list[T] = []
-
-    def _perform(self, declared: Declared, check: Check) -> Checked:
-        self.values.append(self.function(declared))
-        return Checked(declared.case.name, check.label, PASSED, "")
 
 
 # Not a context variable, because a decorator may run the test in another thread.

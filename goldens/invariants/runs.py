@@ -61,8 +61,7 @@ class Runs:
     @classmethod
     def widest(cls, case: Case, device: str) -> "Runs":
         """In fp64 if the model runs in it on this device, and otherwise in fp32."""
-        if case.loop:
-            raise CaseError(f"{case.name}: invariants are about a model. List them on a GoldenCase of that model.")
+        refuse_loop(case)
         require_device(device)
         run = Runner(replace(case, budget=0), executor=ForwardOnly())
         found = run.attempt_exactly(Lane(device, FP64)) if has_fp64(device) else None
@@ -111,6 +110,11 @@ def _parameter_names(subject: Subject) -> list[str]:
     except (TypeError, ValueError):  # It is built in.
         return []
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+
+
+def refuse_loop(case: Case) -> None:
+    if case.loop:
+        raise CaseError(f"{case.name}: invariants are about a model. List them on a GoldenCase of that model.")
 
 
 def _is_cache(key: Key) -> bool:

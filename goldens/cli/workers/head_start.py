@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from types import ModuleType
 
 from goldens.harness.process import Channel, Process
 
@@ -31,11 +30,11 @@ def take_spare() -> Process | None:
     return None
 
 
-def import_for_good(module: str) -> ModuleType:
+def import_for_good(module: str) -> None:
     """Import a module, and keep the garbage collector from ever searching all that now exists, at exit too."""
     gc.disable()
     try:
-        return importlib.import_module(module)
+        importlib.import_module(module)
     finally:
         gc.freeze()
         gc.enable()

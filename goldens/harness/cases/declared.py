@@ -10,6 +10,7 @@ from typing import Any
 from goldens.base.errors import CaseError
 from goldens.checking.result import Result
 from goldens.invariants.invariant import Invariant
+from goldens.invariants.runs import refuse_loop
 from goldens.run.executors.compiled import Compiled
 from goldens.run.executors.deployed import Backend, Deployed
 from goldens.spec.case import Case
@@ -52,7 +53,7 @@ class Declared:
         return self.path, self.case.name if self.case.same_as else ""
 
 
-def checks_of(case: Case, backends: Sequence[Backend] = (), invariants: Sequence[Invariant] = ()) -> list[Check]:
+def checks_of(case: Case, backends: Sequence[Backend], invariants: Sequence[Invariant]) -> list[Check]:
     """Every check of a case that runs in this process."""
     if not isinstance(backends, list | tuple) or not all(
         not isinstance(backend, type) and isinstance(getattr(backend, "name", None), str) and hasattr(backend, "run")
@@ -88,8 +89,8 @@ def checks_of(case: Case, backends: Sequence[Backend] = (), invariants: Sequence
 def _invariant_checks(case: Case, invariants: Sequence[Invariant]) -> list[Check]:
     if not isinstance(invariants, list | tuple) or not all(isinstance(each, Invariant) for each in invariants):
         raise CaseError(f"{case.name}: invariants must be a list such as [goldens.invariants.Causal()].")
-    if invariants and case.loop:
-        raise CaseError(f"{case.name}: invariants are about a model. List them on a GoldenCase of that model.")
+    if invariants:
+        refuse_loop(case)
     names = [each.name for each in invariants]
 
     def check(invariant: Invariant, device: str, golden: None) -> Result:

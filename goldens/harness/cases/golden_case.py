@@ -12,7 +12,6 @@ from goldens.harness.cases.classes import (
     CaseClass,
     LaneTest,
     command_advice,
-    declared_by,
     describe_class,
     info_of,
     register,
@@ -23,7 +22,7 @@ from goldens.harness.cases.marks import marked_skip, refuse_parametrize
 from goldens.harness.cases.options import CASE_OPTIONS, ClassOptions, named_variants, reject_typos
 from goldens.harness.cases.same_as import with_original
 from goldens.harness.requirements import Attempt
-from goldens.harness.session import Session, current_session, in_session
+from goldens.harness.session import Session, current_session, in_session, printing_timings
 from goldens.harness.unittest_run import note_attempt
 from goldens.judge.checked import ERROR, FAILED, SKIPPED
 from goldens.spec.case import HOOKS, Case
@@ -32,7 +31,6 @@ from goldens.store.paths import golden_path
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["GoldenCase", "declared_by", "has_model"]
 __unittest = True  # Keeps this file's frames out of unittest's tracebacks.
 
 
@@ -106,7 +104,7 @@ class GoldenCase(unittest.TestCase):
         test = lane_test_of(self)
         if current_session() or test is None or not isinstance(result, unittest.TestResult):
             return super().__call__(result)
-        session = Session(prints_timings=True)
+        session = Session(printing_timings)
         with in_session(session):
             ended = super().__call__(result)
         note_attempt(result, Attempt.of(test.check.lane.device, test.check.via, next(iter(session.results), None)))
@@ -213,7 +211,7 @@ def _add_test(cls: type, name: str, test: Callable[[GoldenCase], None]) -> None:
 def _test_method(label: str, index: int, path: Path) -> Callable[[GoldenCase], None]:
     def test(self: GoldenCase, *mocks: object) -> None:  # A mock.patch on the class passes its mock to every test.
         __tracebackhide__ = True  # Keeps this frame out of pytest's tracebacks.
-        cls, session = type(self), current_session() or Session(prints_timings=True)
+        cls, session = type(self), current_session() or Session(printing_timings)
         if reason := marked_skip(cls):
             self.skipTest(reason)
         try:

@@ -13,7 +13,7 @@ from goldens.harness.cases.declared import Declared
 from goldens.harness.cases.marks import refuse_parametrize
 from goldens.harness.discovery.files import find_test_files, import_folder, import_test_file
 from goldens.run.user_code import describe_exception
-from goldens.store.paths import project_root
+from goldens.store.paths import file_stem
 
 _IMPORT_HINT = (
     ". If that is your own code, install it with `pip install -e .` or add its folder to PYTHONPATH. "
@@ -49,11 +49,9 @@ class Project:
     """The goldens of all declared cases, also of those that no test runs."""
 
 
-def discover(
-    start: Path | None = None, wanted: Callable[[Path], bool] = lambda file: True, extra: Sequence[Path] = ()
-) -> Project:
-    """Import the `wanted` test files of the project that holds `start`, and the `extra` files whatever their names."""
-    project = Project(project_root(start or Path.cwd()))
+def discover(root: Path, wanted: Callable[[Path], bool] = lambda file: True, extra: Sequence[Path] = ()) -> Project:
+    """Import the `wanted` test files of the project at `root`, and the `extra` files whatever their names."""
+    project = Project(root)
     project.files = list(dict.fromkeys([*find_test_files(project.root), *extra]))
     places: dict[type[unittest.TestCase], list[tuple[Path, str]]] = {}
     for file in filter(wanted, project.files):
@@ -107,7 +105,7 @@ def _note_failure(project: Project, file: Path, error: BaseException) -> None:
 
 
 def _add_cases(project: Project, places: dict[type[unittest.TestCase], list[tuple[Path, str]]]) -> None:
-    by_golden: dict[tuple[Path, str], list[Found]] = {}
+    by_name: dict[str, list[Found]] = {}
     for owner, held in places.items():
         if (info := info_of(owner)) and info.incomplete:
             project.problems.append(info.incomplete)
@@ -120,20 +118,15 @@ def _add_cases(project: Project, places: dict[type[unittest.TestCase], list[tupl
                 project.problems.append(str(error))
             else:
                 if tests_of(owner, declared):
-                    by_golden.setdefault(declared.identity, []).append(Found(declared, owner, held))
-    by_name: dict[str, list[Found]] = {}
-    for first, *others in by_golden.values():
-        rivals = [other for other in others if not _is_second_import(first, other)]
-        everywhere = [place for found in (first, *others) for place in found.places]
-        first = replace(first, places=everywhere)
-        by_name.setdefault(first.declared.case.name, []).extend([first, *rivals])
+                    by_name.setdefault(file_stem(declared.case.name), []).append(Found(declared, owner, held))
     # The commands know a case by its name, so they could run only one of two that share it.
-    for name, (first, *rivals) in by_name.items():
-        if rivals:
+    for first, *others in by_name.values():
+        if rivals := [other for other in others if not _is_second_import(first, other)]:
             where = " and ".join(f"{found.places[0][1]} in {found.places[0][0]}" for found in (first, *rivals))
+            name = first.declared.case.name
             project.problems.append(f"Two cases are named {name!r}, {where}. Give each a name= of its own.")
         else:
-            project.cases.append(first)
+            project.cases.append(replace(first, places=[place for found in (first, *others) for place in found.places]))
 
 
 def _is_second_import(first: Found, second: Found) -> bool:

@@ -35,9 +35,9 @@ def program_of(config: pytest.Config) -> tuple[str, ...]:
     return ("python", "-m", "pytest") if as_module else ("pytest",)
 
 
-@dataclass
+@dataclass(eq=False)
 class Collected:
-    """What pytest found in some files, before any option or hook deselected a test."""
+    """A plugin that notes what pytest finds in some files, before any option or hook deselects a test."""
 
     tests: set[tuple[Path, str]] = field(default_factory=set)
     """Each test's project and its `id_in_project`."""
@@ -53,34 +53,29 @@ class Collected:
             (root, "::".join(parts[:count])) in self.tests for count in range(2, len(parts) + 1)
         )
 
-
-class _Collector:
-    def __init__(self) -> None:
-        self.collected = Collected()
-
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         root, name = project_root(item.path.resolve().parent), id_in_project(item)
-        self.collected.tests.add((root, name))
+        self.tests.add((root, name))
         if any("empty parameter set" in str(mark.kwargs.get("reason")) for mark in item.iter_markers()):
-            self.collected.without_parameters.add((root, name.partition("[")[0]))
+            self.without_parameters.add((root, name.partition("[")[0]))
         if isinstance(item, pytest.Function) and item.cls:
-            self.collected.goldens.update(declared.path for declared in declared_by(item.cls))
+            self.goldens.update(declared.path for declared in declared_by(item.cls))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:
-            self.collected.skipped.append(report.nodeid)
+            self.skipped.append(report.nodeid)
 
 
 def collect(files: Sequence[Path]) -> Collected:
     """Collect the files with the project's own pytest settings. Raises GoldenError unless every test is known."""
-    collector, output = _Collector(), io.StringIO()
+    collected, output = Collected(), io.StringIO()
     arguments = ["--collect-only", "-q", "--capture=no", "-p", "no:cacheprovider", *map(str, files)]
     with redirect_stdout(output), redirect_stderr(output):
-        status = pytest.main(arguments, plugins=[collector])
+        status = pytest.main(arguments, plugins=[collected])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         raise GoldenError(
             "\n".join(["pytest could not collect the tests:", *output.getvalue().splitlines()[-_LINES_SHOWN:]])
         )
-    if collector.collected.skipped:
-        raise GoldenError(f"{collector.collected.skipped[0]} skipped itself under pytest.")
-    return collector.collected
+    if collected.skipped:
+        raise GoldenError(f"{collected.skipped[0]} skipped itself under pytest.")
+    return collected

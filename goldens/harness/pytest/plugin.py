@@ -20,7 +20,7 @@ from goldens.harness.pytest.fixture import CheckGolden
 from goldens.harness.pytest.names import id_in_project, names_of, program_of
 from goldens.harness.pytest.summary import Ending, Summary, read_requirements
 from goldens.harness.requirements import Attempt, Requirements
-from goldens.harness.session import RecordingSession, Session, in_session
+from goldens.harness.session import RecordingSession, Session, in_session, printing_timings
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
 from goldens.report.causes import cause_of, shared_cause
 from goldens.spec.lanes import Lane, device_name, require_device
@@ -146,7 +146,7 @@ class Plugin:
     def _new_session(self) -> Session:
         option = self.config.option
         if not option.goldens_record:
-            return Session(prints_timings=True)
+            return Session(printing_timings)
         flags = ("force", "accept_precision", "calibrate", "timings", "same_numbers")
         return RecordingSession(RecordFlags(**{flag: getattr(option, f"goldens_{flag}") for flag in flags}))
 
