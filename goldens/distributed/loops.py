@@ -19,9 +19,9 @@ from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject
 from goldens.run.subject.weights import Jitter
 from goldens.spec.case import Case
-from goldens.spec.keys import Key, Kind
+from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
-from goldens.spec.loop_keys import Part, step_key
+from goldens.spec.loop_keys import Part, part_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +57,7 @@ def _merged(key: Key, parts: list[Summary], truth: Mapping[Key, Summary]) -> Sum
     def error(summary: Summary) -> float:
         return gap(truth[key], summary).distance if key in truth else 0.0
 
-    part = step_key(key).part if key.kind == Kind.STEP else None
+    part = part_of(key)
     alike = len({(summary.shape, summary.buckets) for summary in parts}) == 1
     if part and part.is_clue:
         # What is named by a count of calls says nothing of one process, which made other calls.

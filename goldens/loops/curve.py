@@ -1,12 +1,13 @@
 """Picks the number that stands for a loop in a plot, such as its loss."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 
 from goldens.judge.curve import Curve, CurvePoint
 from goldens.numerics.summary import Gap, Summary
-from goldens.spec.keys import Key, Kind
-from goldens.spec.loop_keys import Part, step_key
+from goldens.spec.keys import Key
+from goldens.spec.loop_keys import Part, part_of, step_key
 
 
 def loss_curve(
@@ -19,21 +20,20 @@ def loss_curve(
     series: dict[str, list[CurvePoint]] = defaultdict(list)
     gradients: dict[int, list[Key]] = defaultdict(list)
     for key, summary in truth.items():
-        if key.kind == Kind.STEP:
-            step, part, name = step_key(key)
-            if part == Part.YIELD and (expected := _number(summary)) is not None:
-                series[name].append(CurvePoint(step, expected, tolerances[key].distance, _number(found.get(key))))
-            elif part == Part.GRAD:
-                gradients[step].append(key)
+        if part_of(key) == Part.YIELD and (expected := _number(summary)) is not None:
+            step, _, name = step_key(key)
+            series[name].append(CurvePoint(step, expected, tolerances[key].distance, _number(found.get(key))))
+        elif part_of(key) == Part.GRAD:
+            gradients[step_key(key).step].append(key)
     names = sorted((name for name in series if len(series[name]) > 1), key=lambda name: name != "loss")
     if names:
         return Curve(names[0] or "the yielded value", series[names[0]])
     points = [
         CurvePoint(
             step,
-            _length([truth[key].norm for key in keys]),
-            _length([tolerances[key].distance for key in keys]),
-            _length([found[key].norm for key in keys if key in found]) if any(key in found for key in keys) else None,
+            math.hypot(*(truth[key].norm for key in keys)),
+            math.hypot(*(tolerances[key].distance for key in keys)),
+            math.hypot(*norms) if (norms := [found[key].norm for key in keys if key in found]) else None,
         )
         for step, keys in gradients.items()
     ]
@@ -44,7 +44,3 @@ def _number(summary: Summary | None) -> float | None:
     if summary is None or summary.values is None or summary.values.size != 1:
         return None
     return float(summary.values.item())
-
-
-def _length(parts: list[float]) -> float:
-    return float(sum(part * part for part in parts) ** 0.5)

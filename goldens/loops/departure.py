@@ -9,7 +9,7 @@ from goldens.judge.golden import Golden, Tolerances
 from goldens.numerics.summary import Summary
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column
-from goldens.spec.loop_keys import Part, StepKey, call_name, is_judged, step_key
+from goldens.spec.loop_keys import Part, StepKey, call_name, is_judged, part_of, step_key
 
 NEW, GONE, RESHAPED = "new", "gone", "another shape"
 """The remarks of findings that have no measured error."""
@@ -37,8 +37,7 @@ class Departure:
 
 
 def count_steps(tensors: Mapping[Key, Summary]) -> int:
-    places = (step_key(key) for key in tensors if key.kind == Kind.STEP)
-    return 1 + max((step for step, part, _ in places if part in (Part.UPDATE, Part.SKIPPED)), default=-1)
+    return 1 + max((step_key(key).step for key in tensors if part_of(key) in (Part.UPDATE, Part.SKIPPED)), default=-1)
 
 
 def loop_findings(golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary]) -> list[Finding]:
@@ -76,24 +75,20 @@ def clue_to(
 def first_clue(golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary], step: int) -> Departure | None:
     """The first thing that the model received, returned or sent back differently in one step."""
     for key in found:
-        if key.kind == Kind.STEP and key in golden.tensors and step_key(key).step == step:
-            part = step_key(key).part
-            if part.is_clue and part != Part.FIRST_INPUT:
-                clue = tensor_finding(key, golden.tensors[key], found[key], tolerances)
-                if not clue.ok:
-                    # A copy that is wrong at its first call went wrong after the step before.
-                    is_earlier = step > 0 and key == StepKey(step, Part.COPY, call_name(0)).key
-                    return Departure(step - is_earlier, part, [clue])
+        part = part_of(key)
+        if part and part.is_clue and part != Part.FIRST_INPUT and key in golden.tensors and step_key(key).step == step:
+            clue = tensor_finding(key, golden.tensors[key], found[key], tolerances)
+            if not clue.ok:
+                # A copy that is wrong at its first call went wrong after the step before.
+                is_earlier = step > 0 and key == StepKey(step, Part.COPY, call_name(0)).key
+                return Departure(step - is_earlier, part, [clue])
     return None
 
 
 def starts_alike(golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary]) -> bool:
     """Whether the very first call of the model got the recorded arguments."""
-    was, now = (
-        {key: s for key, s in tensors.items() if key.kind == Kind.STEP and step_key(key).part == Part.FIRST_INPUT}
-        for tensors in (golden.tensors, found)
-    )
-    return was.keys() == now.keys() and all(tensor_finding(key, was[key], now[key], tolerances).ok for key in was)
+    was, now = ({key for key in tensors if part_of(key) == Part.FIRST_INPUT} for tensors in (golden.tensors, found))
+    return was == now and all(tensor_finding(key, golden.tensors[key], found[key], tolerances).ok for key in was)
 
 
 def cuts_batches_anew(golden: Golden, tolerances: Tolerances, found: Mapping[Key, Summary]) -> bool:
@@ -106,17 +101,11 @@ def cuts_batches_anew(golden: Golden, tolerances: Tolerances, found: Mapping[Key
 
 def blind_from(golden: Golden, column: Column) -> int | None:
     """The step from which rounding has grown so far that zeros would pass for every gradient and update."""
-    blind = set(golden.blind_tensors(column)[0])
-    seeing = [
-        step_key(key).step
-        for key, summary in golden.of_kind(Kind.STEP).items()
-        if step_key(key).part in (Part.GRAD, Part.UPDATE)
-        and key not in blind
-        and summary.norm > golden.truth_tolerances[key].distance
-    ]
-    first = 1 + max(seeing, default=-1)
-    later = (step_key(key) for key in golden.of_kind(Kind.STEP))
-    return first if any(step >= first and part == Part.GRAD for step, part, _ in later) else None
+    blind, noise = set(golden.blind_tensors(column)[0]), golden.truth_tolerances
+    judged = [key for key in golden.tensors if part_of(key) in (Part.GRAD, Part.UPDATE)]
+    seeing = [key for key in judged if key not in blind and golden.tensors[key].norm > noise[key].distance]
+    first = 1 + max((step_key(key).step for key in seeing), default=-1)
+    return first if any(step >= first and part == Part.GRAD for step, part, _ in map(step_key, judged)) else None
 
 
 def tensor_finding(key: Key, truth: Summary, found: Summary, tolerances: Tolerances) -> Finding:

@@ -25,7 +25,7 @@ class Looping(Executor):
 
     log: LoopLog
 
-    def __init__(self, plan: Plan, wrap: Callable[[Subject], nn.Module] | None = None) -> None:
+    def __init__(self, plan: Plan, wrap: Callable[[Subject], nn.Module] | None) -> None:
         self._plan, self._wrap = plan, wrap
 
     def prepared(self, subject: Subject) -> Subject:

@@ -9,6 +9,7 @@ from goldens.base.wording import counted, module_label, some_of
 from goldens.judge.compare import Finding
 from goldens.judge.golden import Golden
 from goldens.loops.departure import GONE, NEW, RESHAPED, Departure, blind_from, count_steps
+from goldens.loops.watch.sketches import values_of
 from goldens.numerics.summary import Summary
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Column, Lane
@@ -194,5 +195,4 @@ def _common_factor(was: np.ndarray, now: np.ndarray) -> float | None:
 
 
 def _values(summary: Summary) -> np.ndarray:
-    assert summary.values is not None
-    return summary.values.reshape(-1)
+    return values_of(summary).reshape(-1)

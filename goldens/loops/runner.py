@@ -22,7 +22,6 @@ from goldens.run.subject.weights import Jitter
 from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
 from goldens.spec.loop_keys import Part, StepKey, is_judged, step_key
-from goldens.store import limits
 
 _MOST_RESCALINGS = 4
 _FAR_ABOVE = 8
@@ -50,9 +49,7 @@ class LoopRunner(Runner):
 
     def __call__(self, lane: Lane, *probes: Probe, jitter: Jitter | None = None) -> LoopRun:
         def run(scale_limit: float) -> LoopRun:
-            looping = Looping(
-                Plan(self.truth or {}, limits.MAX_TENSORS, self.clues, scale_limit, self.nudge), self.wrap
-            )
+            looping = Looping(Plan(self.truth or {}, self.clues, scale_limit, self.nudge), self.wrap)
             with in_lane(loop_lane(lane)):
                 given = Runner(self.case, self.truth, self.draws, looping)(loop_lane(lane), *probes, jitter=jitter)
             return LoopRun(given.tensors | looping.log.tensors, given.ties, given.facts, looping.log)

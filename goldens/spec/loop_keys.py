@@ -98,6 +98,11 @@ def step_key(key: Key) -> StepKey:
     return StepKey(int(step), Part(part), *name)
 
 
+def part_of(key: Key) -> Part | None:
+    """None for a key that belongs to no optimiser step."""
+    return step_key(key).part if key.kind == Kind.STEP else None
+
+
 def call_name(index: int) -> str:
     """The name that tells apart the calls of a model's copy within one step, counted from 0."""
     return f"call {index}"

@@ -31,6 +31,7 @@ from goldens.run.subject.builder import Subject
 from goldens.run.trees import flatten, leaves
 from goldens.spec.keys import Key
 from goldens.spec.loop_keys import Part, StepKey, call_name
+from goldens.store import limits
 
 _NOT_SETTINGS = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr"})
 """Entries of a parameter group that choose an implementation, or that only a scheduler reads."""
@@ -66,7 +67,6 @@ class Plan:
 
     known: Mapping[Key, Summary]
     """The golden's tensors."""
-    most_keys: int
     clues: bool
     """Whether to gather the clues too."""
     scale_limit: float = math.inf
@@ -144,10 +144,10 @@ class StepWatch:
     def _keep(self, part: Part, summaries: dict[str, Summary], step: int | None = None) -> None:
         for name, summary in summaries.items():
             self.log.tensors[StepKey(self._step if step is None else step, part, name).key] = summary
-        if len(self.log.tensors) > self._plan.most_keys:
+        if len(self.log.tensors) > limits.MAX_TENSORS:
             raise Refused(
                 f"{self._case.name}: by optimiser step {self._step}, the loop has given more tensors than a golden "
-                f"holds ({self._plan.most_keys:,}). Take fewer steps, or train a model with fewer weights."
+                f"holds ({limits.MAX_TENSORS:,}). Take fewer steps, or train a model with fewer weights."
             )
 
     def _named(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
