@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from goldens.decoding.keys import is_scores
-from goldens.spec.keys import Kind
 from goldens.upgrades.paired_run import PairedRun
 from goldens.upgrades.pairs import Pair
 from goldens.upgrades.search import PairingSearch
@@ -13,8 +11,7 @@ from goldens.upgrades.units import pattern_of
 
 def describe_changes(search: PairingSearch, trial: PairedRun, known: Sequence[str]) -> list[str]:
     """A line for each change of the outputs and the weights, which a model's layers share. `known` are the check's."""
-    pairs, outputs = trial.translation.pairs, trial.output_pairs
-    recorded = [key for key, s in trial.golden.of_kind(Kind.OUTPUT).items() if s.size and not is_scores(key)]
+    pairs, outputs, recorded = trial.translation.pairs, trial.output_pairs, trial.recorded_outputs
     lines = [f"{old} is now {new}" for old, new in outputs.items() if old != new]
     for key in (key for key in recorded if key not in outputs):
         told = (line for line in known if line.startswith(f"{key} "))

@@ -63,37 +63,29 @@ def _compared(result: Result, search: PairingSearch, executor: Executor, stored:
     if isinstance(judged, CannotRun):
         return result.noting(f"it could not be run with the recorded weights: {judged.reason}")
     shared, lost = judged
+    shared = replace(shared, lane=result.lane, via=result.via, libraries=result.libraries)
     is_about_weights = ("weight ", "output", "grad ")
     changes = describe_changes(search, trial, result.changes)
     changes += [line for line in result.changes if not changes or not line.startswith(is_about_weights)]
     if shared.numbers == Numbers.CHANGED:
         shared = shared if lane == result.lane else shared.noting(f"the errors are those of the {lane.precision} run")
-        changes = [*shared.changes, *changes]
-        return replace(shared, lane=result.lane, via=result.via, changes=changes, libraries=result.libraries)
+        return replace(shared, changes=[*shared.changes, *changes])
     if not shared.ok:
         return replace(result, changes=list(dict.fromkeys([*result.changes, *shared.changes])))
     if lost:
         return result.noting(f"the outputs that both have match, but no gradient reaches {some_of(lost, 2)} any more")
     if (main := golden.main_output) not in trial.output_pairs and not (main and is_scores(main)):
         return result.noting(f"what both have matches, but the main output ({main}) has no counterpart")
-    return replace(
-        shared,
-        lane=result.lane,
-        via=result.via,
-        verdict=Verdict.STRUCTURE,
-        compared=True,
-        culprit=None if search.has_other_weights else result.culprit,
-        changes=changes,
-        renamed=_pure_rename(search, trial) if golden is stored else None,
-        libraries=result.libraries,
-    )
+    culprit = None if search.has_other_weights else result.culprit
+    renamed = _pure_rename(search, trial) if golden is stored else None
+    return replace(shared, verdict=Verdict.STRUCTURE, compared=True, culprit=culprit, changes=changes, renamed=renamed)
 
 
 def _judged(search: PairingSearch, trial: PairedRun, lane: Lane, executor: Executor) -> tuple[Result, list[str]]:
     """Check what both sides have. Also gives the tensors that have lost their gradient, though they still take one."""
     case, golden = search.case, search.golden
     outputs = {old.name: new.name for old, new in trial.output_pairs.items()}
-    recorded = [key for key, s in golden.of_kind(Kind.OUTPUT).items() if s.inexact and s.size and not is_scores(key)]
+    recorded = [key for key, summary in trial.recorded_outputs.items() if summary.inexact]
     gone = [key for key in recorded if key not in trial.output_pairs and not case.loss]
     main_only = bool(gone and golden.of_kind(Kind.MAIN_GRAD)) and golden.main_output not in gone
     wanted = {key for key, summary in golden.of_kind(*keys.GRADIENTS, Kind.BUFFER).items() if summary.size}

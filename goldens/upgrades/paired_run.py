@@ -13,7 +13,7 @@ from goldens.diagnosis.rejoined import first_causes, wrong_ancestors
 from goldens.judge.blame import Layer
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden, Tolerances
-from goldens.numerics.summary import gap
+from goldens.numerics.summary import Summary, gap
 from goldens.run.executors.eager import KeepingOutputs
 from goldens.run.hooks.flow import Flow, Node
 from goldens.run.runner import Observation
@@ -89,9 +89,14 @@ class PairedRun:
         return traces
 
     @cached_property
+    def recorded_outputs(self) -> dict[Key, Summary]:
+        """The outputs that the model itself returned at recording, if they hold anything."""
+        return {key: s for key, s in self.golden.of_kind(Kind.OUTPUT).items() if s.size and not is_scores(key)}
+
+    @cached_property
     def output_pairs(self) -> dict[Key, Key]:
         """The present key of each recorded output that has one: by its name, its values, or its position."""
-        recorded = {key: s for key, s in self.golden.of_kind(Kind.OUTPUT).items() if s.size and not is_scores(key)}
+        recorded = self.recorded_outputs
 
         def fits(old: Key, new: Key) -> bool:
             found = self.found.tensors[new]

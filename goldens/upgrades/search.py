@@ -119,8 +119,9 @@ class PairingSearch:
 
     def _list_choices(self, olds: Mapping[str, Shape], news: Mapping[str, Shape]) -> None:
         shared = _modules_of(olds) & _modules_of(news)
-        olds = {name: shape for name, shape in olds.items() if name not in {pair.old.name for pair in self.certain}}
-        news = {name: shape for name, shape in news.items() if name not in {pair.new.name for pair in self.certain}}
+        paired_olds, paired_news = {pair.old.name for pair in self.certain}, {pair.new.name for pair in self.certain}
+        olds = {name: shape for name, shape in olds.items() if name not in paired_olds}
+        news = {name: shape for name, shape in news.items() if name not in paired_news}
         kept = {key.name for key, summary in self.golden.of_kind(Kind.WEIGHT).items() if summary.values is not None}
         for is_kept in (True, False):
             was = {name: shape for name, shape in olds.items() if (name in kept) == is_kept}
@@ -177,7 +178,7 @@ class PairingSearch:
 
     def _trial(self, pairs: list[Pair]) -> PairedRun | CannotRun:
         self._trials += 1
-        return PairedRun.of(self.case, Translation(self.golden, pairs, self.present.shapes), self.lane)
+        return PairedRun.of(self.case, Translation(self.golden, pairs, self.recorded, self.present.shapes), self.lane)
 
 
 def _aliases(name: str, ties: Iterable[list[str]]) -> list[str]:

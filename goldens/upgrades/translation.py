@@ -28,6 +28,8 @@ class Translation:
     golden: Golden
     """With the recorded names."""
     pairs: Sequence[Pair]
+    shapes: Mapping[str, Shape]
+    """Those of the recorded weights."""
     present_shapes: Mapping[str, Shape]
     outputs: Mapping[str, str] | None = None
     """The present name of each recorded output. With None, outputs keep their names."""
@@ -35,10 +37,6 @@ class Translation:
     """The gradients and buffers to give."""
     main_only: bool = False
     """Whether the backward pass starts from the main output alone."""
-
-    @cached_property
-    def shapes(self) -> dict[str, Shape]:
-        return {key.name: summary.shape or () for key, summary in self.golden.of_kind(Kind.WEIGHT).items()}
 
     @cached_property
     def unchanged(self) -> set[str]:
