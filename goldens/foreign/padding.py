@@ -1,14 +1,13 @@
 """Finds the padded positions of a case's batch. Ports leave anything there, so they are not compared."""
 
-import inspect
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from goldens.run.subject.builder import Subject
+from goldens.run.subject.functions import parameter_names
 
 _OTHER_MASKS = ("loss", "label", "target", "causal", "head", "token", "pos")
 
@@ -68,7 +67,4 @@ def _triangles(size: int) -> list[Tensor]:
 def _named_inputs(subject: Subject) -> Mapping[str, object]:
     if isinstance(subject.inputs, Mapping):
         return subject.inputs
-    call = getattr(subject.call, "function", subject.call)
-    with suppress(TypeError, ValueError):  # It has no signature, or the inputs do not fit it.
-        return inspect.signature(call.forward if isinstance(call, nn.Module) else call).bind(*subject.inputs).arguments
-    return {}
+    return dict(zip(parameter_names(subject.call), subject.inputs, strict=False))

@@ -10,7 +10,7 @@ from goldens.base.errors import CaseError
 from goldens.invariants.runs import Runs
 from goldens.numerics import stream
 from goldens.run.subject.inputs import Inputs
-from goldens.run.trees import map_tensors, tensors_of
+from goldens.run.trees import map_tensors
 
 _IGNORED_LABEL = -100
 Named = str | int | Sequence[str | int] | None
@@ -45,11 +45,9 @@ class Axis:
     @classmethod
     def of(cls, runs: Runs, dim: int, chosen: Sequence[str], within: Callable[[str], bool] = bool) -> "Axis":
         """The axis that the `chosen` inputs have in `dim`. Other inputs follow if `within` holds for their name."""
-        given = tensors_of(runs.inputs)
-        size = given[runs.named_inputs[chosen[0]]].shape[dim]
-        dims = {}
-        for name, key in runs.named_inputs.items():
-            tensor, fitting = given[key], [d for d, own in enumerate(given[key].shape) if own == size]
+        size, dims = runs.tensors[chosen[0]].shape[dim], {}
+        for name, tensor in runs.tensors.items():
+            key, fitting = runs.named_inputs[name], [d for d, own in enumerate(tensor.shape) if own == size]
             at_dim = [dim % tensor.dim()] if -tensor.dim() <= dim < tensor.dim() and tensor.shape[dim] == size else []
             if name in chosen or (within(name) and is_label(name)):
                 dims[key] = at_dim
@@ -57,7 +55,7 @@ class Axis:
                 # A mask may have the axis twice, for queries and keys, or after a dimension for the heads.
                 is_square = len(fitting) > 1 and fitting[-2:] == [tensor.dim() - 2, tensor.dim() - 1] and dim != 0
                 dims[key] = fitting[-2:] if is_square and tensor.dim() != 2 else at_dim or fitting[-1:]
-        content = {runs.named_inputs[name]: dim % given[runs.named_inputs[name]].dim() for name in chosen}
+        content = {runs.named_inputs[name]: dim % runs.tensors[name].dim() for name in chosen}
         labels = [key for name, key in runs.named_inputs.items() if is_label(name) and name not in chosen]
         return cls(runs.inputs, size, dims, content, labels)
 
@@ -116,10 +114,9 @@ def _other_values(tensor: Tensor, dim: int) -> Tensor:
 
 def chosen_inputs(runs: Runs, who: str, dim: int, named: Named, among: Callable[[str], bool] = bool) -> list[str]:
     """The inputs whose content an invariant changes. Raises CaseError unless they agree on the size of the axis."""
-    given = {name: tensors_of(runs.inputs)[key] for name, key in runs.named_inputs.items()}
-    case = runs.case.name
+    given, case = runs.tensors, runs.case.name
     if named is not None:
-        names = [input_named(runs, who, "input", name) for name in ([named] if isinstance(named, str | int) else named)]
+        names = inputs_named(runs, who, named)
     else:
         names = [name for name, t in given.items() if among(name) and is_content(name, t) and not is_label(name)]
         names = [name for name in names if -given[name].dim() <= dim < given[name].dim()]
@@ -133,6 +130,12 @@ def chosen_inputs(runs: Runs, who: str, dim: int, named: Named, among: Callable[
             f"Say which, as in {who}(input={names[0]!r})."
         )
     return names
+
+
+def inputs_named(runs: Runs, who: str, named: Named) -> list[str]:
+    """The names of those that an invariant's `input=` gives."""
+    listed = [named] if isinstance(named, str | int) else named or ()
+    return [input_named(runs, who, "input", each) for each in listed]
 
 
 def input_named(runs: Runs, who: str, argument: str, wanted: str | int) -> str:

@@ -12,7 +12,6 @@ from goldens.invariants.invariant import Invariant
 from goldens.invariants.padding import real_places
 from goldens.invariants.places import Places
 from goldens.invariants.runs import Change, Runs
-from goldens.run.trees import tensors_of
 
 _ALL_CUTS = 32
 """Up to this length, every cut is tried. Each costs a forward run."""
@@ -65,11 +64,10 @@ def _cuts(size: int) -> list[int]:
 
 def _real_places(runs: Runs, axis: Axis, is_ours: Callable[[str], bool]) -> Tensor:
     """A padded position on the left may attend to nothing, and then holds a mix of everything."""
-    given = tensors_of(runs.inputs)
-    for name, key in runs.named_inputs.items():
-        is_padding = name.endswith(("attention_mask", "padding_mask")) and given[key].dim() == 2
-        if is_padding and is_ours(name) and given[key].shape[1] == axis.size:
-            real = real_places(name, given[key])
+    for name, mask in runs.tensors.items():
+        is_padding = name.endswith(("attention_mask", "padding_mask")) and mask.dim() == 2
+        if is_padding and is_ours(name) and mask.shape[1] == axis.size:
+            real = real_places(name, mask)
             if not real.all():
                 return real
     return torch.ones(axis.size, dtype=torch.bool)

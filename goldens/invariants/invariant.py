@@ -94,10 +94,8 @@ class Invariant:
 
     def changes(self, runs: Runs) -> Iterator[Change]:
         """The other inputs to try."""
-        case, given = (
-            runs.case,
-            map_tensors(lambda _, t: t.double() if t.is_floating_point() else t.clone(), runs.inputs),
-        )
+        case = runs.case
+        given = map_tensors(lambda _, t: t.double() if t.is_floating_point() else t.clone(), runs.inputs)
         with user_code(case, f"{type(self).__name__}.change()"), isolated("cpu"), portable_randomness():
             reseed(case.seed, "change", "cpu")
             changed = self.change(**given) if isinstance(given, Mapping) else self.change(*given)

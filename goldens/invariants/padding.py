@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from goldens.base.errors import CaseError
-from goldens.invariants.axis import Axis, Named, input_named, is_content, is_label
+from goldens.invariants.axis import Axis, Named, input_named, inputs_named, is_content, is_label
 from goldens.invariants.invariant import Invariant
 from goldens.invariants.places import Places
 from goldens.invariants.runs import Change, Runs
 from goldens.run.subject.inputs import Inputs
-from goldens.run.trees import map_tensors, tensors_of
+from goldens.run.trees import map_tensors
 from goldens.run.user_code import CannotRun
 from goldens.spec.keys import Key
 
@@ -48,7 +48,7 @@ class IgnoresPadding(Invariant):
 
     def changes(self, runs: Runs) -> Iterator[Change]:
         name = input_named(runs, "IgnoresPadding", "mask", self.mask)
-        key, mask = runs.named_inputs[name], tensors_of(runs.inputs)[runs.named_inputs[name]]
+        key, mask = runs.named_inputs[name], runs.tensors[name]
         if mask.dim() != 2 or len(mask.unique()) > 2 or not (real := real_places(name, mask)).any():
             raise CaseError(
                 f"{runs.case.name}: {name} does not mark real places with 1 and padding with 0, in the shape "
@@ -71,8 +71,7 @@ class IgnoresPadding(Invariant):
                 yield Change(what, inputs, partial(_whole_or, places), gauge, after is now, main)
 
     def _axis(self, runs: Runs, name: str, key: str, real: Tensor) -> tuple[Axis, int]:
-        given = {own: tensors_of(runs.inputs)[path] for own, path in runs.named_inputs.items()}
-        rows, size = real.shape
+        given, (rows, size) = runs.tensors, real.shape
 
         def is_ours(other: str) -> bool:
             return other.startswith("decoder_") == name.startswith("decoder_") and other != name
@@ -83,8 +82,7 @@ class IgnoresPadding(Invariant):
                 return others[0]
             return 0 if tensor.shape[:2] == (size, rows) else None
 
-        named = [self.input] if isinstance(self.input, str | int) else self.input
-        names = [input_named(runs, "IgnoresPadding", "input", each) for each in named or ()] or [
+        names = inputs_named(runs, "IgnoresPadding", self.input) or [
             own
             for own, t in given.items()
             if is_ours(own) and is_content(own, t) and not is_label(own) and time_of(t) is not None

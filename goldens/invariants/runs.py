@@ -1,6 +1,5 @@
 """Forward runs of one case on other inputs."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +14,8 @@ from goldens.numerics.tensors import is_plain
 from goldens.run.executors.eager import Executor, ForwardOnly, KeepingOutputs
 from goldens.run.runner import Observation, Runner
 from goldens.run.state.environment import isolated
-from goldens.run.subject.builder import Subject, with_subject
+from goldens.run.subject.builder import with_subject
+from goldens.run.subject.functions import parameter_names
 from goldens.run.subject.inputs import Inputs
 from goldens.run.subject.user_objects import build_inputs
 from goldens.run.survey import Survey
@@ -77,9 +77,17 @@ class Runs:
     @cached_property
     def named_inputs(self) -> dict[str, str]:
         """The key of each input tensor, by the name that the model's signature gives it."""
-        call = with_subject(self.case, self.lane, _parameter_names, lazy=True) if isinstance(self.inputs, tuple) else []
-        positions = {str(index): name for index, name in enumerate(call)}
+        names = []
+        if isinstance(self.inputs, tuple):
+            names = with_subject(self.case, self.lane, lambda subject: parameter_names(subject.call), lazy=True)
+        positions = {str(index): name for index, name in enumerate(names)}
         return {positions.get(path, path): path for path in tensors_of(self.inputs)}
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Each input tensor, by the same name."""
+        by_key = tensors_of(self.inputs)
+        return {name: by_key[key] for name, key in self.named_inputs.items()}
 
     def outputs(self, inputs: Inputs) -> dict[Key, Tensor] | CannotRun:
         """The outputs on these inputs, apart from caches. Each set of inputs is run once."""
@@ -101,15 +109,6 @@ class Runs:
 
     def runner(self, inputs: Inputs, executor: Executor) -> Runner:
         return Runner(replace(self.case, inputs=lambda: inputs), {}, self.draws, executor)
-
-
-def _parameter_names(subject: Subject) -> list[str]:
-    call = getattr(subject.call, "function", subject.call)
-    try:
-        parameters = inspect.signature(getattr(call, "forward", call)).parameters.values()
-    except (TypeError, ValueError):  # It is built in.
-        return []
-    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
 
 
 def refuse_loop(case: Case) -> None:

@@ -26,7 +26,7 @@ from goldens.tolerance.constants import DIFFERENCE_STEP, KINKED, MARGIN, SLOPE_E
 from goldens.tolerance.formula import tolerance
 
 _BUCKETS = 16
-MOST_BOOST = 100
+_MOST_BOOST = 100
 """A tensor with a small gradient is moved further, so that each counts alike, but only by this factor."""
 
 
@@ -86,6 +86,12 @@ class Slope:
         return self.bend <= max(KINKED * self.size, MARGIN * self.noise)
 
 
+def boosts_of(norms: Sequence[float]) -> list[float]:
+    """How far to move each of some tensors, given the norms of their gradients."""
+    usual = statistics.median([norm for norm in norms if norm] or [1.0])
+    return [min(usual / (norm or usual), _MOST_BOOST) for norm in norms]
+
+
 def slope_between(claims: Sequence[float], up: Projecting, down: Projecting, middle: Projecting | None) -> Slope:
     """From runs that were moved by DIFFERENCE_STEP either way, and if it is given, one that was not."""
     bend = abs(up.value + down.value - 2 * middle.value) / DIFFERENCE_STEP if middle else 0.0
@@ -130,13 +136,12 @@ class Direction:
     def __init__(self, gradients: Mapping[Key, Summary], shapes: Mapping[Key, Shape], pattern: int) -> None:
         """`shapes` lists, by their gradients' keys, the tensors that take one. A gradient that is missing is zero."""
         sketches = {key: _sketch_of(gradients.get(key)) for key in shapes}
-        norms = {key: float(np.linalg.norm(values)) for key, values in sketches.items()}
-        usual = statistics.median([norm for norm in norms.values() if norm] or [1.0])
+        boosts = boosts_of([float(np.linalg.norm(values)) for values in sketches.values()])
         self._steps: dict[Key, tuple[Shape, np.ndarray]] = {}
         self.claims: dict[Key, float] = {}
-        for key, values in sketches.items():
+        for (key, values), boost in zip(sketches.items(), boosts, strict=True):
             signs = stream.bits(stream.key_of("direction", pattern, key), 0, len(values)) * 2.0 - 1
-            step = signs * min(usual / (norms[key] or usual), MOST_BOOST)
+            step = signs * boost
             self._steps[key], self.claims[key] = (shapes[key], step), float(step @ values)
 
     def slope(self, run: Runner, lane: Lane, base: Jitter, among: Collection[Key], middle: Projecting | None) -> Slope:

@@ -1,6 +1,5 @@
 """Finds the module, and then the line, whose backward pass does not agree with its forward pass."""
 
-import statistics
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from goldens.base.torch_private import in_custom_function, without_modes
 from goldens.diagnosis.value_log import ValueLog
 from goldens.diagnosis.value_search import Suspect
-from goldens.invariants.slopes import MOST_BOOST, Projecting, slope_between
+from goldens.invariants.slopes import Projecting, boosts_of, slope_between
 from goldens.numerics import stream
 from goldens.numerics.draws import draw_into
 from goldens.numerics.tensors import is_plain
@@ -107,8 +106,8 @@ def _first_right(run: Runner, lane: Lane, base: Jitter, pattern: int) -> tuple[i
     if isinstance(run.attempt(lane, claimed, jitter=base), CannotRun):
         return 0, None
     run.through(middle)(lane, _Nudges(pattern), jitter=base)
-    count, usual = len(claimed.blamed), statistics.median([norm for norm in claimed.norms.values() if norm] or [1.0])
-    scales = [min(usual / (claimed.norms.get(index) or usual), MOST_BOOST) for index in range(count)]
+    count = len(claimed.blamed)
+    scales = boosts_of([claimed.norms.get(index, 0.0) for index in range(count)])
 
     def is_right_from(start: int) -> bool:
         sides = Projecting(), Projecting()

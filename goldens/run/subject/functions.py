@@ -41,6 +41,16 @@ def roots_of(module: nn.Module) -> list[nn.Module]:
     return [module]
 
 
+def parameter_names(call: Callable[..., Any]) -> list[str]:
+    """The names of a model's positional parameters, given the callable that `as_module` returned."""
+    call = call.function if isinstance(call, _Function) else call
+    try:
+        parameters = inspect.signature(getattr(call, "forward", call)).parameters.values()
+    except (TypeError, ValueError):  # It is built in.
+        return []
+    return [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+
+
 class _Function(nn.Module):
     """A plain function as a model. Its only weights are those of the modules that it closes over."""
 

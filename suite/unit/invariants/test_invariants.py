@@ -214,3 +214,15 @@ class Refuses(unittest.TestCase):
         self.refuses("dim= or input=", Causal(dim=2), model, two)
         self.refuses("mask= one of 'x', 'context'", IgnoresPadding(), model, two)
         self.refuses("does not mark real places", IgnoresPadding(mask=1), model, two)
+
+    def test_a_part_that_is_named_function_does_not_lend_its_parameters_names(self):
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.function = nn.Linear(8, 8)
+
+            def forward(self, x, attention_mask):
+                return self.function(x) * attention_mask[..., None]
+
+        case = goldens.Case("Net", Net, lambda: (torch.randn(2, 5, 8), torch.arange(5) < torch.tensor([[5], [3]])))
+        self.assertTrue(IgnoresPadding().check(case).ok)
