@@ -38,7 +38,7 @@ def compared(case: Case, tensors: Mapping[str, Tensor], dtype: torch.dtype) -> P
         raise _nothing_paired(pairing)
     _check_dtype(pairing, rows)
     unpaired = [name for name in tensors if name not in pairing.pairs and name not in misshapen]
-    outputs = [site for site in pairing.survey.sites.values() if site.output]
+    outputs = pairing.survey.outputs
     missing = [site for site in outputs if site.name not in pairing.claimed and site not in misshapen.values()]
     notes = _notes(pairing, rows, missing)
     return PortResult(case.name, str(precision_of(dtype)), rows, unpaired, len(missing) < len(outputs), notes)

@@ -30,7 +30,7 @@ def hold_named(pairing: Pairing) -> dict[str, Site]:
     """Pair each tensor that is named like a key with that key. Gives those whose shapes do not fit."""
     survey, misshapen = pairing.survey, {}
     by_key: dict[str, Site] = {key: site for site in survey.sites.values() for key in site.keys}
-    outputs = [site for site in survey.sites.values() if site.output]
+    outputs = survey.outputs
     if Kind.OUTPUT in pairing.left and outputs:  # It stands for whichever of several outputs it fits best.
         fits = [pair for site in outputs if (pair := best_pair(survey, Kind.OUTPUT.value, site))]
         by_key.setdefault(Kind.OUTPUT, survey.sites[min(fits, key=survey.distance).site] if fits else outputs[-1])
@@ -50,8 +50,7 @@ def hold_named(pairing: Pairing) -> dict[str, Site]:
 
 def hold_outputs(pairing: Pairing) -> dict[str, Site]:
     """Give each unpaired output a tensor that may be meant for it. Gives those whose shapes do not fit."""
-    survey = pairing.survey
-    outputs = [site for site in survey.sites.values() if site.output]
+    survey, outputs = pairing.survey, pairing.survey.outputs
     unvouched = set(pairing.open_sites())
     for site in (site for site in outputs if site.name not in pairing.claimed and not site.given):
         is_first = pairing.claimed.isdisjoint(output.name for output in outputs)

@@ -1,11 +1,11 @@
 """A port's result as JSON, and as one HTML page."""
 
 import json
-import math
 from dataclasses import asdict
 from importlib.resources import files
 
 from goldens.foreign.result import PortResult, Row
+from goldens.report.data import finite_or_none
 from goldens.report.html import page_environment
 from goldens.report.plot import Point, plot_of
 
@@ -29,9 +29,4 @@ def render_html(result: PortResult) -> str:
 
 
 def _row(row: Row) -> dict[str, object]:
-    figures = {"error": row.error, "allowed": row.allowed}
-    return (
-        asdict(row)
-        | {name: value if math.isfinite(value) else None for name, value in figures.items()}
-        | {"ok": row.ok}
-    )
+    return asdict(row) | {"error": finite_or_none(row.error), "allowed": finite_or_none(row.allowed), "ok": row.ok}

@@ -47,6 +47,10 @@ class Survey:
     first_output: Key | None = None
     _distances: dict[Pair, float] = field(default_factory=dict)
 
+    @property
+    def outputs(self) -> list[Site]:
+        return [site for site in self.sites.values() if site.output]
+
     @cached_property
     def live(self) -> set[Site]:
         """The sites that the run's results depend on, and those results."""

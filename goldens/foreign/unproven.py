@@ -38,7 +38,7 @@ def _saves_in_order(pairing: Pairing) -> bool:
 def _first_of_a_part(pairing: Pairing) -> Pair | None:
     """With no output among the tensors, nothing vouches for the last ones."""
     survey = pairing.survey
-    if any(site.output and site.name in pairing.claimed for site in survey.sites.values() if site.keys):
+    if any(site.name in pairing.claimed for site in survey.outputs):
         return None
     sites = [site for site in pairing.open_sites() if site.boundary and not site.backward]
     names = [name for name in pairing.left if survey.tensors[name].numel() >= SMALL and name not in pairing.aside]

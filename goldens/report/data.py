@@ -78,5 +78,10 @@ def _layer(layer: Layer) -> dict[str, Any]:
 
 
 def _measured(finding: Finding) -> dict[str, Any]:
-    error, allowed = (value if math.isfinite(value) else None for value in (finding.error, finding.allowed))
+    error, allowed = map(finite_or_none, (finding.error, finding.allowed))
     return {"ok": finding.ok, "error": error, "allowed": allowed, "remark": finding.remark}
+
+
+def finite_or_none(value: float) -> float | None:
+    """Strict JSON has no infinity and no NaN."""
+    return value if math.isfinite(value) else None

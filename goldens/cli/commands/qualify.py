@@ -16,6 +16,7 @@ from goldens.base.wording import counted
 from goldens.cli import arguments
 from goldens.qualify.software import software_versions
 from goldens.qualify.trials import SPECIMENS, Ending, Trial, qualify
+from goldens.report.data import finite_or_none
 from goldens.spec.lanes import PRECISIONS, Precision, has_device, require_device
 from goldens.timing.hardware import hardware_kind
 
@@ -48,15 +49,10 @@ def run(options: argparse.Namespace) -> int:
     parts = [heading, _table(trials, precisions), _remarks(trials), *_problems(trials), _totals(endings, device)]
     print("\n\n".join(filter(None, parts)), file=sys.stderr if options.json else sys.stdout)
     if options.json:
-        about: dict[str, Any] = {
-            "format": FORMAT,
-            "device": device,
-            "hardware": hardware,
-            "torch_version": str(torch.__version__),
-        }
-        about["software"] = software
+        about = {"format": FORMAT, "device": device, "hardware": hardware, "torch_version": str(torch.__version__)}
         counts = {ending.value: endings[ending] for ending in Ending}
-        print(json.dumps(about | {"counts": counts, "trials": list(map(_as_data, trials))}, indent=1, allow_nan=False))
+        data = about | {"software": software, "counts": counts, "trials": list(map(_as_data, trials))}
+        print(json.dumps(data, indent=1, allow_nan=False))
     return _status(endings)
 
 
@@ -117,15 +113,12 @@ def _totals(endings: Counter[Ending], device: str) -> str:
 
 
 def _as_data(trial: Trial) -> dict[str, Any]:
-    def number(share: float) -> float | None:
-        return share if math.isfinite(share) else None
-
     return {
         "model": trial.model,
         "lane": str(trial.lane),
         "condition": trial.condition,
         "ending": trial.ending.value,
         "message": trial.message,
-        "share": number(max(trial.shares.values(), default=math.nan)),
-        "shares": {key: number(share) for key, share in trial.shares.items()},
+        "share": finite_or_none(max(trial.shares.values(), default=math.nan)),
+        "shares": {key: finite_or_none(share) for key, share in trial.shares.items()},
     }
