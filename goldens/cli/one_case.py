@@ -10,9 +10,7 @@ from unittest import SkipTest
 from goldens.base.errors import GoldenError
 from goldens.cli.workers.catalogue import read_catalogue
 from goldens.cli.workers.pool import Job, Pool
-from goldens.cli.workers.worker import Emit
 from goldens.harness.cases.declared import Declared
-from goldens.harness.discovery.project import Found
 from goldens.harness.fixtures import with_fixtures
 
 T = TypeVar("T")
@@ -26,17 +24,13 @@ def for_one_case(options: argparse.Namespace, work: Callable[[argparse.Namespace
         names = [entry.name for entry in catalogue.entries]
         if len(names) > 1:
             raise GoldenError(f"{options.case!r} matches {', '.join(names)}. Name one of them.")
-        job: Job[T] = Job(names[0], _between_fixtures, partial(work, options))
+        job: Job[T] = Job(names[0], with_fixtures, partial(work, options))
         pool.run(catalogue.source, [job])
     if isinstance(job.ending, SkipTest):
         raise GoldenError(f"{job.name} is skipped, so it was not {done}: {job.ending}")
     if isinstance(job.ending, GoldenError):
         raise job.ending
     return job.ending
-
-
-def _between_fixtures(emit: Emit, found: Found, work: Callable[[Declared], T]) -> T:
-    return with_fixtures(found, work)
 
 
 def absolute_path(text: str) -> Path:

@@ -11,7 +11,6 @@ from goldens.base.wording import counted
 from goldens.cli import arguments
 from goldens.cli.workers.catalogue import read_catalogue, read_requirements
 from goldens.cli.workers.pool import Job, Pool
-from goldens.cli.workers.worker import Emit
 from goldens.harness.cases.declared import Declared
 from goldens.harness.cases.golden_case import has_model
 from goldens.harness.discovery.project import Found
@@ -57,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     return 2 if errors or unmet or catalogue.project.problems else int(unreached > 0)
 
 
-def _audit_case(emit: Emit, found: Found, lanes: list[Lane]) -> Audit:
+def _audit_case(found: Found, lanes: list[Lane]) -> Audit:
     def audit_usable_lanes(declared: Declared) -> Audit:
         case, usable, reasons = declared.case, [], []
         golden = load_golden(case, declared.path)

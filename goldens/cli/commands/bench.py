@@ -22,7 +22,7 @@ from goldens.cli.revision import Tree, extract
 from goldens.cli.workers import signals
 from goldens.cli.workers.catalogue import Catalogue, Entry, Source, find_case, read_catalogue
 from goldens.cli.workers.pool import close_all
-from goldens.cli.workers.worker import Crashed, Emit, Worker
+from goldens.cli.workers.worker import Crashed, Worker, emit
 from goldens.harness.fixtures import with_fixtures
 from goldens.run.executors.compiled import compiled
 from goldens.run.subject.builder import Subject, with_subject
@@ -154,7 +154,7 @@ def _calls_per_sample(new: _Side, old: _Side, part: str) -> int:
     return math.ceil(_SAMPLE_SECONDS / max(slower, 1e-6))
 
 
-def _serve_samples(emit: Emit, tree: Tree, source: Source, name: str, lane: Lane) -> None:
+def _serve_samples(tree: Tree, source: Source, name: str, lane: Lane) -> None:
     def serve(subject: Subject) -> None:
         case = subject.case
         inputs = {key: t for key, t in subject.setup.items() if key.kind is Kind.INPUT and t is not None}

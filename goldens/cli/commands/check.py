@@ -7,7 +7,7 @@ from goldens.base.wording import counted
 from goldens.cli import arguments, reports
 from goldens.cli.workers.catalogue import Catalogue, Test, read_catalogue, read_requirements
 from goldens.cli.workers.pool import Job, Pool
-from goldens.cli.workers.worker import Crashed, Emit
+from goldens.cli.workers.worker import Crashed, emit
 from goldens.harness.discovery.project import Found
 from goldens.harness.fixtures import run_tests
 from goldens.harness.requirements import NOTHING_COMPARED, Attempt, was_compared
@@ -93,5 +93,5 @@ def _results_of(job: Job[None]) -> dict[str, Checked]:
     return results | {test.method: Checked(job.name, test.label, ERROR, message) for test in left}
 
 
-def _check_case(emit: Emit, found: Found, tests: list[Test]) -> None:
+def _check_case(found: Found, tests: list[Test]) -> None:
     run_tests(found, [test.method for test in tests], lambda method, checked: emit((method, checked)))

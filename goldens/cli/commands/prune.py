@@ -14,7 +14,7 @@ from goldens.base.wording import counted
 from goldens.cli.orphans import reasons_to_keep
 from goldens.cli.workers.catalogue import Catalogue, read_catalogue
 from goldens.cli.workers.pool import Pool
-from goldens.cli.workers.worker import Crashed, Emit
+from goldens.cli.workers.worker import Crashed
 from goldens.harness.declared_verbs import short_path
 from goldens.store.files import load
 from goldens.store.paths import FUNCTION_SUFFIX, goldens_folder, is_root, project_root
@@ -92,7 +92,7 @@ def _owned(catalogue: Catalogue, function_goldens: list[Path]) -> set[Path]:
             raise GoldenError("\n".join([*retried.values(), cause])) from None
 
 
-def _owned_under_pytest(emit: Emit, function_goldens: list[Path], files: list[Path]) -> set[Path]:
+def _owned_under_pytest(function_goldens: list[Path], files: list[Path]) -> set[Path]:
     from goldens.harness.pytest.names import Collected, collect
 
     # A golden's name starts with its test's file, from the folder that holds data/goldens.

@@ -10,7 +10,6 @@ from goldens.base.wording import PytestAdvice
 from goldens.cli import arguments
 from goldens.cli.workers.catalogue import read_catalogue, read_requirements
 from goldens.cli.workers.pool import Job, Pool
-from goldens.cli.workers.worker import Emit
 from goldens.harness.cases.marks import may_have_fixtures
 from goldens.harness.declared_verbs import fails, record_case
 from goldens.harness.discovery.project import Found
@@ -38,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
         catalogue.print_problems()
         read_requirements(pool.first)  # A mistyped word is said once, before any work.
         if options.calibrate:
-            pool.first.call(_require_device, options.calibrate)
+            pool.first.call(require_device, options.calibrate)
         jobs = [
             Job(entry.name, _record_case, flags, alone=flags.timings and any(test.timed for test in entry.tests))
             for entry in catalogue.entries
@@ -52,11 +51,7 @@ def run(options: argparse.Namespace) -> int:
     return int(any(isinstance(ending, Recording) and fails(ending) for ending in endings.values()))
 
 
-def _require_device(emit: Emit, device: str) -> None:
-    require_device(device)
-
-
-def _record_case(emit: Emit, found: Found, flags: RecordFlags) -> Recording:
+def _record_case(found: Found, flags: RecordFlags) -> Recording:
     recording = with_fixtures(found, partial(record_case, flags=flags))
     file, name = found.places[0]
     if recording.status in ("unchanged", NOT_ACCEPTED) or not may_have_fixtures(file):

@@ -1,15 +1,16 @@
 """A project's cases as plain data. Only workers import test files, since an import can crash or print."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from goldens.base.errors import GoldenError
 from goldens.base.paths import relative_path
 from goldens.base.wording import counted, printable, printable_lines
 from goldens.cli.workers import signals
-from goldens.cli.workers.worker import Crashed, Emit, Worker
+from goldens.cli.workers.worker import Crashed, Worker, emit
 from goldens.harness.cases.classes import tests_of
 from goldens.harness.discovery.project import Found, Project, discover
 from goldens.harness.discovery.selection import named_files, select
@@ -93,19 +94,21 @@ def read_catalogue(worker: Worker, patterns: Sequence[str] | None, root: Path | 
 
 def read_requirements(worker: Worker) -> Requirements:
     """Call this after `read_catalogue`: test files may bring back ends and devices of their own."""
-    return worker.call(_requirements)
+    return worker.call(partial(Requirements.read, search=False))
 
 
 def find_case(source: Source, name: str) -> Found:
     """In a worker: the case of that name."""
-    project, by_name = _project(source, lambda file: None)
+    project, by_name = _project(source)
     if name in by_name:
         return by_name[name]
     causes = "".join(f"\n{problem}" for problem in project.problems)
     raise GoldenError(f"{name} was not found when the test files were imported again. Give it a fixed name.{causes}")
 
 
-def _project(source: Source, importing: Emit) -> tuple[Project, dict[str, Found]]:
+def _project(
+    source: Source, importing: Callable[[Path], object] = lambda file: None
+) -> tuple[Project, dict[str, Found]]:
     def wanted(file: Path) -> bool:
         importing(file)
         return file not in source.crashing
@@ -116,15 +119,11 @@ def _project(source: Source, importing: Emit) -> tuple[Project, dict[str, Found]
     return _projects[source]
 
 
-def _catalogue(emit: Emit, source: Source, patterns: Sequence[str] | None, crashes: list[str]) -> Catalogue:
+def _catalogue(source: Source, patterns: Sequence[str] | None, crashes: list[str]) -> Catalogue:
     project, _ = _project(source, emit)
     project.problems += [crash for crash in crashes if crash not in project.problems]
     cases = project.cases if patterns is None else select(project, patterns)
     return Catalogue(source, list(map(_entry, cases)), replace(project, cases=[]))
-
-
-def _requirements(emit: Emit) -> Requirements:
-    return Requirements.read(search=False)
 
 
 def _entry(found: Found) -> Entry:

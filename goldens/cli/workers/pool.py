@@ -16,7 +16,7 @@ from tqdm import tqdm
 from goldens.base.errors import GoldenError
 from goldens.cli.workers import signals
 from goldens.cli.workers.catalogue import Source, find_case
-from goldens.cli.workers.worker import Crashed, Emit, Worker
+from goldens.cli.workers.worker import Crashed, Worker
 from goldens.harness.discovery.project import Found
 
 T = TypeVar("T")
@@ -26,10 +26,10 @@ NOT_STARTED = "not run, because the command was stopped first"
 
 @dataclass(eq=False)
 class Job(Generic[T]):
-    """A call of `function(emit, found, argument)` in a worker, for the case of that name."""
+    """A call of `function(found, argument)` in a worker, for the case of that name."""
 
     name: str
-    function: Callable[[Emit, Found, Any], T]
+    function: Callable[[Found, Any], T]
     argument: Any
     alone: bool = False
     """It measures time, so nothing may run beside it, and it keeps all the threads."""
@@ -109,14 +109,14 @@ def close_all(workers: Sequence[Worker]) -> None:
             worker.ask_to_stop()
 
 
-def _load(emit: Emit, source: Source, name: str) -> None:
+def _load(source: Source, name: str) -> None:
     find_case(source, name)
 
 
-def _on_case(emit: Emit, source: Source, job: Job[T], sharers: int) -> T:
+def _on_case(source: Source, job: Job[T], sharers: int) -> T:
     found = find_case(source, job.name)
     with ExitStack() as stack:
         if sharers > 1:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
-        return job.function(emit, found, job.argument)
+        return job.function(found, job.argument)

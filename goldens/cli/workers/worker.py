@@ -19,9 +19,10 @@ from goldens.harness.process import Channel, Process, describe_exit
 from goldens.run.user_code import describe_exception
 
 T = TypeVar("T")
-Emit = Callable[[Any], Any]
 
 _EVENT, _RETURNED, _RAISED = range(3)
+_channel: Channel
+"""In a worker, its connection to the command."""
 
 
 class Crashed(GoldenError):
@@ -41,10 +42,10 @@ class Worker:
         self,
         function: Callable[..., T],
         *arguments: Any,
-        on_event: Emit = lambda event: None,
+        on_event: Callable[[Any], object] = lambda event: None,
         timeout: float = math.inf,
     ) -> T:
-        """Run `function(emit, *arguments)` there. What it emits reaches `on_event`, even if it then crashes."""
+        """Run `function(*arguments)` there. What it emits reaches `on_event`, even if it then crashes."""
         conversation = self.converse(function, *arguments, timeout=timeout)
         try:
             while True:
@@ -55,7 +56,7 @@ class Worker:
     def converse(
         self, function: Callable[..., T], *arguments: Any, timeout: float = math.inf
     ) -> Generator[Any, Any, T]:
-        """Yield each event of `function(emit, *arguments)`. There, `emit` waits, and returns what is sent back."""
+        """Yield each event of `function(*arguments)`. There, `emit` waits, and returns what is sent back."""
         if cause := signals.received():
             raise Crashed(f"was stopped by {cause.name}")
         process, started = self.start(), time.monotonic()
@@ -114,20 +115,24 @@ class Worker:
         raise Crashed(f"was stopped by {cause.name}" if cause else f"ran past --timeout {timeout:g}")
 
 
-def _serve(prepare: Callable[[], None] | None, channel: Channel) -> None:
-    def emit(event: Any) -> Any:
-        channel.send((_EVENT, event, True))
-        try:
-            return channel.receive()
-        except EOFError:  # The command has left. Only this exception passes through unittest.
-            raise KeyboardInterrupt from None
+def emit(event: Any) -> Any:
+    """In a worker: send an event to the command, and return its answer."""
+    _channel.send((_EVENT, event, True))
+    try:
+        return _channel.receive()
+    except EOFError:  # The command has left. Only this exception passes through unittest.
+        raise KeyboardInterrupt from None
 
+
+def _serve(prepare: Callable[[], None] | None, channel: Channel) -> None:
+    global _channel
+    _channel = channel
     if prepare:
         prepare()
     with suppress(KeyboardInterrupt):
         while True:
             function, arguments = channel.receive()
-            channel.send((*_ending(function, emit, *arguments), _is_usable()))
+            channel.send((*_ending(function, *arguments), _is_usable()))
 
 
 def _ending(function: Callable[..., Any], *arguments: Any) -> tuple[int, Any]:

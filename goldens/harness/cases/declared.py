@@ -47,11 +47,6 @@ class Declared:
     path: Path
     checks: list[Check]
 
-    @property
-    def identity(self) -> tuple[Path, str]:
-        """Tells cases apart. The path alone does not, since one with `same_as=` shares another's."""
-        return self.path, self.case.name if self.case.same_as else ""
-
 
 def checks_of(case: Case, backends: Sequence[Backend], invariants: Sequence[Invariant]) -> list[Check]:
     """Every check of a case that runs in this process."""

@@ -76,7 +76,8 @@ class Plugin:
             recorders: dict[tuple[Path, str], pytest.Item] = {}
             for item in sorted(tests, key=lambda item: item.get_closest_marker("skip") is not None):
                 if item not in dropped and tests[item].generated:
-                    recorders.setdefault(tests[item].declared.identity, item)
+                    declared = tests[item].declared  # With `same_as=`, several cases have one path.
+                    recorders.setdefault((declared.path, declared.case.name), item)
             dropped |= {item for item, test in tests.items() if test.generated} - set(recorders.values())
         if dropped:
             self.config.hook.pytest_deselected(items=[item for item in items if item in dropped])

@@ -17,7 +17,7 @@ from unittest import mock
 
 import goldens
 from goldens.__main__ import main
-from goldens.cli.workers import catalogue
+from goldens.cli.workers import catalogue, worker
 from goldens.store.paths import file_stem
 from suite.unit.support.folders import FolderTest
 
@@ -65,8 +65,9 @@ class InlineWorker:
         def copied(value):
             return pickle.loads(pickle.dumps(value))
 
-        with contextlib.redirect_stdout(sys.stderr):
-            return copied(function(lambda event: on_event(copied(event)), *copied(arguments)))
+        channel = mock.Mock(send=lambda message: on_event(copied(message[1])))
+        with contextlib.redirect_stdout(sys.stderr), mock.patch.object(worker, "_channel", channel, create=True):
+            return copied(function(*copied(arguments)))
 
     def ask_to_stop(self):
         pass
