@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from goldens.base.graphs import reached
 from goldens.base.wording import module_label
 from goldens.report.segments import describe_segment
 from goldens.spec.events import Call, Event
@@ -65,14 +66,8 @@ class Site:
 
 def upstream(sites: Iterable[Site], stops: Container[str] = ()) -> set[Site]:
     """The sites that these were computed from. The walk includes those named in `stops`, and goes no further."""
-    found: set[Site] = set()
-    waiting = [source for site in sites for source in site.sources]
-    while waiting:
-        if (site := waiting.pop()) not in found:
-            found.add(site)
-            if site.name not in stops:
-                waiting += site.sources
-    return found
+    starts = [source for site in sites for source in site.sources]
+    return set(reached(starts, lambda site: () if site.name in stops else site.sources))
 
 
 def downstream(names: Container[str], sites: Iterable[Site], stops: Container[str] = ()) -> set[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from goldens.base.errors import CaseError
 from goldens.invariants.runs import Runs
 from goldens.numerics import stream
+from goldens.numerics.tensors import holds_whole_numbers
 from goldens.run.subject.inputs import Inputs
 from goldens.run.trees import map_tensors
 
@@ -103,7 +104,7 @@ def spread_over(where: Tensor, tensor: Tensor, dim: int) -> Tensor:
 
 def _other_values(tensor: Tensor, dim: int) -> Tensor:
     """Values that come from the tensor's own, so that ids stay in range and probabilities keep their sums."""
-    if not tensor.is_floating_point() or torch.equal(tensor, tensor.round()):
+    if not tensor.is_floating_point() or holds_whole_numbers(tensor):
         known = tensor.unique()
         shifts = torch.from_numpy(stream.integers(stream.key_of("other ids"), 0, tensor.numel(), 1, max(len(known), 2)))
         places = torch.searchsorted(known, tensor.contiguous()) + shifts.view(tensor.shape).to(tensor.device)

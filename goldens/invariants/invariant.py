@@ -20,7 +20,7 @@ from goldens.judge.outcome import Numbers, Verdict
 from goldens.numerics.equality import any_changed
 from goldens.run.randomness.portable import portable_randomness
 from goldens.run.state.environment import isolated, reseed
-from goldens.run.subject.inputs import Inputs
+from goldens.run.subject.inputs import Inputs, as_arguments
 from goldens.run.trees import flatten, map_tensors
 from goldens.run.user_code import CannotRun, user_code
 from goldens.spec.case import Case
@@ -99,9 +99,7 @@ class Invariant:
         with user_code(case, f"{type(self).__name__}.change()"), isolated("cpu"), portable_randomness():
             reseed(case.seed, "change", "cpu")
             changed = self.change(**given) if isinstance(given, Mapping) else self.change(*given)
-        changed = (changed,) if isinstance(changed, Tensor) else changed
-        if not isinstance(changed, tuple | Mapping):
-            raise CaseError(f"{case.name}: change() must return a tensor, a tuple or a dict, as inputs() does.")
+        changed = as_arguments(changed, f"{case.name}: change() returned")
         yield Change(f"the inputs are those of {type(self).__name__}.change()", changed, self._aligned)
 
     def verdict_on(self, runs: Runs, changes: Sequence[Change], allowed: float, locate: bool = True) -> InvariantResult:

@@ -14,6 +14,7 @@ from goldens.numerics import stream
 from goldens.numerics.masks import MASKED_BY_HAND
 from goldens.numerics.sketch import add_spread, sketch
 from goldens.numerics.summary import Shape, Summary
+from goldens.numerics.tensors import holds_whole_numbers
 from goldens.run.executors.eager import EAGER, Forward, ForwardOnly
 from goldens.run.runner import Runner
 from goldens.run.state.layouts import storage_of
@@ -114,7 +115,7 @@ class Moved(Jitter):
         if step is None or tensor.shape != shape or storage_of(tensor) is None:
             return tensor
         # An input of whole numbers is a mask or a count, and code may compare it with them.
-        if name.startswith(f"{Kind.INPUT} ") and not tensor.is_complex() and torch.equal(tensor, tensor.round()):
+        if name.startswith(f"{Kind.INPUT} ") and not tensor.is_complex() and holds_whole_numbers(tensor):
             return tensor
         self.met.add(name)
         moved = tensor.detach().resolve_conj().clone(memory_format=torch.contiguous_format)

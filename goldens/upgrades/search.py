@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import starmap
 
-import torch
 from torch import Tensor
 
 from goldens.judge.blame import owner
 from goldens.judge.golden import Golden
 from goldens.numerics.summary import Shape, gap
-from goldens.numerics.tensors import is_plain
+from goldens.numerics.tensors import holds_whole_numbers, is_plain
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.summaries import summarise_like
@@ -49,7 +48,7 @@ class Present:
         given = {key.name: t for key, t in subject.setup.items() if key.kind == Kind.WEIGHT and t is not None}
         frozen = {name for name, weight in weights.parameters_of(subject.module).items() if not weight.requires_grad}
         inputs = {name: leaf.detach() for name, leaf in subject.leaves.items() if is_plain(leaf.detach())}
-        masks = {name for name, tensor in inputs.items() if torch.equal(tensor, tensor.round())}
+        masks = {name for name, tensor in inputs.items() if holds_whole_numbers(tensor)}
         return cls(
             {name: tuple(t.shape) for name, t in given.items()}, subject.ties, set(subject.seeded), frozen, masks
         )

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from goldens.base.devices import as_fp64, on_fp64_device
+from goldens.base.devices import as_fp64
 from goldens.base.torch_private import without_modes
 from goldens.numerics import stream
 from goldens.numerics.masks import MASKED_IN_ANY_DTYPE
 from goldens.numerics.sketch import scrambled
 from goldens.numerics.summary import WHOLE, Request, Summary, summarise_all
+from goldens.numerics.tensors import as_real, is_inexact
 
 BUCKETS = 16
 _YIELD_BUCKETS = 256
@@ -56,7 +57,7 @@ def sketched_starts(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
 def kept(tensors: Mapping[str, Tensor]) -> dict[str, Summary]:
     """Summarise the values that a loop yields. Small ones are kept whole."""
     with unobserved():
-        real = {name: as_fp64(_real(_inexact(tensor))) for name, tensor in tensors.items()}
+        real = {name: as_real(_gathered(tensor)).double() for name, tensor in tensors.items()}
         found = summarise_all(
             {name: Request(t, WHOLE if t.numel() <= _YIELD_BUCKETS else _YIELD_BUCKETS) for name, t in real.items()}
         )
@@ -93,10 +94,10 @@ def pooled(summaries: Mapping[str, Summary]) -> Summary:
 def comparable(tensor: Tensor) -> Tensor:
     """An input or an output as fp64 numbers that mean the same in every lane."""
     with unobserved():
-        tensor = _real(_gathered(tensor).to_dense())
+        tensor = as_real(_gathered(tensor))
         if not tensor.is_floating_point():
-            return scrambled(on_fp64_device(tensor))
-        wide = as_fp64(tensor)
+            return scrambled(tensor)
+        wide = tensor.double()
         return wide.masked_fill(~(wide.abs() < MASKED_IN_ANY_DTYPE), 1.0)
 
 
@@ -106,8 +107,4 @@ def _gathered(tensor: Any) -> Tensor:
 
 def _inexact(tensor: Tensor) -> Tensor:
     tensor = _gathered(tensor)
-    return tensor if tensor.is_floating_point() or tensor.is_complex() else as_fp64(tensor)
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor if is_inexact(tensor) else as_fp64(tensor)

@@ -2,6 +2,7 @@
 
 import linecache
 import unittest
+from types import SimpleNamespace
 
 import torch
 from torch import nn
@@ -214,6 +215,14 @@ class Refuses(unittest.TestCase):
         self.refuses("dim= or input=", Causal(dim=2), model, two)
         self.refuses("mask= one of 'x', 'context'", IgnoresPadding(), model, two)
         self.refuses("does not mark real places", IgnoresPadding(mask=1), model, two)
+
+    def test_change_may_return_one_object_as_inputs_may(self):
+        class IgnoresSign(Invariant):
+            def change(self, graph):
+                return SimpleNamespace(x=-graph.x)
+
+        case = goldens.Case("Net", lambda: lambda graph: graph.x.cos(), lambda: SimpleNamespace(x=torch.randn(4)))
+        self.assertTrue(IgnoresSign().check(case).ok)
 
     def test_a_part_that_is_named_function_does_not_lend_its_parameters_names(self):
         class Net(nn.Module):
