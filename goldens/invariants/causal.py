@@ -1,20 +1,18 @@
 """No position sees a later one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from goldens.base.errors import CaseError
 from goldens.base.wording import some_of
 from goldens.invariants.axis import Axis, Named, chosen_inputs, is_label
 from goldens.invariants.invariant import Invariant
 from goldens.invariants.padding import real_places
 from goldens.invariants.places import Places
 from goldens.invariants.runs import Change, Runs
-
-_ALL_CUTS = 32
-"""Up to this length, every cut is tried. Each costs a forward run."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,8 @@ class Causal(Invariant):
         dim: The dimension of the inputs that counts positions.
         input: The name or position of the input to change, or a list of them. By default it is every input but masks,
             positions and labels, or those of the decoder if some are named `decoder_...`.
+        cuts: The positions from which to change it. By default it is each one, which costs a forward run apiece.
+            A leak shows only if a cut lies between its two positions.
 
     Example:
         >>> Causal().check(goldens.Case("Sum", lambda: lambda x: x.cumsum(1), lambda: torch.randn(2, 8))).ok
@@ -33,6 +33,7 @@ class Causal(Invariant):
 
     dim: int = 1
     input: Named = None
+    cuts: Sequence[int] | None = None
 
     broken = "an earlier position sees a later one"
 
@@ -47,19 +48,21 @@ class Causal(Invariant):
         if axis.size < 2:
             return
         real, gauge = _real_places(runs, axis, is_ours), axis.taken(range(axis.size - 1)).inputs
-        for cut in _cuts(axis.size):
+        for cut in self._cuts(runs, axis.size):
             earlier = torch.arange(axis.size) < cut
             places = Places(real & earlier, real & earlier, axis.size - 1, self.dim)
             what = f"{some_of(chosen, 3)} changes from position {cut} on"
             yield Change(what, axis.redrawn(~earlier), places.aligned, gauge)
 
-
-def _cuts(size: int) -> list[int]:
-    """Where the change begins. A leak shows only if a cut lies between its two positions."""
-    inside_a_block = (size // 2) | 1 if size > 3 else 1
-    between_blocks = (2**power for power in range(size.bit_length()))
-    cuts = [inside_a_block, 1, size - 1, *(range(size) if size <= _ALL_CUTS else between_blocks)]
-    return [cut for cut in dict.fromkeys(cuts) if 0 < cut < size]
+    def _cuts(self, runs: Runs, size: int) -> list[int]:
+        if self.cuts is None:  # Most leaks cross the middle, and it is odd so that it lies inside a block.
+            return list(dict.fromkeys([(size // 2) | 1, *range(1, size)]))
+        cuts = list(self.cuts) if isinstance(self.cuts, Iterable) else []
+        if not cuts or not all(type(cut) is int and 0 < cut < size for cut in cuts):
+            raise CaseError(
+                f"{runs.case.name}: Causal has cuts={self.cuts!r}. Give a list of positions from 1 to {size - 1}."
+            )
+        return cuts
 
 
 def _real_places(runs: Runs, axis: Axis, is_ours: Callable[[str], bool]) -> Tensor:

@@ -1,7 +1,7 @@
 """The base of every invariant: change the inputs, and see that a part of the outputs stays."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -90,7 +90,7 @@ class Invariant:
 
     def judge(self, runs: Runs) -> InvariantResult:
         """The verdict in one lane."""
-        return self.verdict_on(runs, list(self.changes(runs)), INVARIANT_ERROR[runs.lane.dtype.itemsize])
+        return self.verdict_on(runs, self.changes(runs), INVARIANT_ERROR[runs.lane.dtype.itemsize])
 
     def changes(self, runs: Runs) -> Iterator[Change]:
         """The other inputs to try."""
@@ -102,10 +102,11 @@ class Invariant:
         changed = as_arguments(changed, f"{case.name}: change() returned")
         yield Change(f"the inputs are those of {type(self).__name__}.change()", changed, self._aligned)
 
-    def verdict_on(self, runs: Runs, changes: Sequence[Change], allowed: float, locate: bool = True) -> InvariantResult:
+    def verdict_on(self, runs: Runs, changes: Iterable[Change], allowed: float, locate: bool = True) -> InvariantResult:
         """Try each change until one moves a protected part by more than `allowed`."""
-        case, result = runs.case, self.passed(runs)
+        case, result, changed_any = runs.case, self.passed(runs), False
         for change in (each for each in changes if inputs_differ(runs.inputs, each.inputs)):
+            changed_any = True
             if change.resizes and runs.draws:
                 result = result.noting(f"not tried, since dropout would draw other masks: {change.description}")
             elif isinstance(findings := _findings(runs, change, allowed), CannotRun):
@@ -117,7 +118,7 @@ class Invariant:
                 moved = [finding.key for finding in findings if not finding.ok]
                 operation = first_move(runs, change, moved, allowed) if locate else None
                 return located(failed, Suspect(operation, "it first moves in") if operation else None)
-        if not any(inputs_differ(runs.inputs, change.inputs) for change in changes):
+        if not changed_any:
             raise CaseError(f"{case.name}: {type(self).__name__} could change nothing in these inputs. Give it others.")
         if not result.findings:
             why = f" ({'; '.join(result.notes)})" if result.notes else ""
@@ -149,7 +150,7 @@ def inputs_differ(first: Inputs, second: Inputs) -> bool:
 
 
 def _findings(runs: Runs, change: Change, allowed: float) -> list[Finding] | CannotRun:
-    changed = runs.outputs(change.inputs)
+    changed = runs.outputs(change.inputs, keep=False)
     if isinstance(changed, CannotRun):
         return changed
     gauged = {} if change.gauge is None else runs.outputs(change.gauge)

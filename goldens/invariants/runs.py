@@ -89,15 +89,18 @@ class Runs:
         by_key = tensors_of(self.inputs)
         return {name: by_key[key] for name, key in self.named_inputs.items()}
 
-    def outputs(self, inputs: Inputs) -> dict[Key, Tensor] | CannotRun:
-        """The outputs on these inputs, apart from caches. Each set of inputs is run once."""
-        if id(inputs) not in self._outputs:
-            executor = KeepingOutputs()
-            found = self.runner(inputs, executor).attempt(self.lane)
-            kept = {} if isinstance(found, CannotRun) else executor.kept
-            outputs = {key: t for key, t in kept.items() if t is not None and is_plain(t) and not _is_cache(key)}
-            self._outputs[id(inputs)] = inputs, found if isinstance(found, CannotRun) else outputs
-        return self._outputs[id(inputs)][1]
+    def outputs(self, inputs: Inputs, keep: bool = True) -> dict[Key, Tensor] | CannotRun:
+        """The outputs on these inputs, apart from caches. With `keep`, a later call needs no run."""
+        if id(inputs) in self._outputs:
+            return self._outputs[id(inputs)][1]
+        executor = KeepingOutputs()
+        if isinstance(found := self.runner(inputs, executor).attempt(self.lane), CannotRun):
+            outputs: dict[Key, Tensor] | CannotRun = found
+        else:
+            outputs = {k: t for k, t in executor.kept.items() if t is not None and is_plain(t) and not _is_cache(k)}
+        if keep:
+            self._outputs[id(inputs)] = inputs, outputs
+        return outputs
 
     @property
     def given_outputs(self) -> dict[Key, Tensor]:

@@ -97,12 +97,7 @@ class PairedRun:
     def output_pairs(self) -> dict[Key, Key]:
         """The present key of each recorded output that has one: by its name, its values, or its position."""
         recorded = self.recorded_outputs
-
-        def fits(old: Key, new: Key) -> bool:
-            found = self.found.tensors[new]
-            return (recorded[old].shape, recorded[old].inexact) == (found.shape, found.inexact)
-
-        pairs = {key: key for key in recorded if key in self.outputs and fits(key, key)}
+        pairs = {key: key for key in recorded if key in self.outputs and self._fits(key, key)}
         for old in recorded:
             spare = [new for new in self.outputs if new not in pairs.values()]
             if old not in pairs and (new := next((new for new in spare if self._equals(old, new)), None)):
@@ -113,12 +108,19 @@ class PairedRun:
             all(key.name[:1] in "0123456789" for key in side) for side in (olds, news)
         )
         for old in olds:
-            fitting = [new for new in news if fits(old, new) and new not in pairs.values()]
+            fitting = [new for new in news if self._fits(old, new) and new not in pairs.values()]
             if near := [new for new in fitting if not is_tuple and self._is_near(old, new)]:
                 pairs[old] = min(near, key=partial(self._distance, old))
             elif new := next((new for new in fitting if is_tuple or self._follows_wrong_trace(new)), None):
                 pairs[old] = new
         return {old: pairs[old] for old in recorded if old in pairs}
+
+    @property
+    def replaced_outputs(self) -> dict[Key, Key]:
+        """Each output that is gone, with a new one of its form that may be the same output, renamed and wrong."""
+        news = [new for new in self.outputs if new not in self.output_pairs.values() and not self._is_known(new)]
+        olds = (old for old in self.recorded_outputs if old not in self.output_pairs)
+        return {old: new for old in olds for new in news if self._fits(old, new)}
 
     @cached_property
     def wrong_outputs(self) -> list[Key]:
@@ -166,6 +168,10 @@ class PairedRun:
         found = self.found.tensors
         return all(key in found and finding(key, s, found[key], self.tolerances[key]).ok for key, s in scores.items())
 
+    def _fits(self, old: Key, new: Key) -> bool:
+        was, now = self.recorded_outputs[old], self.found.tensors[new]
+        return (was.shape, was.inexact) == (now.shape, now.inexact)
+
     def _equals(self, old: Key, new: Key) -> bool:
         truth, tensor = self.golden.tensors[old], self.outputs[new]
         if truth.size != tensor.numel():
@@ -176,9 +182,11 @@ class PairedRun:
         return gap(self.golden.tensors[old], summarise_like(old, self.outputs[new], self.golden.tensors)).distance
 
     def _is_near(self, old: Key, new: Key) -> bool:
-        """An inner tensor that is now returned may be near a dropped output too, but the golden knows its values."""
-        is_near = self._distance(old, new) < RENAMED_OUTPUT * self.golden.tensors[old].norm
-        return is_near and not any(self._equals(trace, new) for trace in set(self.known_events.values()))
+        return self._distance(old, new) < RENAMED_OUTPUT * self.golden.tensors[old].norm and not self._is_known(new)
+
+    def _is_known(self, new: Key) -> bool:
+        """Whether the golden knows a new output's values, as it does those of an inner tensor that is now returned."""
+        return any(self._equals(key, new) for key in set(self.known_events.values()))
 
     def _follows_wrong_trace(self, output: Key) -> bool:
         behind = wrong_ancestors(

@@ -124,6 +124,19 @@ class Breaks(unittest.TestCase):
 
             self.assertEqual(Causal().check(between_layers(peek, length)).culprit, "1")
 
+    def test_a_leak_between_any_two_neighbours_of_a_long_input(self):
+        def leaking_at(place):
+            return lambda x: x + (torch.arange(70) == place)[:, None] * x.roll(-1, 1)
+
+        for place in (0, 23, 47, 68):
+            case = goldens.Case("Long", lambda place=place: leaking_at(place), lambda: torch.randn(2, 70, 3))
+            self.assertIn(f"from position {place + 1} on", str(Causal().check(case)))
+            self.assertFalse(Causal(cuts=[10, place + 1]).check(case).ok)
+            self.assertTrue(Causal(cuts=[10]).check(case).ok)
+        for cuts in ([], [0], [70], [1.5], 8):
+            with self.assertRaisesRegex(goldens.GoldenError, "positions from 1 to 69"):
+                Causal(cuts=cuts).check(case)
+
     def test_a_wrong_reshape_is_blamed_and_not_the_next_right_one(self):
         case = between_layers(lambda x: x.transpose(0, 1).reshape(x.shape))
         self.assertEqual(BatchIndependent().check(case).culprit, "1")

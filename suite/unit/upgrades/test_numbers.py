@@ -194,6 +194,16 @@ class Outputs(UpgradeTest):
         self.numbers("changed", heads(lambda a, b: {"main": a, "new": a * 2, "extra": b * 1.001}))
         self.numbers("changed", heads(lambda a, b: {"new": a * 2, "first": a + 1e-3, "aux": b}))
 
+    def test_a_second_output_that_is_renamed_and_far_off_is_never_the_same(self):
+        self.record(heads(lambda a, b: {"main": a, "aux": b.tanh(), "best": b.argmax(-1)}))
+        for other in (
+            lambda a, b: {"main": a, "extra": -b.tanh(), "best": b.argmax(-1)},
+            lambda a, b: {"main": a, "aux": b.tanh(), "choice": b.argmin(-1)},
+        ):
+            self.assertIn("under a new name, with other values", str(self.numbers("not compared", heads(other))))
+            self.assertEqual(goldens.record(heads(other), self.path, same_numbers=True).status, "not accepted")
+        self.numbers("same", heads(lambda a, b: {"main": a, "total": b.sum(), "best": b.argmax(-1)}))
+
     def test_an_inner_tensor_that_is_near_a_dropped_output_is_not_taken_for_it(self):
         self.record(heads(lambda a, b: {"main": a, "aux": b * 1.001}))
         self.numbers("same", heads(lambda a, b: {"main": a, "inner": b}))
