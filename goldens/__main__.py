@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 stack.enter_context(head_start.spare_process(module))
                 head_start.import_for_good(module)
             options = _parse(arguments)
-            with signals.responding(signals.Response.RAISE):
+            with signals.responding(signals.OnSignal.RAISE):
                 status = options.run(options)
         except KeyboardInterrupt:
             status = None

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from goldens.base.graphs import reached
 from goldens.judge.blame import Layer
-from goldens.run.hooks.flow import Flow, Node
+from goldens.run.hooks.flow import Flow, FlowNode
 from goldens.spec.events import Event
 
 
 def wrong_ancestors(
-    nodes: Collection[Node], parents: Mapping[Event, Collection[Node]], is_right: Callable[[Event], bool]
-) -> set[Node]:
+    nodes: Collection[FlowNode], parents: Mapping[Event, Collection[FlowNode]], is_right: Callable[[Event], bool]
+) -> set[FlowNode]:
     """These nodes and all that they come from, as far back as the first right tensor on each way."""
     return set(
         reached(
@@ -24,7 +24,7 @@ def wrong_ancestors(
 
 
 def first_causes(
-    layers: Sequence[Layer], flow: Flow, wrong_results: Collection[Node]
+    layers: Sequence[Layer], flow: Flow, wrong_results: Collection[FlowNode]
 ) -> tuple[list[Layer], list[Event]]:
     """Mark the layers that are harmless, and give each wrong one that no other explains, in the order of the run.
 

@@ -21,7 +21,7 @@ from goldens.run.fp64_device import where_fp64_fits
 from goldens.run.runner import Observation, Runner
 from goldens.run.user_code import CannotRun
 from goldens.spec import keys
-from goldens.spec.events import Phase
+from goldens.spec.events import Crossing
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64, Lane, has_device
 from goldens.spec.operations import Line
@@ -129,7 +129,7 @@ def located(result: AnyOutcome, fault: Suspect | None) -> AnyOutcome:
 def _line_that_passed(result: AnyOutcome, fault: Suspect) -> Line | None:
     """The line that called the operation's module, if the traces show that it passed a wrong, but known, argument."""
     first, operation = first_to_differ(result.layers), fault.operation
-    if first is None or first[0] != result.culprit or first[1].phase != Phase.ENTERED or operation.backward:
+    if first is None or first[0] != result.culprit or first[1].phase != Crossing.ENTERED or operation.backward:
         return None
     call = first[1].call
     if call not in operation.calls or (fault.last_right and call in fault.last_right.calls):

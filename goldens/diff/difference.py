@@ -13,7 +13,7 @@ from goldens.judge.new_names import module_names, renamed_like, weight_names
 from goldens.loops.difference import in_shared_steps, loop_facts
 from goldens.numerics.summary import Gap, Summary, summarise
 from goldens.spec import keys
-from goldens.spec.events import Call, Event, Phase, parse_trace
+from goldens.spec.events import Call, Crossing, Event, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP64, Column
 from goldens.upgrades.renames import likely_renames
@@ -112,7 +112,7 @@ def _first_changed_module(old: Golden, new: Golden, tolerances: Tolerances, chan
         if event.call not in calls:
             calls[event.call] = replace(event.call, caller=running[-1].module if running else "")
             running.append(event.call)
-        if event.phase == Phase.RETURNED and event.call in running:
+        if event.phase == Crossing.RETURNED and event.call in running:
             del running[running.index(event.call) :]
         events[replace(event, call=calls[event.call])] = summary
     return blame(judged_layers(old, tolerances, events, shapes=False), changed)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import base_of, forget_redistributions
 from goldens.distributed.batch_split import BatchDim, split_batch
-from goldens.distributed.gatherer import Gatherer, Shape
+from goldens.distributed.gatherer import Gatherer, ShapeOrNone
 from goldens.distributed.world import World
 from goldens.numerics.summary import Summary, added
 from goldens.run.execution import execute
@@ -130,7 +130,7 @@ def setting_up(case: Case, engine: Engine) -> Iterator[None]:
             raise CaseError(f"{case.name}: {error}") from None
 
 
-def _shape(truth: Mapping[Key, Summary], key: Key) -> Shape:
+def _shape(truth: Mapping[Key, Summary], key: Key) -> ShapeOrNone:
     return truth[key].shape if key in truth else None
 
 
@@ -140,7 +140,7 @@ def _summaries(
     summaries: dict[Key, Summary] = {}
     link, buffers = subject.link, {}
 
-    def whole(key: Key, parts: list[Shape]) -> Tensor | None:
+    def whole(key: Key, parts: list[ShapeOrNone]) -> Tensor | None:
         if key.kind == Kind.INPUT_GRAD:
             return gatherer.input_gradient(subject.leaves[key.name], parts)
         gather = partial(gatherer.output, key.name) if key.kind == Kind.OUTPUT else gatherer.joined

@@ -13,7 +13,7 @@ from goldens.numerics.tensors import is_inexact
 from goldens.run.executors.eager import upstream_gradient
 
 Name = TypeVar("Name", bound=str)
-Shape = tuple[int, ...] | None
+ShapeOrNone = tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Cut:
     sizes: list[int]
 
 
-def cut_of(whole: Shape, parts: Sequence[Shape]) -> Cut | None:
+def cut_of(whole: ShapeOrNone, parts: Sequence[ShapeOrNone]) -> Cut | None:
     """Shapes tell where a tensor was cut: the parts are shorter than the whole in just that dimension."""
     shapes = [part for part in parts if part is not None and whole is not None and len(part) == len(whole)]
     if whole is None or len(shapes) < len(parts):
@@ -53,13 +53,15 @@ class Gatherer:
     weights: Mapping[str, float] = field(default_factory=dict)
     """This rank's weight in each output for which that is not its share, such as 1 in a sum."""
 
-    def shapes(self, tensors: Mapping[Name, Tensor | None]) -> dict[Name, list[Shape]]:
+    def shapes(self, tensors: Mapping[Name, Tensor | None]) -> dict[Name, list[ShapeOrNone]]:
         """Each key's shape on every rank, in one order for all of them."""
         own = {key: None if tensor is None else tuple(tensor.shape) for key, tensor in tensors.items()}
         everyone = self.world.exchange(own)
         return {key: [shapes.get(key) for shapes in everyone] for shapes in everyone for key in shapes}
 
-    def upstream(self, name: str, root: Tensor, whole: Shape, parts: list[Shape], seed: int | None) -> Tensor:
+    def upstream(
+        self, name: str, root: Tensor, whole: ShapeOrNone, parts: list[ShapeOrNone], seed: int | None
+    ) -> Tensor:
         """This rank's part of the gradient that one process starts from. With no `seed`, that is one."""
         cut = cut_of(whole, parts)
         shape = list(root.shape)
@@ -74,7 +76,7 @@ class Gatherer:
             gradient = gradient * (self.world.size if cut else self.world.size * self.weights.get(name, self.share))
         return _distributed_like(gradient, root) if _is_distributed(root) else gradient
 
-    def joined(self, tensor: Any, whole: Shape, parts: list[Shape]) -> Tensor | None:
+    def joined(self, tensor: Any, whole: ShapeOrNone, parts: list[ShapeOrNone]) -> Tensor | None:
         """A sharded tensor in full. Any other stays this rank's own copy."""
         if tensor is None:
             return None
@@ -92,7 +94,7 @@ class Gatherer:
                 dist.broadcast(piece.view(-1).view(torch.uint8), rank, self.mesh.get_group())
         return result.movedim(0, cut.dim)
 
-    def output(self, name: str, tensor: Tensor | None, whole: Shape, parts: list[Shape]) -> Tensor | None:
+    def output(self, name: str, tensor: Tensor | None, whole: ShapeOrNone, parts: list[ShapeOrNone]) -> Tensor | None:
         """Under a split batch, a floating output with no batch dimension is a mean over the batch by default."""
         if self.share is None or tensor is None or set(parts) != {whole}:
             return self.joined(tensor, whole, parts)
@@ -100,7 +102,7 @@ class Gatherer:
             return self.joined(tensor, whole, parts)
         return self._weighted_sum(tensor, self.weights.get(name, self.share))
 
-    def input_gradient(self, leaf: Tensor, parts: list[Shape]) -> Tensor | None:
+    def input_gradient(self, leaf: Tensor, parts: list[ShapeOrNone]) -> Tensor | None:
         """No engine averages these. Under a split batch, each rank has the gradient of its own samples."""
         if self.share is None or not any(part is not None for part in parts):
             return leaf.grad

@@ -10,7 +10,7 @@ from torch import Tensor
 from goldens.base.errors import CaseError
 from goldens.base.torch_private import without_modes
 from goldens.distributed.batch_split import BatchDim, split_batch
-from goldens.distributed.gatherer import Gatherer, Shape
+from goldens.distributed.gatherer import Gatherer, ShapeOrNone
 from goldens.distributed.world import World
 from goldens.judge.compare import finding
 from goldens.judge.golden import Golden
@@ -46,7 +46,7 @@ def output_weights(case: Case, golden: Golden, lane: Lane, batch_dim: BatchDim, 
         gatherer = Gatherer(world, world.mesh(lane.device_type), lane.device, share)
         candidates = [1.0, *_shares(world.exchange(divisors.seen), world.rank)]
 
-        def fits(key: Key, parts: list[Shape], weights: Mapping[str, float]) -> bool:
+        def fits(key: Key, parts: list[ShapeOrNone], weights: Mapping[str, float]) -> bool:
             truth = golden.tensors[key]
             whole = replace(gatherer, weights=weights).output(key.name, tensors.get(key), truth.shape, parts)
             found = summarise_like(key, whole, golden.tensors)

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 
 from goldens.export.expr import INDEX, Expr, axis, const, reduce
-
-Shape = tuple[int, ...]
+from goldens.numerics.summary import Shape
 
 # Bits of a program's status word. A run that sets one has no valid outputs.
 FAULTS = {

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-Shape = tuple[int, ...]
+from goldens.numerics.summary import Shape
+
 _MOST_AXES = 5
 """With more axes than this, only one of them may move."""
 

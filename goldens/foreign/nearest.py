@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from goldens.foreign.layouts import Shape
 from goldens.foreign.overlap import MASK_LEVEL
 from goldens.foreign.sites import Site
 from goldens.foreign.survey import Pair, Survey
+from goldens.numerics.summary import Shape
 
 _SAMPLE = 256
 _SHORTLIST = 4

@@ -11,10 +11,9 @@ from goldens.foreign.pairing import Pairing
 from goldens.foreign.result import Row
 from goldens.foreign.sites import Site, culprit_of
 from goldens.foreign.survey import Pair
-from goldens.foreign.tolerances import Measured, measure
+from goldens.foreign.tolerances import measure
 from goldens.judge.outcome import Verdict
 from goldens.numerics.segment_error import MEASURES
-from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import precision_of
 from goldens.tolerance.constants import FAR_ERROR, FLOOR
 from goldens.tolerance.segments import SegmentFinding
@@ -41,7 +40,7 @@ def judged_rows(pairing: Pairing, misshapen: dict[str, Site]) -> list[Row]:
     return [row for _, row in sorted(rows, key=lambda each: (each[0], places[each[1].name]))]
 
 
-def _row(pairing: Pairing, pair: Pair, module: str, measured: Measured) -> Row:
+def _row(pairing: Pairing, pair: Pair, module: str, finding: SegmentFinding) -> Row:
     site, overlap = pairing.survey.sites[pair.site], pairing.survey.overlap(pair)
     assert overlap is not None
 
@@ -50,18 +49,17 @@ def _row(pairing: Pairing, pair: Pair, module: str, measured: Measured) -> Row:
         owner = site.module if mistake in site.variants else module
         return Row(pair.name, site.describe(), owner, error, allowed, verdict, remark, mistake, site.backward)
 
-    error, allowed = measured
+    error, allowed = finding.error, finding.allowed
     if overlap.broken:
         remark = f"{overlap.broken} elements are NaN, infinite or masked on one side only"
         return row(math.inf, allowed.distance, Verdict.MATH, remark)
     if not site.floating:
         remark = "integers that no near-tie explains" if error.distance else "integers"
         return row(error.distance, 0, Verdict.MATH if error.distance else Verdict.OK, remark)
-    finding = SegmentFinding(Key(Kind.TRACE, site.name), error, allowed)
     figures, remark = (error[finding.measure], allowed[finding.measure]), MEASURES[finding.measure]
     if _is_transposed_output(pairing, pair, site):
         return row(math.inf, allowed.distance, Verdict.MATH, mistake=TRANSPOSED)
-    if all(value <= most for value, most in zip(error, allowed, strict=True)):
+    if finding.ok:
         return row(*figures, Verdict.OK)
     epsilon = torch.finfo(pairing.surveyor.dtype).eps
     if mistake := proven_mistake(site, overlap, allowed.distance * epsilon):

@@ -8,10 +8,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from goldens.foreign.layouts import Layout, Shape
+from goldens.foreign.layouts import Layout
 from goldens.foreign.mistakes import proven_mistake
 from goldens.foreign.sites import Site
 from goldens.foreign.survey import Pair, Survey
+from goldens.numerics.summary import Shape
 
 _FIRST_SITES = 8
 """How many open sites of a tensor's size are looked at, among the boundaries and again among the others."""

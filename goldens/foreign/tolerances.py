@@ -1,22 +1,22 @@
 """Measures each paired tensor's segment, and finds how far an honest port may be off in it."""
 
 from collections.abc import Collection
-from operator import le
+from functools import partial
 
 from torch import Tensor
 
 from goldens.foreign.noise import Noise
 from goldens.foreign.overlap import Overlap
 from goldens.foreign.survey import Pair, Survey, Surveyor
-from goldens.numerics.segment_error import NO_ERROR, SegmentError, largest, segment_error
+from goldens.judge.indices import WrongIndices
+from goldens.judge.second_opinions import judged
+from goldens.numerics.segment_error import NO_ERROR, largest, segment_error
+from goldens.spec.keys import Key, Kind
 from goldens.tolerance.constants import DISTURBANCE, FLOOR, PORT_FLOOR_FACTORS, PORT_NOISE_RUNS, ROUNDING_EXCESS
-from goldens.tolerance.segments import Margins, Response, segment_tolerance
-
-Measured = tuple[SegmentError, SegmentError]
-"""An error and its tolerance, in epsilons. For integers, the distance counts the elements that differ."""
+from goldens.tolerance.segments import Margins, Response, SegmentFinding, segment_tolerance
 
 
-def measure(surveyor: Surveyor, survey: Survey, pairs: Collection[Pair]) -> dict[Pair, Measured]:
+def measure(surveyor: Surveyor, survey: Survey, pairs: Collection[Pair]) -> dict[Pair, SegmentFinding]:
     """Judge the pairs that `survey` followed. Only if one is over the floor are runs with noise made."""
     dtype = surveyor.dtype
     overlaps = {pair: overlap for pair in pairs if (overlap := survey.overlap(pair))}
@@ -26,13 +26,14 @@ def measure(surveyor: Surveyor, survey: Survey, pairs: Collection[Pair]) -> dict
     unexplained: dict[Pair, Tensor] = {p: o.own != o.theirs for p, o in overlaps.items() if p not in floating}
     margins = Margins(floor=FLOOR.times(PORT_FLOOR_FACTORS[dtype.itemsize]))
 
-    def allowed(pair: Pair) -> SegmentError:
+    def finding(pair: Pair) -> SegmentFinding:
+        key = Key(Kind.TRACE, pair.site)
+        if pair in unexplained:
+            return WrongIndices.of(key, int(unexplained[pair].sum()))
         # A rounded constant scales a whole tensor, which noise of random signs never does.
         found = noise[pair]._replace(along=max(noise[pair].along, noise[pair].distance / 2))
-        return segment_tolerance(found, None, Response(), overlaps[pair].own.numel(), margins=margins)
-
-    def is_over(pair: Pair, factor: float = 1) -> bool:
-        return not all(map(le, errors[pair], allowed(pair).times(factor)))
+        allowed = segment_tolerance(found, None, Response(), overlaps[pair].own.numel(), margins=margins)
+        return SegmentFinding(key, errors[pair], allowed)
 
     def noisy_overlaps(pattern: int, factor: float, wanted: Collection[Pair]) -> dict[Pair, Overlap]:
         run = surveyor.attempt(pairs, Noise(dtype, pattern, factor), only_paired=True)
@@ -46,16 +47,16 @@ def measure(surveyor: Surveyor, survey: Survey, pairs: Collection[Pair]) -> dict
                 found[pair] = Overlap.of(own, moved, survey.real(site))
         return found
 
-    for pattern in range(PORT_NOISE_RUNS):
-        over = [pair for pair in floating if is_over(pair)]
+    def allow_noise(pattern: int, failing: list[Pair]) -> None:
         # One run shows smooth noise. More can only add luck in a small tensor, or a flip.
-        if not over or (pattern > 1 and not survey.chose and all(is_over(pair, ROUNDING_EXCESS) for pair in over)):
-            break
-        for pair, moved in noisy_overlaps(pattern, 1, floating).items():
-            noise[pair] = largest(noise[pair], segment_error(moved.own, moved.theirs, dtype))
-    for pattern in range(2 * PORT_NOISE_RUNS):
-        if differing := [pair for pair, places in unexplained.items() if places.any()]:
-            for pair, moved in noisy_overlaps(pattern, DISTURBANCE, differing).items():
-                unexplained[pair] &= moved.own == moved.theirs
-    counts = {pair: (SegmentError(float(places.sum()), 0, 0), NO_ERROR) for pair, places in unexplained.items()}
-    return {pair: (errors[pair], allowed(pair)) for pair in floating} | counts
+        if pattern <= 1 or survey.chose or any(finding(pair).excess <= ROUNDING_EXCESS for pair in failing):
+            for pair, moved in noisy_overlaps(pattern, 1, floating).items():
+                noise[pair] = largest(noise[pair], segment_error(moved.own, moved.theirs, dtype))
+
+    def excuse_moved(pattern: int, failing: list[Pair]) -> None:
+        for pair, moved in noisy_overlaps(pattern, DISTURBANCE, failing).items():
+            unexplained[pair] &= moved.own == moved.theirs
+
+    judged(floating, finding, (partial(allow_noise, pattern) for pattern in range(PORT_NOISE_RUNS)))
+    judged(unexplained, finding, (partial(excuse_moved, pattern) for pattern in range(2 * PORT_NOISE_RUNS)))
+    return {pair: finding(pair) for pair in overlaps}  # The noise has widened those that passed too.

@@ -22,7 +22,7 @@ from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.lean.large_weights import replace_parameters
 from goldens.run.lean.lazy_weight import LazyWeight
-from goldens.run.lean.sources import Source, by_way_of
+from goldens.run.lean.sources import WeightSource, by_way_of
 from goldens.run.state.stances import stance
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
@@ -91,7 +91,7 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
         wide = tensor.detach().to(torch.complex128 if tensor.is_complex() else torch.float64)
         return disturbance.applied(wide, name) if disturbance and disturb and is_plain(wide) else wide
 
-    def promoted_in_blocks(name: str, weight: Tensor, source: Source) -> Tensor:
+    def promoted_in_blocks(name: str, weight: Tensor, source: WeightSource) -> Tensor:
         change = (lambda block, first: disturbance.applied(block, name, first)) if disturbance else None
         wide = LazyWeight.of(by_way_of(torch.float64, source, change), weight.shape, torch.float64, weight.device)
         return wide if subject.is_lazy else wide.plain()

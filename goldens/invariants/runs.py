@@ -12,13 +12,13 @@ from goldens.base.errors import CaseError
 from goldens.numerics.masks import MASKED
 from goldens.numerics.tensors import is_plain
 from goldens.run.executors.eager import Executor, ForwardOnly, KeepingOutputs
+from goldens.run.first_look import FirstLook
 from goldens.run.runner import Observation, Runner
 from goldens.run.state.environment import isolated
 from goldens.run.subject.builder import with_subject
 from goldens.run.subject.functions import parameter_names
 from goldens.run.subject.inputs import Inputs
 from goldens.run.subject.user_objects import build_inputs
-from goldens.run.survey import Survey
 from goldens.run.trees import tensors_of
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
@@ -67,7 +67,7 @@ class Runs:
         found = run.attempt_exactly(Lane(device, FP64)) if has_fp64(device) else None
         if isinstance(found, Observation):
             return cls(case, Lane(device, FP64), found.facts.drew)
-        return cls(case, Lane(device, FP32), run(Lane(device, FP32), Survey()).facts.drew)
+        return cls(case, Lane(device, FP32), run(Lane(device, FP32), FirstLook()).facts.drew)
 
     @cached_property
     def inputs(self) -> Inputs:

@@ -8,7 +8,7 @@ from itertools import count, dropwhile
 from goldens.judge.compare import Finding, finding
 from goldens.judge.golden import Golden, Tolerances
 from goldens.numerics.summary import Summary
-from goldens.spec.events import Call, Event, Phase
+from goldens.spec.events import Call, Crossing, Event
 from goldens.spec.keys import Key, Kind
 from goldens.spec.renames import parts_of
 
@@ -140,5 +140,5 @@ def blame_by_reference(
     culprit = blame(layers, renamed)
     # The traces are the model's own, and may hold a fault. A module is known to have received the right gradient
     # only if it handed one on, to tensors that match the reference's.
-    handed_on = {layer.event.call.module for layer in layers if layer.event.phase == Phase.GRAD_RETURNED}
+    handed_on = {layer.event.call.module for layer in layers if layer.event.phase == Crossing.GRAD_RETURNED}
     return culprit if culprit in handed_on else None

@@ -46,7 +46,7 @@ class Finding:
         return self.excess > FAR_EXCESS or (self.beyond_rounding and self.error > FAR_ERROR)
 
 
-class Found(Protocol):
+class Summarised(Protocol):
     """What a run was given and what it produced, whoever made it."""
 
     @property
@@ -154,7 +154,7 @@ def _changed_dtypes(golden: Golden, lane: Lane, found: Mapping[Key, Summary]) ->
 def compare(
     golden: Golden,
     lane: Lane,
-    found: Found,
+    found: Summarised,
     kinds: tuple[Kind, ...] = keys.RESULTS,
     *,
     as_fp32: bool = False,
@@ -197,7 +197,7 @@ def compare(
 
 
 def _changes(
-    golden: Golden, lane: Lane, found: Found, kinds: tuple[Kind, ...], tolerances: Tolerances
+    golden: Golden, lane: Lane, found: Summarised, kinds: tuple[Kind, ...], tolerances: Tolerances
 ) -> tuple[list[str], list[str]]:
     """The changes of the set-up, and those of the structure. The first that is met hides the later ones."""
     tensors, ties = found.tensors, found.ties

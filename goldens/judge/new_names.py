@@ -8,7 +8,7 @@ from typing import TypeVar
 from goldens.base.wording import module_label
 from goldens.judge.golden import Golden
 from goldens.spec.blueprint import Blueprint
-from goldens.spec.events import Phase, parse_trace
+from goldens.spec.events import Crossing, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.renames import Renames, new_name, parts_of
 from goldens.tolerance.segments import RecordedSegments
@@ -17,7 +17,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 _NAMED_BY_WEIGHT = (Kind.WEIGHT, Kind.GRAD, Kind.BUFFER)
 _WEIGHT_KEY = re.compile(rf"({'|'.join(_NAMED_BY_WEIGHT)}) (.+)", re.DOTALL)
-_SEGMENT = re.compile(rf"(.*?)( (?:{'|'.join(Phase)})(?: .*)?)", re.DOTALL)
+_SEGMENT = re.compile(rf"(.*?)( (?:{'|'.join(Crossing)})(?: .*)?)", re.DOTALL)
 _SEGMENT_IN_WORDS = re.compile(r"(the .*? (?:of|into) )(?:the top module|(?:module )?(.*?))( \(.*\))?", re.DOTALL)
 
 

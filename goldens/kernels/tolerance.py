@@ -126,13 +126,12 @@ class Tolerance:
         return self._error(self.truth + change)
 
     def _error(self, found: Tensor) -> SegmentError:
-        # The square of fp64's smallest number is zero, which would leave a truth of zeros with no scale.
-        unit = torch.float32 if self.dtype is torch.float64 else self.dtype
         truth, found = self.truth, self.selected(found)
-        error = segment_error(truth, found, unit)
+        error = segment_error(truth, found, self.dtype)
         if truth.dim() and truth.shape[-1] > 4 * _PIECE:
-            error = error._replace(row=max(error.row, segment_error(_in_pieces(truth), _in_pieces(found), unit).row))
-        return error.times(torch.finfo(unit).eps / torch.finfo(self.dtype).eps)
+            in_pieces = segment_error(_in_pieces(truth), _in_pieces(found), self.dtype)
+            return error._replace(row=max(error.row, in_pieces.row))
+        return error
 
 
 def _in_pieces(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from goldens.spec.keys import Key
 from goldens.spec.lanes import Lane
 from goldens.spec.loop_keys import Part, StepKey, step_key
 from goldens.tolerance.constants import SMALL
-from goldens.tolerance.results import Noise, is_all_rounding, result_tolerance, wide_epsilon, worst_of
+from goldens.tolerance.results import LaneNoise, is_all_rounding, result_tolerance, wide_epsilon, worst_of
 
 _OF_WEIGHTS = (Part.UPDATE, Part.MOVED, Part.PRESET, Part.AVERAGE)
 """Differences of weights, which are no more exact than the weights themselves."""
@@ -50,7 +50,7 @@ def loop_tolerances(
             # flips a few signs, and calibration may have seen none in a small tensor.
             yield min(peers.largest_error(key), summary.norm / math.sqrt(max(summary.size, 1)))
 
-    def noise_of(key: Key, summary: Summary) -> Noise:
+    def noise_of(key: Key, summary: Summary) -> LaneNoise:
         step, part, name = step_key(key)
         epsilon = wide if part in _NEVER_HALF else torch.finfo(lane.dtype).eps
         gradient = StepKey(step, Part.GRAD, name).key
@@ -58,7 +58,7 @@ def loop_tolerances(
             gradient, truth[gradient], worst[gradient], noise
         )
         zero_beside = peers.usual_norm(key) if is_zero else None
-        return Noise(errors[key], epsilon, max(expected(key, summary, epsilon / 2)), zero_beside)
+        return LaneNoise(errors[key], epsilon, max(expected(key, summary, epsilon / 2)), zero_beside)
 
     return {key: result_tolerance(summary, noise_of(key, summary), lane) for key, summary in truth.items()}
 

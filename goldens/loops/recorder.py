@@ -23,15 +23,15 @@ from goldens.recording.models import ModelRecorder
 from goldens.recording.new_golden import measure
 from goldens.recording.recorder import Recorder, Standing
 from goldens.recording.truth import Truth, find_truth, refuse_unrepeatable, unrepeated
+from goldens.run.first_look import FirstLook
 from goldens.run.runner import Observation, Runner
-from goldens.run.survey import Survey
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import Lane
 from goldens.spec.loop_keys import Part, StepKey, is_judged, step_key
 
 
-class _DrawSurvey(Survey):
-    """Leaves ranks to a survey of the model alone, since a loop also ranks values just to report an accuracy."""
+class _FirstLookAtDraws(FirstLook):
+    """Leaves ranks to a first look at the model alone, since a loop also ranks values just to report an accuracy."""
 
     def during_forward(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -47,7 +47,7 @@ class LoopRecorder(Recorder):
         return replace(LoopRunner.of(self.case, golden) if golden else LoopRunner(self.case), clues=True)
 
     def truth(self) -> Truth:
-        case, truth = self.case, find_truth(self.runner(), self.case.home_device, survey=_DrawSurvey)
+        case, truth = self.case, find_truth(self.runner(), self.case.home_device, first_look=_FirstLookAtDraws)
         found = as_loop_run(truth.found)
         results = {key: summary for key, summary in found.tensors.items() if is_judged(key)}
         updates = [summary for key, summary in results.items() if step_key(key).part == Part.UPDATE]
@@ -81,8 +81,10 @@ class LoopRecorder(Recorder):
         tensors, draws = inner.tensors | golden.tensors, inner.draws or golden.draws
         return replace(inner, tensors=tensors, draws=draws, notes=notes, **shared)
 
-    def calibrator(self, golden: Golden, lane: Lane, own: Observation, survey: Survey | None = None) -> Calibrator:
-        first_calls, of_model = first_calls_case(self.case, lane, as_loop_run(own).log), Survey()
+    def calibrator(
+        self, golden: Golden, lane: Lane, own: Observation, first_look: FirstLook | None = None
+    ) -> Calibrator:
+        first_calls, of_model = first_calls_case(self.case, lane, as_loop_run(own).log), FirstLook()
         Runner(first_calls).attempt(lane, of_model)
         return LoopCalibrator(self.runner(golden), of_model.chose)
 

@@ -59,7 +59,7 @@ class DeviceDraws(HostDraws):
     def _half_words(self) -> Tensor:
         """Each word's low 32 bits and then its high 32 bits, as signed integers."""
         skip = self.start % 2
-        words = device_words(self.key, self.start // 2, (skip + self.count + 1) // 2, self.device)
+        words = words_on_device(self.key, self.start // 2, (skip + self.count + 1) // 2, self.device)
         return words.view(torch.int32)[skip : skip + self.count]
 
     def uniform(self) -> Tensor:
@@ -75,7 +75,7 @@ class DeviceDraws(HostDraws):
         span = high - low
         if span >= 2**63:  # int64 cannot hold the divisor.
             return torch.from_numpy(super().integers(low, high)).to(self.device)
-        words = device_words(self.key, self.start, self.count, self.device)
+        words = words_on_device(self.key, self.start, self.count, self.device)
         # A word whose top bit is set reads as 2**64 less than it is.
         correction = (words >> 63).bitwise_and_(2**64 % span - span)
         return words.remainder_(span).add_(correction).remainder_(span).add_(_as_int64(low))
@@ -115,7 +115,7 @@ def float32(number: float) -> float:
     return float(np.float32(number))
 
 
-def device_words(key: int, start: int, count: int, device: torch.device) -> Tensor:
+def words_on_device(key: int, start: int, count: int, device: torch.device) -> Tensor:
     """The bits of `stream.words`, as int64."""
     state = torch.arange(start + 1, start + count + 1, dtype=torch.int64, device=device)
     state.mul_(_as_int64(stream.INCREMENT)).add_(_as_int64(key))

@@ -69,7 +69,8 @@ def _figures(tables: np.ndarray, width: int, dtype: torch.dtype) -> np.ndarray:
     products = (found - lengths - squares) / 2  # Of the error with the truth, by the law of cosines.
     info, rows = torch.finfo(dtype), tables.shape[2]
     # Below the smallest normal number, rounding is absolute. So every element counts as at least that large.
-    lengths = lengths + width * info.tiny**2
+    # The square of fp64's is zero, which would leave a truth of zeros with no scale, so it takes fp32's.
+    lengths = lengths + width * max(info.tiny, torch.finfo(torch.float32).tiny) ** 2
     total = lengths.sum(1, keepdims=True)
     scale = products.sum(1, keepdims=True) / total
     chance = np.sqrt((((products - scale * lengths) / total) ** 2).sum(1))

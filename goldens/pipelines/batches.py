@@ -10,7 +10,7 @@ from goldens.pipelines.reading import first_samples
 from goldens.pipelines.reinforcement import ReinforcementLearningTask, worker_pool
 from goldens.pipelines.task import SupervisedLearningTask, fill_unset
 
-Stage = Callable[[str], contextlib.AbstractContextManager[Any]]
+StageGuard = Callable[[str], contextlib.AbstractContextManager[Any]]
 
 
 def task_batches(task: Any, model: Any, count: int) -> list[Any]:
@@ -26,7 +26,9 @@ def require_task(task: Any) -> None:
         )
 
 
-def train_loader(task: Any, model: Any, default_batch_size: int, stage: Stage = contextlib.nullcontext) -> DataLoader:
+def train_loader(
+    task: Any, model: Any, default_batch_size: int, stage: StageGuard = contextlib.nullcontext
+) -> DataLoader:
     """Fill the task's unset settings and build its loader. Each call to the task runs inside `stage(name)`."""
     require_task(task)
     fill_unset(task.config, default_batch_size)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from goldens.pipelines.faults import PipelineFault, describe_error, enabled_checks, require_integers
 from goldens.pipelines.reading import Reader, declared_length, is_map_style
 from goldens.pipelines.samples import Trait, digest, find_nan, is_distinctive, traits
-from goldens.pipelines.watched_loader import Origin, WatchedLoader
+from goldens.pipelines.watched_loader import Provenance, WatchedLoader
 from goldens.pipelines.worker_check import WorkerEvidence
 
 logger = logging.getLogger(__name__)
@@ -172,13 +172,13 @@ class _Pass:
             self.errors += 1
             return []
         elapsed = time.perf_counter() - start
-        sample, origin = sample if self.watched else (sample, Origin(1))
+        sample, origin = sample if self.watched else (sample, Provenance(1))
         self._inspect(sample, origin)
         self.position += 1
         self.counted += origin.size
         return [(sample, elapsed)]
 
-    def _inspect(self, sample: Any, origin: Origin) -> None:
+    def _inspect(self, sample: Any, origin: Provenance) -> None:
         name = self._name(self.position)
         if "nan" in self.checks and (where := find_nan(sample)):
             self._fail("nan", f"Found NaN in {name}, {where}.")

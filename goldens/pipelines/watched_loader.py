@@ -18,7 +18,7 @@ GLIMPSED_SAMPLES = 32
 
 
 @dataclass
-class Origin:
+class Provenance:
     """What one batch was before it was collated."""
 
     size: int
@@ -97,9 +97,9 @@ class _Watcher:
             self.worker_init_fn(worker_id)
         self._watch_generators()
 
-    def collate(self, fetched: Any) -> tuple[Any, Origin]:
+    def collate(self, fetched: Any) -> tuple[Any, Provenance]:
         samples = fetched if self.batched and isinstance(fetched, list | tuple) else [fetched]
-        origin = Origin(len(samples))
+        origin = Provenance(len(samples))
         # The default collation hides varying dtypes and extra keys. A custom one may be meant to even them out.
         if self.collate_fn is default_collate:
             origin.traits = [traits(sample) for sample in samples]

@@ -15,7 +15,7 @@ from goldens.pipelines.noisy_repeats import line_up
 from goldens.pipelines.reading import Reader, declared_length
 from goldens.pipelines.samples import Glimpse
 from goldens.pipelines.shared_draws import Effect, effect_of
-from goldens.pipelines.watched_loader import GLIMPSED_SAMPLES, WATCHED_BATCHES, Origin, WatchedLoader
+from goldens.pipelines.watched_loader import GLIMPSED_SAMPLES, WATCHED_BATCHES, Provenance, WatchedLoader
 
 # Samples read from each worker of a stream: always, and while the workers have samples in common.
 _FEW_SAMPLES = 32
@@ -50,7 +50,7 @@ class WorkerEvidence:
         self._overlap = False
         self._effects: dict[str, Effect] = {}
 
-    def add(self, origin: Origin) -> None:
+    def add(self, origin: Provenance) -> None:
         worker = self.workers[origin.worker]
         worker.batches += 1
         worker.samples += origin.size

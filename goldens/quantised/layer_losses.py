@@ -12,7 +12,7 @@ from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.subject.packed_weights import packed_weights_of
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
-from goldens.spec.events import Event, Phase
+from goldens.spec.events import Crossing, Event
 from goldens.spec.lanes import FP64, Lane
 
 
@@ -44,7 +44,7 @@ def _ratios(case: Case, golden: Golden, lane: Lane) -> dict[str, float] | str:
         return shadow
     ratios: dict[str, float] = {}
     for event, norms in shadow.meter.norms().items():
-        if isinstance(event, Event) and event.phase == Phase.RETURNED and event.call.module in layers:
+        if isinstance(event, Event) and event.phase == Crossing.RETURNED and event.call.module in layers:
             noise, _, signal = norms.table.norm(dim=0).tolist()
             ratio = 20 * math.log10(signal / noise) if signal and noise else -math.inf if noise else math.inf
             ratios[event.call.module] = min(ratio, ratios.get(event.call.module, math.inf))

@@ -12,11 +12,11 @@ from goldens.run.dispatch.fast_half import FastHalf
 from goldens.run.dispatch.half_sums import HalfSums
 from goldens.run.dispatch.other_kernels import OtherKernels
 from goldens.run.executors.eager import ForwardOnly
+from goldens.run.first_look import FirstLook
 from goldens.run.hooks.trace import Tracer
 from goldens.run.probes import Eager, Probe
 from goldens.run.runner import Observation, Runner
 from goldens.run.subject.weights import Jitter
-from goldens.run.survey import Survey
 from goldens.spec import keys
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, FP64, Lane
@@ -24,12 +24,12 @@ from goldens.tolerance.constants import DITHER_ULPS, EXTRA_JITTERS, JITTER_ULPS,
 from goldens.tolerance.results import measured_tolerances
 
 
-def acts_on_ranks(run: Runner, lane: Lane, own: Observation, survey: Survey | None = None) -> bool:
+def acts_on_ranks(run: Runner, lane: Lane, own: Observation, first_look: FirstLook | None = None) -> bool:
     """Whether a tie may flip in another kernel: the model routes by rank, or returns integers such as an argmax."""
-    if survey is None:
-        run.attempt(lane, survey := Survey())
+    if first_look is None:
+        run.attempt(lane, first_look := FirstLook())
     outputs = [summary for key, summary in own.tensors.items() if key.kind == Kind.OUTPUT and summary.size > 1]
-    return survey.chose or any(not summary.inexact for summary in outputs)
+    return first_look.chose or any(not summary.inexact for summary in outputs)
 
 
 def _other_kernels(lane: Lane, jitter: Jitter) -> list[Probe]:

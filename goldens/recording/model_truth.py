@@ -69,9 +69,9 @@ def truth_notes(case: Case, truth: Truth) -> list[str]:
     notes += [
         f"input {name} takes no gradient, since the model raises if it does" for name in sorted(facts.constant_inputs)
     ]
-    if truth.survey.strays:
+    if truth.first_look.strays:
         notes.append(
-            f"the model does not hold {truth.survey.strays} of the parameters in use, "
+            f"the model does not hold {truth.first_look.strays} of the parameters in use, "
             "so they are not seeded, cast or checked. "
             "Build them in model() as part of one module, with nn.ModuleList for a list"
         )
@@ -98,7 +98,7 @@ def with_models_own(case: Case, golden: Golden) -> tuple[Golden, dict[Precision,
         return replace(golden, model_ran=False, notes=[*golden.notes, note]), {}
     model = model_truth(case, device, False, list(dict.fromkeys([FP64, FP32, *golden.precisions])))
     run = DecodingRunner(case, model.found.tensors | model.traces, model.found.facts.drew)
-    calibrator = Calibrator(run, acts_on_ranks(run, model.lane, model.found, model.survey))
+    calibrator = Calibrator(run, acts_on_ranks(run, model.lane, model.found, model.first_look))
     impossible, tolerances, runs = golden.impossible | model.impossible, {}, {}
     for column in golden.tolerances:
         lane, measured = Lane(device, column.precision), {}

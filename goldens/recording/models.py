@@ -35,9 +35,9 @@ from goldens.recording.output_weights import with_balanced_outputs, with_main_gr
 from goldens.recording.recorder import Recorder, Standing
 from goldens.recording.truth import Truth
 from goldens.report.segments import describe_segment
+from goldens.run.first_look import FirstLook
 from goldens.run.hooks.trace import Tracer
 from goldens.run.runner import Observation, Runner
-from goldens.run.survey import Survey
 from goldens.run.user_code import CannotRun, attempt
 from goldens.spec import keys
 from goldens.spec.keys import Kind
@@ -63,10 +63,12 @@ class ModelRecorder(Recorder):
     def begun(self, golden: Golden, truth: Truth) -> Golden:
         return replace(golden, notes=truth_notes(self.case, truth) + golden.notes)
 
-    def calibrator(self, golden: Golden, lane: Lane, own: Observation, survey: Survey | None = None) -> Calibrator:
-        # The survey is that of the truth, which comes from the reference if there is one.
-        run = replace(self.runner(golden), reference=survey is not None and self.case.reference is not None)
-        return Calibrator(run, acts_on_ranks(run, lane, own, survey))
+    def calibrator(
+        self, golden: Golden, lane: Lane, own: Observation, first_look: FirstLook | None = None
+    ) -> Calibrator:
+        # The first look is that of the truth, which comes from the reference if there is one.
+        run = replace(self.runner(golden), reference=first_look is not None and self.case.reference is not None)
+        return Calibrator(run, acts_on_ranks(run, lane, own, first_look))
 
     def own_run(self, run: Runner, golden: Golden, lane: Lane) -> Observation | CannotRun:
         """On the CPU, one run of a half-precision lane serves for its tolerances and for its segments."""

@@ -25,7 +25,7 @@ def measure(recorder: Recorder) -> Golden:
     """Run a case in each of its lanes, and return its golden. Raises Refused if that would protect nothing."""
     case, truth = recorder.case, recorder.truth()
     golden = recorder.begun(_without_lanes(case, truth), truth)
-    calibrator = recorder.calibrator(golden, truth.lane, truth.found, truth.survey)
+    calibrator = recorder.calibrator(golden, truth.lane, truth.found, truth.first_look)
     runs: dict[Precision, Observation] = {}
     errors = []
     for precision in dict.fromkeys([golden.truth, *case.precisions]):

@@ -10,8 +10,8 @@ from goldens.judge.compare import Comparison
 from goldens.judge.golden import Golden
 from goldens.recording.calibration import Calibrator
 from goldens.recording.truth import Truth
+from goldens.run.first_look import FirstLook
 from goldens.run.runner import Observation, Runner
-from goldens.run.survey import Survey
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
 from goldens.spec.lanes import Lane, Precision
@@ -54,8 +54,10 @@ class Recorder:
         """Add to a golden that has only its truth, before any lane is measured."""
         return golden
 
-    def calibrator(self, golden: Golden, lane: Lane, own: Observation, survey: Survey | None = None) -> Calibrator:
-        """What measures the tolerances. `own` is the widest run, and `survey` was attached to it, if it is given."""
+    def calibrator(
+        self, golden: Golden, lane: Lane, own: Observation, first_look: FirstLook | None = None
+    ) -> Calibrator:
+        """What measures the tolerances. `own` is the widest run, and any `first_look` was attached to it."""
         raise NotImplementedError
 
     def own_run(self, run: Runner, golden: Golden, lane: Lane) -> Observation | CannotRun:

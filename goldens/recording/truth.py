@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from goldens.base.errors import Refused
 from goldens.numerics.summary import Summary, gap
+from goldens.run.first_look import FirstLook
 from goldens.run.libraries import Libraries
 from goldens.run.runner import Observation, Runner
-from goldens.run.survey import Survey
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
 from goldens.spec.keys import Key
@@ -22,7 +22,7 @@ class Truth:
 
     lane: Lane
     found: Observation
-    survey: Survey
+    first_look: FirstLook
     impossible: dict[Column, str]
     """Why it could not run in each wider precision."""
     libraries: dict[str, str]
@@ -30,13 +30,16 @@ class Truth:
 
 
 def find_truth(
-    run: Runner, device: str, precisions: Sequence[Precision] = (FP64, FP32), survey: Callable[[], Survey] = Survey
+    run: Runner,
+    device: str,
+    precisions: Sequence[Precision] = (FP64, FP32),
+    first_look: Callable[[], FirstLook] = FirstLook,
 ) -> Truth:
     """Run the case in the first of `precisions` that it can run in. Raises if there is none."""
     impossible: dict[Column, str] = {}
     errors = []
     for precision in precisions:
-        lane, probe, libraries = Lane(device, precision), survey(), Libraries()
+        lane, probe, libraries = Lane(device, precision), first_look(), Libraries()
         found = run.attempt_exactly(lane, probe, libraries)
         if isinstance(found, Observation) and found.facts.uncovered:  # A fused kernel may have drawn.
             found = replace(run, draws=True).attempt_exactly(lane, probe, libraries)

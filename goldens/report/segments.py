@@ -6,14 +6,14 @@ from goldens.base.wording import counted, module_label, printable
 from goldens.judge.golden import Golden
 from goldens.judge.indices import WrongIndices
 from goldens.numerics.segment_error import MEASURES
-from goldens.spec.events import Event, Phase, Segment
+from goldens.spec.events import Crossing, Event, Segment
 from goldens.tolerance.segments import SegmentFinding
 
 _PHASES = {
-    Phase.ENTERED: "the input of",
-    Phase.RETURNED: "the output of",
-    Phase.GRAD_ENTERED: "the gradient into",
-    Phase.GRAD_RETURNED: "the gradient out of",
+    Crossing.ENTERED: "the input of",
+    Crossing.RETURNED: "the output of",
+    Crossing.GRAD_ENTERED: "the gradient into",
+    Crossing.GRAD_RETURNED: "the gradient out of",
 }
 
 

@@ -8,7 +8,7 @@ from goldens.base.enums import TextEnum
 from goldens.spec.keys import Key, Kind
 
 
-class Phase(TextEnum):
+class Crossing(TextEnum):
     """Which way a tensor crosses a module's boundary."""
 
     ENTERED = "input"
@@ -32,7 +32,7 @@ class Event:
     """One tensor crossing a module's boundary."""
 
     call: Call
-    phase: Phase
+    phase: Crossing
     path: str
 
     @cached_property
@@ -41,7 +41,7 @@ class Event:
 
     @property
     def backward(self) -> bool:
-        return self.phase in (Phase.GRAD_ENTERED, Phase.GRAD_RETURNED)
+        return self.phase in (Crossing.GRAD_ENTERED, Crossing.GRAD_RETURNED)
 
     @property
     def maker(self) -> str:
@@ -51,16 +51,16 @@ class Event:
     @property
     def produced(self) -> bool:
         """Whether the module made this tensor, as opposed to being handed it."""
-        return self.phase in (Phase.RETURNED, Phase.GRAD_RETURNED)
+        return self.phase in (Crossing.RETURNED, Crossing.GRAD_RETURNED)
 
 
-_TRACE = re.compile(rf"(.*?)#([0-9]{{1,9}}) ({'|'.join(Phase)})(?: (.*))?", re.DOTALL)
+_TRACE = re.compile(rf"(.*?)#([0-9]{{1,9}}) ({'|'.join(Crossing)})(?: (.*))?", re.DOTALL)
 
 
 def parse_trace(key: Key) -> Event | None:
     """The event that a trace's key names. The key does not say who the caller was, so that is left empty."""
     match = _TRACE.fullmatch(key.name)
-    return match and Event(Call(match[1], int(match[2]), ""), Phase(match[3]), match[4] or "")
+    return match and Event(Call(match[1], int(match[2]), ""), Crossing(match[3]), match[4] or "")
 
 
 Segment = Event | Key

@@ -16,7 +16,7 @@ from goldens.tolerance.formula import tolerance
 
 
 @dataclass(frozen=True)
-class Noise:
+class LaneNoise:
     """What is known of one floating tensor's rounding in a lane."""
 
     errors: Sequence[Gap]
@@ -29,7 +29,7 @@ class Noise:
     """For a gradient that is mathematically zero, the usual norm of the others."""
 
 
-def result_tolerance(truth: Summary, noise: Noise, lane: Lane) -> Gap:
+def result_tolerance(truth: Summary, noise: LaneNoise, lane: Lane) -> Gap:
     """How far a floating tensor may be from its truth, for models and loops alike."""
     margin, worst, rounding = _margin(lane), worst_of(noise.errors), noise.epsilon / 2
     if worst == math.inf:
@@ -57,7 +57,7 @@ def measured_tolerances(
         if key.kind in keys.SETUP:
             return Gap(tolerance(max(worst, 2 * wide_epsilon(lane) * summary.norm), _margin(lane)), math.inf)
         is_zero = key.kind in keys.GRADIENTS and is_all_rounding(key, summary, worst, of_truth)
-        noise = Noise(errors.get(key, ()), torch.finfo(lane.dtype).eps, zero_beside=typical if is_zero else None)
+        noise = LaneNoise(errors.get(key, ()), torch.finfo(lane.dtype).eps, zero_beside=typical if is_zero else None)
         found = result_tolerance(summary, noise, lane)
         return found._replace(along=math.inf) if key.kind == Kind.TRACE else found
 

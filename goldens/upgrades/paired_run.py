@@ -15,7 +15,7 @@ from goldens.judge.compare import finding
 from goldens.judge.golden import Golden, Tolerances
 from goldens.numerics.summary import Summary, gap
 from goldens.run.executors.eager import KeepingOutputs
-from goldens.run.hooks.flow import Flow, Node
+from goldens.run.hooks.flow import Flow, FlowNode
 from goldens.run.runner import Observation
 from goldens.run.summaries import summarise_like
 from goldens.run.user_code import CannotRun
@@ -149,13 +149,13 @@ class PairedRun:
             if (key := self.traces.get(event))
         ]
 
-    def first_wrong(self) -> frozenset[Node]:
+    def first_wrong(self) -> frozenset[FlowNode]:
         """What the first wrong tensor that matters was computed from. With no such trace, it is an output."""
         ends = self.flow.sources_of(*(self.outputs[key] for key in self.wrong_outputs or self.outputs))
         _, causes = first_causes(self.layers, self.flow, ends)
         return self.flow.parents[causes[0]] if causes else ends
 
-    def weights_behind(self, nodes: Collection[Node], unconfirmed_only: bool) -> set[str]:
+    def weights_behind(self, nodes: Collection[FlowNode], unconfirmed_only: bool) -> set[str]:
         """The weights that went into some tensors. One that led to a value which the golden knows is confirmed."""
         stops = self.known_events if unconfirmed_only else {}
         return {

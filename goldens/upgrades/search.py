@@ -17,7 +17,7 @@ from goldens.run.subject.builder import Subject, with_subject
 from goldens.run.summaries import summarise_like
 from goldens.run.user_code import CannotRun
 from goldens.spec.case import Case
-from goldens.spec.events import Event, Phase, parse_trace
+from goldens.spec.events import Crossing, Event, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import FP32, Lane
 from goldens.spec.renames import parts_of
@@ -190,7 +190,7 @@ def _modules_of(names: Iterable[str]) -> set[str]:
 
 def _by_first_use(shapes: Mapping[str, Shape], events: Iterable[Event]) -> dict[str, Shape]:
     """The weights in the order in which the modules that hold them first returned, and else as they were defined."""
-    returned = dict.fromkeys(event.call.module for event in events if event.phase == Phase.RETURNED)
+    returned = dict.fromkeys(event.call.module for event in events if event.phase == Crossing.RETURNED)
     order = {module: rank for rank, module in enumerate(returned)}
     return {
         name: shapes[name]

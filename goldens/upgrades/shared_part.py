@@ -8,7 +8,7 @@ from goldens.judge.golden import Golden
 from goldens.judge.new_names import with_new_names
 from goldens.numerics.summary import Gap
 from goldens.spec import keys
-from goldens.spec.events import Phase, parse_trace
+from goldens.spec.events import Crossing, parse_trace
 from goldens.spec.keys import Key, Kind
 from goldens.spec.renames import new_name
 from goldens.upgrades.paired_run import PairedRun
@@ -57,7 +57,7 @@ def _tolerance(whole: Gap, key: Key, translation: Translation) -> Gap:
 
 def _backward_traces(trial: PairedRun) -> dict[Key, Key]:
     """The gradient of a tensor that is held to the same call's trace is held to that trace's gradient."""
-    phases = {Phase.ENTERED: Phase.GRAD_RETURNED, Phase.RETURNED: Phase.GRAD_ENTERED}
+    phases = {Crossing.ENTERED: Crossing.GRAD_RETURNED, Crossing.RETURNED: Crossing.GRAD_ENTERED}
     found: dict[Key, Key] = {}
     for event, key in trial.traces.items():
         old = parse_trace(key)

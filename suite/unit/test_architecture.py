@@ -2,7 +2,9 @@
 
 import ast
 import graphlib
+import re
 import unittest
+from collections import defaultdict
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "goldens"
@@ -88,6 +90,14 @@ class ArchitectureTest(unittest.TestCase):
         }
         # The second builds faulty models, whose hooks are the code under test.
         self.assertEqual(hooking, {"goldens.run.hooks.modules", "goldens.qualify.trials"})
+
+    def test_a_type_of_the_core_shares_its_name_with_no_other(self):
+        homes = defaultdict(list)
+        for file in PACKAGE.rglob("*.py"):
+            for name in re.findall(r"^(?:class )?([A-Z][a-z]\w*)(?: =|[(:])", file.read_text(encoding="utf-8"), re.M):
+                homes[name].append(file.relative_to(PACKAGE).parts[0])
+        self.assertEqual(homes["Runner"], ["run"])
+        self.assertEqual([name for name, own in homes.items() if len(own) > 1 and set(own) & set(CORE)], [])
 
     def test_only_the_writer_imports_h5py(self):
         self.assertEqual(self.users(lambda name: within(name, "h5py")), {"goldens.store.writer"})

@@ -60,7 +60,7 @@ class Pool:
         count = max(1, min(self.size, len(together)))
         self._workers += [Worker() for _ in range(count - len(self._workers))]
         with (
-            signals.responding(signals.Response.WIND_DOWN),
+            signals.responding(signals.OnSignal.WIND_DOWN),
             tqdm(total=len(jobs), unit="case", leave=False, file=sys.stderr, disable=not sys.stderr.isatty()) as bar,
         ):
             self._drain(source, together, self._workers[:count], bar)

@@ -12,7 +12,7 @@ from types import FrameType
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-class Response(Enum):
+class OnSignal(Enum):
     EXIT = auto()
     """Exit at once. For the imports at the start, which can swallow an exception and leave nothing to clean up."""
     RAISE = auto()
@@ -22,7 +22,7 @@ class Response(Enum):
 
 
 _received: list[signal.Signals] = []
-_responses = [Response.EXIT]
+_responses = [OnSignal.EXIT]
 
 
 def received() -> signal.Signals | None:
@@ -52,7 +52,7 @@ def handling_signals(restore: bool) -> Iterator[None]:
 
 
 @contextmanager
-def responding(response: Response) -> Iterator[None]:
+def responding(response: OnSignal) -> Iterator[None]:
     _responses.append(response)
     try:
         yield
@@ -68,10 +68,10 @@ def say_where(doing: str) -> None:
 
 def _handle(number: int, frame: FrameType | None) -> None:
     _received.append(signal.Signals(number))
-    if _responses[-1] is Response.EXIT:
+    if _responses[-1] is OnSignal.EXIT:
         line, status = farewell()
         os.write(2, f"{line}\n".encode())
         os._exit(status)
     # `timeout` signals both the command and its group, so only a second Ctrl-C means impatience.
-    if _responses[-1] is Response.RAISE or _received.count(signal.SIGINT) > 1:
+    if _responses[-1] is OnSignal.RAISE or _received.count(signal.SIGINT) > 1:
         raise KeyboardInterrupt

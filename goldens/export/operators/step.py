@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from goldens.export.expr import Expr
-from goldens.export.program import Kernel, Loop, MatMul, Shape, View
-from goldens.numerics.summary import dtype_name
+from goldens.export.program import Kernel, Loop, MatMul, View
+from goldens.numerics.summary import Shape, dtype_name
 
 Element = Callable[[list[Expr]], Expr]
 Rule = TypeVar("Rule", bound=Callable[..., View | list[View]])

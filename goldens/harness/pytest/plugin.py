@@ -18,7 +18,7 @@ from goldens.harness.cases.declared import Check
 from goldens.harness.discovery.selection import is_chosen_lane, precision_named
 from goldens.harness.pytest.fixture import CheckGolden
 from goldens.harness.pytest.names import id_in_project, names_of, program_of
-from goldens.harness.pytest.summary import Ending, Summary, read_requirements
+from goldens.harness.pytest.summary import Ending, RunSummary, read_requirements
 from goldens.harness.requirements import Attempt, Requirements
 from goldens.harness.session import RecordingSession, Session, in_session, printing_timings
 from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
@@ -40,7 +40,7 @@ class Plugin:
             self.precisions = [precision_named(dtype) for dtype in option.goldens_dtype or ()]
             if option.goldens_calibrate:
                 require_device(device_name(option.goldens_calibrate))
-            self.summary = Summary(config)
+            self.summary = RunSummary(config)
         except GoldenError as error:
             raise pytest.UsageError(f"goldens: {error}") from None
         config.pluginmanager.register(self)

@@ -46,7 +46,7 @@ def read_requirements() -> Requirements | str:
         return str(error)
 
 
-class Summary:
+class RunSummary:
     def __init__(self, config: pytest.Config) -> None:
         self.config, option = config, config.option
         self.runs_tests = not (option.collectonly or option.help or option.showfixtures or option.setuponly)

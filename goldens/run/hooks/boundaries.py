@@ -25,7 +25,7 @@ from goldens.run.hooks.modules import hooked, modules_of
 from goldens.run.probes import Probe
 from goldens.run.subject.builder import Subject
 from goldens.run.trees import leaves
-from goldens.spec.events import Call, Event, Phase
+from goldens.spec.events import Call, Crossing, Event
 
 _NOTHING = nullcontext()
 
@@ -94,7 +94,7 @@ class BoundaryProbe(Probe):
         views: dict[int, Tensor] = {}
         args, values = _isolated(args, views), _isolated(tuple(kwargs.values()), views)
         kwargs = dict(zip(kwargs, values, strict=True))
-        self._watch(call, Phase.ENTERED, Phase.GRAD_RETURNED, dict(enumerate(args)) | kwargs, views)
+        self._watch(call, Crossing.ENTERED, Crossing.GRAD_RETURNED, dict(enumerate(args)) | kwargs, views)
         return args, kwargs
 
     def _after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
@@ -102,10 +102,12 @@ class BoundaryProbe(Probe):
         if call is None or not self.watches_tensors:
             return None
         output = _isolated(output, {})
-        self._watch(call, Phase.RETURNED, Phase.GRAD_ENTERED, output, None)
+        self._watch(call, Crossing.RETURNED, Crossing.GRAD_ENTERED, output, None)
         return output
 
-    def _watch(self, call: Call, phase: Phase, grad_phase: Phase, tree: Any, views: dict[int, Tensor] | None) -> None:
+    def _watch(
+        self, call: Call, phase: Crossing, grad_phase: Crossing, tree: Any, views: dict[int, Tensor] | None
+    ) -> None:
         for path, tensor in leaves(tree):
             if isinstance(tensor, Tensor):
                 if not self._in_backward:
@@ -184,7 +186,7 @@ class BoundaryProbe(Probe):
         if replacement is not None:
             with without_modes(), without_transforms():
                 transform_layers(gradient)[-1].data.copy_(replacement)
-        back = Phase.GRAD_ENTERED if event.produced else Phase.GRAD_RETURNED
+        back = Crossing.GRAD_ENTERED if event.produced else Crossing.GRAD_RETURNED
         self._await_gradients(Event(event.call, back, f"{event.path} (second order, {event.phase})".lstrip()), gradient)
         return gradient
 

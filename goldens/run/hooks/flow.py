@@ -14,10 +14,10 @@ from goldens.run.hooks.trace import Tracer
 from goldens.run.state.layouts import is_whole, layout_of, overlaps
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
-from goldens.spec.events import Call, Event, Phase
+from goldens.spec.events import Call, Crossing, Event
 from goldens.spec.keys import Key, Kind
 
-Node = Event | Key
+FlowNode = Event | Key
 """A tensor at a module's boundary, or a weight."""
 _REST = "the rest of the memory"
 
@@ -27,18 +27,18 @@ class Flow(Tracer):
 
     @contextmanager
     def attached(self, subject: Subject) -> Iterator[Subject]:
-        self.parents: dict[Event, frozenset[Node]] = {}
-        self.of_results: dict[Key, frozenset[Node]] = {}
+        self.parents: dict[Event, frozenset[FlowNode]] = {}
+        self.of_results: dict[Key, frozenset[FlowNode]] = {}
         """What each of the run's results comes from."""
-        self._sources: WeakKeyDictionary[Any, dict[object, frozenset[Node]]] = WeakKeyDictionary()
-        self._arguments: dict[Call, frozenset[Node]] = {}
+        self._sources: WeakKeyDictionary[Any, dict[object, frozenset[FlowNode]]] = WeakKeyDictionary()
+        self._arguments: dict[Call, frozenset[FlowNode]] = {}
         for name, weight in weights.parameters_of(subject.module).items():
             self._mark(weight, frozenset([Key(Kind.WEIGHT, name)]))
         with super().attached(subject), Intercept(self._handle):
             yield subject
 
-    def sources_of(self, *values: Any) -> frozenset[Node]:
-        found: frozenset[Node] = frozenset()
+    def sources_of(self, *values: Any) -> frozenset[FlowNode]:
+        found: frozenset[FlowNode] = frozenset()
         for tensor in dense_tensors(*values):
             memory = self._sources.get(tensor.untyped_storage(), {})
             found |= memory.get(layout_of(tensor), memory.get(_REST, frozenset()))
@@ -47,9 +47,9 @@ class Flow(Tracer):
     def crossed(self, event: Event, tensor: Tensor) -> None:
         if event.key not in self._recorded:
             sources = self.sources_of(tensor)
-            if event.phase == Phase.ENTERED:
+            if event.phase == Crossing.ENTERED:
                 self._arguments[event.call] = self._arguments.get(event.call, frozenset()) | {event}
-            elif event.phase == Phase.RETURNED and not any(isinstance(node, Event) for node in sources):
+            elif event.phase == Crossing.RETURNED and not any(isinstance(node, Event) for node in sources):
                 sources |= self._arguments.get(event.call, frozenset())  # It may have gone through NumPy.
             self.parents[event] = sources
             self._mark(tensor, frozenset([event]))
@@ -71,7 +71,7 @@ class Flow(Tracer):
             self._mark(tensor, sources)
         return result
 
-    def _mark(self, value: Tensor, sources: frozenset[Node]) -> None:
+    def _mark(self, value: Tensor, sources: frozenset[FlowNode]) -> None:
         for tensor in dense_tensors(value):
             memory = self._sources.setdefault(tensor.untyped_storage(), {_REST: sources})
             if is_whole(tensor) and not overlaps(tensor):

@@ -9,7 +9,7 @@ from torch import nn
 
 from goldens.run.subject.weights import plain_name
 
-Hooks = Callable[[str], Callable[..., Any]]
+HookMaker = Callable[[str], Callable[..., Any]]
 """Given a module's name, makes its hook. It is made once, so torch.compile can trace a plain function."""
 
 
@@ -19,7 +19,7 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
 
 
 @contextmanager
-def hooked(modules: Mapping[str, nn.Module], after: Hooks, before: Hooks | None = None) -> Iterator[None]:
+def hooked(modules: Mapping[str, nn.Module], after: HookMaker, before: HookMaker | None = None) -> Iterator[None]:
     """Hook each module that can be: a scripted one cannot.
 
     `after` gets the module, its arguments and its output. `before` gets the module, its arguments and its keywords,

@@ -12,7 +12,7 @@ from goldens.numerics.tensors import is_plain
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.subject.builder import Subject
 from goldens.run.tensor_memo import TensorMemo
-from goldens.spec.events import Call, Event, Phase
+from goldens.spec.events import Call, Crossing, Event
 from goldens.spec.keys import Key
 
 TRACE_BUCKETS = 16
@@ -75,7 +75,7 @@ class Tracer(BoundaryProbe):
         for event, (place, _) in places.items():
             if event.backward:
                 last |= dict.fromkeys([event.call, *self._enclosing[event.call]], place)
-        reached = {event.call for event in places if event.phase == Phase.GRAD_ENTERED}
+        reached = {event.call for event in places if event.phase == Crossing.GRAD_ENTERED}
         for rank, (event, (tensor, version)) in enumerate(reversed(self._awaited.items()), start=1):
             if event.call in reached and event.key not in self._recorded and version_of(tensor) == version:
                 self._hand_over(event, torch.zeros_like(tensor))

@@ -13,7 +13,7 @@ from goldens.base.torch_private import has_hooks, own_parameters, spectral_norm_
 from goldens.numerics.tensors import is_dense
 from goldens.run.lean import sizes, sources
 from goldens.run.lean.lazy_weight import LazyWeight, NotLean
-from goldens.run.lean.sources import Source
+from goldens.run.lean.sources import WeightSource
 from goldens.run.subject.weights import parameters_of
 from goldens.spec.lanes import DTYPES
 
@@ -35,13 +35,13 @@ class PendingWeights:
     """The weights of one subject that have a source in place of their values, until `settle` is called."""
 
     def __init__(self) -> None:
-        self._sources: dict[Tensor, Source] = {}
+        self._sources: dict[Tensor, WeightSource] = {}
         self._originals: dict[Tensor, Tensor] = {}
 
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._sources
 
-    def put_off(self, weight: Tensor, source: Source, dtype: torch.dtype, reusable: Tensor | None = None) -> None:
+    def put_off(self, weight: Tensor, source: WeightSource, dtype: torch.dtype, reusable: Tensor | None = None) -> None:
         """Take a weight's memory away. `reusable` holds the source's very values, and the run may write to it."""
         self._sources[weight] = source
         if reusable is not None:

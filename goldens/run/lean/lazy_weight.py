@@ -14,7 +14,7 @@ from goldens.base.torch_private import DispatchOnlyTensor, tree_map_only, withou
 from goldens.numerics.scratch import scratch_for
 from goldens.run.dispatch.modes import Args, Kwargs, name_of, tensors_in, written_by
 from goldens.run.lean.sizes import why_no_room
-from goldens.run.lean.sources import Source, block_size
+from goldens.run.lean.sources import WeightSource, block_size
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ class NotLean(BaseException):
 class _Memory:
     """What a weight and all its views share."""
 
-    def __init__(self, source: Source, like: Tensor, device: torch.device) -> None:
+    def __init__(self, source: WeightSource, like: Tensor, device: torch.device) -> None:
         self.source, self.size, self.dtype, self.device = source, like.numel(), like.dtype, device
         self.identity = like.untyped_storage()
         self.pinned: Tensor | None = None
@@ -69,11 +69,13 @@ class LazyWeight(DispatchOnlyTensor):
     gradient_is_freed = False
 
     @classmethod
-    def of(cls, source: Source, shape: torch.Size, dtype: torch.dtype, device: str | torch.device) -> "LazyWeight":
+    def of(
+        cls, source: WeightSource, shape: torch.Size, dtype: torch.dtype, device: str | torch.device
+    ) -> "LazyWeight":
         layout = torch.empty(shape, dtype=dtype, device="meta")
         return _view(_Memory(source, layout, torch.empty(0, device=device).device), layout)
 
-    def source(self) -> Source:
+    def source(self) -> WeightSource:
         """The source of a whole weight's present values."""
         memory = self._memory
         if memory.pinned is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from goldens.numerics.draws import DEVICE_BLOCK
 from goldens.run.subject.weights import seed_part
 
-Source = Callable[[Tensor, int], object]
+WeightSource = Callable[[Tensor, int], object]
 """Fills a flat tensor with the weight's values from a position on, in logical element order."""
 
 _CPU_BLOCK = 2**18
@@ -19,13 +19,13 @@ def block_size(device: torch.device) -> int:
     return _CPU_BLOCK if device.type == "cpu" else DEVICE_BLOCK
 
 
-def stored(values: Tensor) -> Source:
+def stored(values: Tensor) -> WeightSource:
     """The values of a contiguous tensor, which is never written to."""
     flat = values.view(-1)
     return lambda part, start: part.copy_(flat[start : start + len(part)])
 
 
-def seeded(name: str, shape: torch.Size, seed: int, zero_rows: Collection[int]) -> Source:
+def seeded(name: str, shape: torch.Size, seed: int, zero_rows: Collection[int]) -> WeightSource:
     """The float32 values that seeding gives a weight, with zeros in its padding rows."""
     width = shape[1:].numel()
 
@@ -37,7 +37,9 @@ def seeded(name: str, shape: torch.Size, seed: int, zero_rows: Collection[int]) 
     return fill
 
 
-def by_way_of(dtype: torch.dtype, source: Source, change: Callable[[Tensor, int], Tensor] | None = None) -> Source:
+def by_way_of(
+    dtype: torch.dtype, source: WeightSource, change: Callable[[Tensor, int], Tensor] | None = None
+) -> WeightSource:
     """A source's values as they are in `dtype`. `change` is then given each block, with its position."""
 
     def fill(part: Tensor, start: int) -> None:

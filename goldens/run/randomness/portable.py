@@ -13,7 +13,7 @@ from torch import Tensor
 from goldens.base.devices import computes_in_place
 from goldens.base.torch_private import replaced_trunc_normal, without_modes
 from goldens.numerics import stream
-from goldens.numerics.draws import HostDraws, device_words, draw_into, float32
+from goldens.numerics.draws import HostDraws, draw_into, float32, words_on_device
 from goldens.run.dispatch.modes import Args, KernelMode, Kwargs, bind, name_of, tensors_in
 from goldens.run.randomness import deferred_draws
 from goldens.run.randomness.draw_ledger import DrawLedger
@@ -69,7 +69,7 @@ def _integers(target: Tensor, key: int, given: Kwargs) -> None:
 def _permutation(target: Tensor, key: int, given: Kwargs) -> None:
     if computes_in_place(target):
         # With the top bit flipped, int64 sorts the words as unsigned numbers.
-        words = device_words(key, 0, target.numel(), target.device).bitwise_xor_(-(2**63))
+        words = words_on_device(key, 0, target.numel(), target.device).bitwise_xor_(-(2**63))
         target.copy_(words.argsort(stable=True))
     else:
         target.copy_(torch.from_numpy(np.argsort(stream.words(key, 0, target.numel()), kind="stable")))

@@ -14,7 +14,7 @@ from goldens.base.memory import Churn
 from goldens.base.torch_private import has_own_dispatch, without_modes
 from goldens.run.dispatch.precision import true_fp64
 from goldens.run.lean.lazy_weight import LazyWeight
-from goldens.run.lean.sources import Source
+from goldens.run.lean.sources import WeightSource
 from goldens.run.subject.weights import parameters_of
 from goldens.spec.case import Case
 
@@ -67,7 +67,7 @@ class Unpacker:
         self._case, self._churn = case, Churn()
         self._last: tuple[Tensor, Tensor] | None = None
 
-    def source(self, name: str, weight: Tensor) -> Source:
+    def source(self, name: str, weight: Tensor) -> WeightSource:
         return lambda part, start: part.copy_(self.values(name, weight).view(-1)[start : start + len(part)])
 
     def values(self, name: str, weight: Tensor) -> Tensor:

@@ -43,6 +43,14 @@ class RightPorts(unittest.TestCase):
         case = net_case(outputs=lambda logits, _: logits + torch.zeros(VOCABULARY))
         self.assertTrue(self.passed(port(self.given), case=case).output_judged)
 
+    def test_an_output_of_zeros_passes_in_every_dtype_and_only_as_zeros(self):
+        case = goldens.Case("Dead", lambda: lambda x: (x.tanh(), (-x.abs()).relu()), lambda: torch.randn(4, 8))
+        for dtype in (torch.float64, torch.float32, torch.float16):
+            x = torch.from_numpy(goldens.dump(case)["input 0"]).to(dtype)
+            for factor in (0, 1e-3):
+                result = goldens.compare(case, {"output 0": x.tanh(), "output 1": factor * x.abs()}, dtype=dtype)
+                self.assertEqual(result.ok, not factor, result)
+
     def test_a_half_run_may_be_saved_as_fp32(self):
         self.passed({name: t.float().numpy() for name, t in port(self.given, torch.bfloat16).items()}, torch.bfloat16)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from goldens.numerics import stream
-from goldens.numerics.draws import DeviceDraws, HostDraws, device_words, float32
+from goldens.numerics.draws import DeviceDraws, HostDraws, float32, words_on_device
 
 CPU = torch.device("cpu")
 
@@ -35,7 +35,7 @@ class DeviceDrawsTest(unittest.TestCase):
 
     def test_words(self):
         for span in spans(100):
-            self.assertTrue(np.array_equal(device_words(*span, CPU).numpy().view(np.uint64), stream.words(*span)))
+            self.assertTrue(np.array_equal(words_on_device(*span, CPU).numpy().view(np.uint64), stream.words(*span)))
 
     def test_floating_values(self):
         for name, recipe in RECIPES.items():

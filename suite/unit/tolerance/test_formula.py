@@ -10,7 +10,7 @@ from goldens.numerics.segment_error import NO_ERROR, SegmentError
 from goldens.numerics.summary import UNBOUNDED, Gap, Summary
 from goldens.spec.keys import Key, Kind
 from goldens.spec.lanes import BF16, FP32, FP64, Lane
-from goldens.tolerance.results import Noise, measured_tolerances, result_tolerance
+from goldens.tolerance.results import LaneNoise, measured_tolerances, result_tolerance
 from goldens.tolerance.segments import Response, segment_tolerance
 
 EPS = torch.finfo(torch.float32).eps
@@ -22,7 +22,7 @@ def tensor(norm=10.0, size=100, dtype="float64"):
 
 def allowed(errors, truth=None, precision=FP32, **noise):
     lane = Lane("cpu", precision)
-    known = Noise([Gap(error, 0.0) for error in errors], torch.finfo(lane.dtype).eps, **noise)
+    known = LaneNoise([Gap(error, 0.0) for error in errors], torch.finfo(lane.dtype).eps, **noise)
     return result_tolerance(truth or tensor(), known, lane)
 
 

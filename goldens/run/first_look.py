@@ -13,7 +13,7 @@ from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
 
 
-class Survey(Probe):
+class FirstLook(Probe):
     """After a run, tells whether the model acts on ranks, and whether it uses weights that it does not hold."""
 
     watches_draws = True
