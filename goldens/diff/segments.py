@@ -35,7 +35,7 @@ def widened_segments(old: Golden, new: Golden) -> Iterator[tuple[str, str, float
 
 
 def _judged(golden: Golden, column: Column) -> RecordedSegments | None:
-    segments = golden.segments.get(column, golden.segments.get(column.general))
+    segments = golden.segments_of(column)
     return None if segments is None or segments.unavailable else segments
 
 

@@ -55,7 +55,7 @@ def run_tests(found: Found, methods: Collection[str], report: Callable[[str, Che
         session.results.clear()
         status, message = log.endings.get(id(test), (checked.status, checked.message))
         # The check's own report stands, and a tear-down that raises must not hide its failure.
-        if message == _EXPECTED or not (checked.status in (FAILED, ERROR) or checked.status == status):
+        if message == _EXPECTED or not (checked.is_fault or checked.status == status):
             checked = Checked(name, labels[method], status, message)
         results[method] = checked
         report(method, checked)

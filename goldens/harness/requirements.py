@@ -15,7 +15,7 @@ from goldens.base.wording import counted
 from goldens.harness.cases.classes import declared_ways
 from goldens.harness.discovery.project import discover
 from goldens.harness.process import Channel, Process
-from goldens.judge.checked import ERROR, FAILED, PASSED, Checked
+from goldens.judge.checked import FAILED, PASSED, Checked
 from goldens.spec.case import suggestion
 from goldens.spec.lanes import require_device
 from goldens.store.paths import project_root
@@ -74,7 +74,7 @@ class Attempt:
         """`checked` is None for a test that was skipped before it reached its check."""
         if checked is None:
             return cls(device, via)
-        return cls(device, via, was_compared(checked), checked.status in (FAILED, ERROR))
+        return cls(device, via, was_compared(checked), checked.is_fault)
 
 
 @dataclass(frozen=True)

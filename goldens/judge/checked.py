@@ -26,3 +26,8 @@ class Checked:
     status: Status
     message: str
     result: Outcome | None = None
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether it failed or could not run."""
+        return self.status in (FAILED, ERROR)

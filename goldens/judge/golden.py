@@ -96,7 +96,10 @@ class Golden:
         )
 
     def segments_for(self, lane: Lane) -> RecordedSegments | None:
-        return self.segments.get(lane.column, self.segments.get(lane.column.general))
+        return self.segments_of(lane.column)
+
+    def segments_of(self, column: Column) -> RecordedSegments | None:
+        return self.segments.get(column, self.segments.get(column.general))
 
     def column_for(self, lane: Lane) -> Column:
         return lane.column if lane.column in self.tolerances else lane.column.general
@@ -171,7 +174,7 @@ class Golden:
         noise, tolerances = self.truth_tolerances, self.widened(column)
         signal = {key: s.norm for key, s in self.results.items() if s.norm > noise[key].distance}
         blind = [key for key, norm in signal.items() if norm <= min(tolerances[key])]
-        segments = self.segments.get(column, self.segments.get(column.general))
+        segments = self.segments_of(column)
         # A segment shows a fault of its own lane. One that the fp64 run shares takes a wider lane to show.
         if (
             stepwise

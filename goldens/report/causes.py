@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from goldens.base.wording import counted, printable, printable_lines, shortened, some_of
-from goldens.judge.checked import ERROR, FAILED, Checked
+from goldens.judge.checked import Checked
 from goldens.judge.outcome import Numbers, Verdict
 from goldens.report.text import describe_versions
 
@@ -18,7 +18,7 @@ _MOST_NAMES = 40
 
 def failure_lines(cases: Mapping[str, Sequence[Checked]]) -> list[str]:
     """Each cause is told once. Changed numbers come first, and last the cases in which only the structure changed."""
-    failing = {name: [each for each in own if each.status in (FAILED, ERROR)] for name, own in cases.items()}
+    failing = {name: [each for each in own if each.is_fault] for name, own in cases.items()}
     groups: dict[object, list[str]] = defaultdict(list)
     for name in sorted(filter(failing.get, failing), key=lambda name: min(map(urgency, failing[name]))):
         causes = frozenset(map(shared_cause, failing[name]))
@@ -85,7 +85,7 @@ def _same_numbers(checks: Sequence[Checked]) -> list[str]:
 
 def fault_lines(checks: Sequence[Checked]) -> list[str]:
     """The failures of one case. Each cause is given once, in the words of the first lane that met it."""
-    failures = [checked for checked in checks if checked.status in (FAILED, ERROR)]
+    failures = [checked for checked in checks if checked.is_fault]
     # That a coarser lane sees no change is no news, and its advice would not work.
     if any(_numbers(checked) == Numbers.CHANGED for checked in failures):
         failures = [checked for checked in failures if _numbers(checked) != Numbers.SAME]

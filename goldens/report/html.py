@@ -30,7 +30,7 @@ def render_html(checks: Sequence[Checked]) -> str:
         lanes=lanes,
         has_other_runs=len(lanes) < len(labels),
         cases=grouped(checks, lambda check: check.case),
-        failures=sorted((each for each in groups if each[0].status in (FAILED, ERROR)), key=lambda g: urgency(g[0])),
+        failures=sorted((each for each in groups if each[0].is_fault), key=lambda g: urgency(g[0])),
         passes=grouped((check for check in checks if check.status == PASSED), lambda check: check.case),
         skips=[group for group in groups if group[0].status == SKIPPED],
         anchor=lambda check: anchors[id(check)],

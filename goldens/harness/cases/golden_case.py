@@ -24,7 +24,7 @@ from goldens.harness.cases.same_as import with_original
 from goldens.harness.requirements import Attempt
 from goldens.harness.session import Session, current_session, in_session, printing_timings
 from goldens.harness.unittest_run import note_attempt
-from goldens.judge.checked import ERROR, FAILED, SKIPPED
+from goldens.judge.checked import ERROR, SKIPPED
 from goldens.spec.case import HOOKS, Case
 from goldens.store.paths import golden_path
 
@@ -225,7 +225,7 @@ def _test_method(label: str, index: int, path: Path) -> Callable[[GoldenCase], N
             checked = session.run(declared, declared.checks[index])
         if checked.status == SKIPPED:
             self.skipTest(checked.message)
-        if checked.status in (FAILED, ERROR):
+        if checked.is_fault:
             cause = session.error.__cause__ if checked.status == ERROR and session.error else None
             raise self.failureException(checked.message) from cause
 

@@ -21,7 +21,7 @@ from goldens.harness.pytest.names import id_in_project, names_of, program_of
 from goldens.harness.pytest.summary import Ending, RunSummary, read_requirements
 from goldens.harness.requirements import Attempt, Requirements
 from goldens.harness.session import RecordingSession, Session, in_session, printing_timings
-from goldens.judge.checked import ERROR, FAILED, PASSED, SKIPPED, Checked
+from goldens.judge.checked import ERROR, PASSED, SKIPPED, Checked
 from goldens.report.causes import cause_of, shared_cause
 from goldens.spec.lanes import Lane, device_name, require_device
 from goldens.verbs.record import RecordFlags
@@ -103,7 +103,7 @@ class Plugin:
         if _SESSION not in item.stash or not is_outcome:
             return report
         session, results = item.stash[_SESSION], self._results(item, report)
-        faults = [checked for checked in session.results if checked.status in (FAILED, ERROR)]
+        faults = [checked for checked in session.results if checked.is_fault]
         if report.failed and faults and call.excinfo and isinstance(call.excinfo.value, AssertionError):
             _reword(item, report, str(call.excinfo.value), session.error)
         keeps_details = bool(self.config.option.goldens_html)

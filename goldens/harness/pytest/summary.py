@@ -13,7 +13,7 @@ from goldens.base.errors import GoldenError
 from goldens.harness.report_files import discard_report, write_report
 from goldens.harness.requirements import NOTHING_COMPARED, Attempt, Requirements
 from goldens.harness.summary import recording_lines
-from goldens.judge.checked import ERROR, FAILED, SKIPPED, Checked
+from goldens.judge.checked import ERROR, SKIPPED, Checked
 from goldens.report.html import render_html
 from goldens.verbs.record import Recording
 
@@ -72,7 +72,7 @@ class RunSummary:
         self.finished = True
         self.complaints = self._unmet()
         checks = [*self._checks(), *(Checked("GOLDENS_REQUIRE", "run", ERROR, line) for line in self.complaints)]
-        if session.exitstatus != pytest.ExitCode.OK and not any(each.status in (FAILED, ERROR) for each in checks):
+        if session.exitstatus != pytest.ExitCode.OK and not any(each.is_fault for each in checks):
             message = f"pytest exited with status {int(session.exitstatus)}, so some golden tests may not have run"
             checks.append(Checked("pytest", "run", ERROR, message))
         if self.html:
