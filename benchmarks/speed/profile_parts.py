@@ -1,6 +1,5 @@
-"""Says where the time of a check or a recording goes, for benchmark.py."""
+"""Says where the time of a check or a recording goes."""
 
-import pkgutil
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,33 +8,40 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.speed.costs import Work
+from goldens.diagnosis import value_log
+from goldens.half import segmented_run, shadows
+from goldens.half.probes import LaneValues, Shadow
+from goldens.recording import calibration
+from goldens.run import execution, runner, summaries
+from goldens.run.dispatch.other_kernels import OtherKernels
+from goldens.run.hooks.trace import Tracer
+from goldens.run.subject import builder
+from goldens.run.subject.weight_setter import WeightSetter
+from goldens.run.subject.weights import Jitter
+from goldens.verbs import check, record
 
 _REST = "the rest"
-_PARTS = {
-    "building the model": ["run.subject.builder.build_model"],
+_PARTS: dict[str, list[tuple[object, Callable[..., Any]]]] = {
+    "building the model": [(builder, builder.build_model)],
     "seeding and casting": [
-        "run.subject.builder._Builder.set_weights",
-        "run.subject.builder.cast_model",
-        "half.shadows.in_fp64",
+        (WeightSetter, WeightSetter.set_weights),
+        (builder, builder.cast_model),
+        (shadows, shadows.in_fp64),
     ],
-    "forward and backward": ["run.execution.forward_and_backward"],
-    "sketches": ["run.summaries.summarise_all", "run.hooks.trace.Tracer.crossed"],
-    "jitter": ["run.subject.weights.Jitter.applied", "run.dispatch.other_kernels.OtherKernels._spoil"],
-    "segments": [
-        "half.probes.LaneValues.crossed",
-        "half.probes.Shadow.crossed",
-        "half.probes.Shadow.measure",
-    ],
-    "fingerprints": ["diagnosis.value_log.fingerprint"],
+    "forward and backward": [(execution, execution.forward_and_backward)],
+    "sketches": [(summaries, summaries.summarise_all), (Tracer, Tracer.crossed)],
+    "jitter": [(Jitter, Jitter.applied), (OtherKernels, OtherKernels._spoil)],
+    "segments": [(LaneValues, LaneValues.crossed), (Shadow, Shadow.crossed), (Shadow, Shadow.measure)],
+    "fingerprints": [(value_log, value_log.fingerprint)],
     "comparing": [
-        "run.runner.compare",
-        "recording.calibration.gap",
-        "recording.calibration.measured_tolerances",
-        "half.segmented_run.segment_errors",
+        (runner, runner.compare),
+        (calibration, calibration.gap),
+        (calibration, calibration.measured_tolerances),
+        (segmented_run, segmented_run.segment_errors),
     ],
-    "the file": ["verbs.check.load", "verbs.record.save"],
+    "the file": [(check, check.load), (record, record.save)],
 }
-"""The functions under `goldens` that do each part of the work."""
+"""The functions that do each part, each with where it is looked up. They are not text, so that mypy sees one move."""
 
 
 def print_parts(work: Work, ratio: float, rounds: int = 1) -> None:
@@ -57,9 +63,9 @@ def print_parts(work: Work, ratio: float, rounds: int = 1) -> None:
         return call
 
     with ExitStack() as stack:
-        for part, names in _PARTS.items():
-            for name in (f"goldens.{name}" for name in names):
-                stack.enter_context(mock.patch(name, timed(part, pkgutil.resolve_name(name))))
+        for part, places in _PARTS.items():
+            for owner, function in places:
+                stack.enter_context(mock.patch.object(owner, function.__name__, timed(part, function)))
         start = time.perf_counter()
         for _ in range(rounds):
             work()
