@@ -126,7 +126,7 @@ def peer(folder: Path) -> None:
     torch.manual_seed(0)
     arrays = {name: tensor.detach().numpy() for name, tensor in bare(MINILM).items()}
     request = SimpleNamespace(
-        config=SimpleNamespace(getoption=lambda *args, **kwargs: False), node=SimpleNamespace(cls=None)
+        config=SimpleNamespace(stash={}, getoption=lambda *args, **kwargs: False), node=SimpleNamespace(cls=None)
     )
     recording = not (folder / "peer.npz").exists()
     try:
