@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from goldens.diagnosis.value_search import Suspect
+from goldens.numerics.summary import dtype_name
 from goldens.spec.lanes import Lane
 from goldens.spec.operations import OperationLoss
 
@@ -33,4 +34,4 @@ def lossy_operation(losses: Sequence[OperationLoss], lane: Lane, backward_only: 
 
 
 def _target(loss: OperationLoss) -> str:
-    return str(loss.dtype).removeprefix("torch.") if loss.is_cast else ""
+    return dtype_name(loss.dtype) if loss.is_cast else ""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from goldens.base.errors import GoldenError
+from goldens.numerics.tensors import holds_whole_numbers
 from goldens.spec.lanes import DTYPES, precision_of
 from goldens.tolerance.constants import SMALL
 
@@ -14,7 +15,7 @@ from goldens.tolerance.constants import SMALL
 def narrowest_exact(tensor: Tensor) -> torch.dtype | None:
     """The dtype with the fewest digits that holds a tensor exactly. None means that its values do not tell."""
     values = tensor[tensor.isfinite()] if tensor.is_floating_point() else tensor.new_empty(0)
-    if len(values[:: len(values) // 4096 + 1].unique()) < SMALL or bool((values == values.round()).all()):
+    if len(values[:: len(values) // 4096 + 1].unique()) < SMALL or holds_whole_numbers(values):
         return None
     dtypes = sorted(DTYPES.values(), key=lambda dtype: -torch.finfo(dtype).eps)
     return next(dtype for dtype in dtypes if torch.equal(values.to(dtype).to(values.dtype), values))

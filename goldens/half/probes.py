@@ -22,6 +22,7 @@ from goldens.run.dispatch.disturbance import Disturbance
 from goldens.run.hooks.boundaries import BoundaryProbe
 from goldens.run.lean.large_weights import replace_parameters
 from goldens.run.lean.lazy_weight import LazyWeight
+from goldens.run.lean.sizes import parameter_count
 from goldens.run.lean.sources import WeightSource, by_way_of
 from goldens.run.state.stances import stance
 from goldens.run.subject import weights
@@ -106,7 +107,7 @@ def in_fp64(subject: Subject, disturbance: Disturbance | None = None) -> Subject
         else:
             parameter.data = promoted(name, parameter.data, disturb=not parameter.is_meta)
     replace_parameters(subject.module, replacements)
-    if sum(parameter.numel() for parameter in subject.module.parameters()) > _MANY_WEIGHTS:
+    if parameter_count(subject.module) > _MANY_WEIGHTS:
         release_freed_memory()
     for persistent in (True, False):
         for name, buffer in weights.buffers_of(subject.module, persistent).items():

@@ -191,7 +191,8 @@ class SegmentedRun:
                 responses[segment] = Response(known=self._torchs_own_error(segment, sums.allowed))
 
         def allow_response(pattern: int, failing: list[Segment]) -> None:
-            truths.update({} if truths else self._shadows.kept(failing))
+            if not truths:
+                truths.update(self._shadows.kept(failing))
             up, down = (self._disturbed(failing, sign, pattern) for sign in (1, -1))
             for segment in failing:
                 response = self._response(truths.get(segment), up.get(segment), down.get(segment))

@@ -18,7 +18,6 @@ from goldens.numerics.tensors import holds_whole_numbers
 from goldens.run.executors.eager import EAGER, Forward, ForwardOnly
 from goldens.run.runner import Runner
 from goldens.run.state.layouts import storage_of
-from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
 from goldens.run.subject.weights import Jitter
 from goldens.spec.keys import Key, Kind
@@ -156,9 +155,7 @@ class Direction:
 
 def differentiated(subject: Subject) -> dict[Key, Shape]:
     """The shapes of the weights and inputs that take a gradient, by that gradient's key."""
-    parameters = weights.parameters_of(subject.module).items()
-    found = {Key(Kind.GRAD, name): weight for name, weight in parameters if weight.requires_grad}
-    found |= {Key(Kind.INPUT_GRAD, name): leaf for name, leaf in subject.leaves.items()}
+    found = subject.differentiable
     return {key: tuple(tensor.shape) for key, tensor in found.items() if not tensor.is_nested and tensor.numel()}
 
 

@@ -20,7 +20,6 @@ from goldens.run.lean.lazy_weight import LazyWeight
 from goldens.run.probes import Eager
 from goldens.run.runner import Runner
 from goldens.run.subject.builder import Subject
-from goldens.run.subject.weights import parameters_of
 from goldens.run.summaries import TINY_BUCKETS
 from goldens.run.user_code import CannotRun, user_code
 from goldens.spec import keys
@@ -100,9 +99,7 @@ class _BackwardFromEach(ForwardOnly):
     shares: _Shares
 
     def forward(self, subject: Subject) -> Forward:
-        trained = {name: weight for name, weight in parameters_of(subject.module).items() if weight.requires_grad}
-        leaves = {Key(Kind.GRAD, name): weight for name, weight in trained.items()}
-        leaves |= {Key(Kind.INPUT_GRAD, name): leaf for name, leaf in subject.leaves.items()}
+        leaves = subject.differentiable
         # Large gradients would take most of the time and the memory, and the others show the balance as well.
         leaves = {key: leaf for key, leaf in leaves.items() if not isinstance(leaf, LazyWeight)} or leaves
         forward = EAGER.forward(subject)

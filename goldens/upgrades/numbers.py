@@ -76,7 +76,8 @@ def _compared(result: Result, search: PairingSearch, executor: Executor, stored:
         return result.noting(f"the outputs that both have match, but no gradient reaches {some_of(lost, 2)} any more")
     if (main := golden.main_output) not in trial.output_pairs and not (main and is_scores(main)):
         return result.noting(f"what both have matches, but the main output ({main}) has no counterpart")
-    for old, new in trial.replaced_outputs.items():
+    if replaced := trial.replaced_output:
+        old, new = replaced
         return result.noting(f"what both have matches, but {new} may be {old} under a new name, with other values")
     culprit = None if search.has_other_weights else result.culprit
     renamed = _pure_rename(search, trial) if golden is stored else None

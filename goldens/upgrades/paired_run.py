@@ -116,11 +116,12 @@ class PairedRun:
         return {old: pairs[old] for old in recorded if old in pairs}
 
     @property
-    def replaced_outputs(self) -> dict[Key, Key]:
-        """Each output that is gone, with a new one of its form that may be the same output, renamed and wrong."""
-        news = [new for new in self.outputs if new not in self.output_pairs.values() and not self._is_known(new)]
-        olds = (old for old in self.recorded_outputs if old not in self.output_pairs)
-        return {old: new for old in olds for new in news if self._fits(old, new)}
+    def replaced_output(self) -> tuple[Key, Key] | None:
+        """An output that is gone, and a new one of its form that may be the same output, renamed and wrong."""
+        olds = [old for old in self.recorded_outputs if old not in self.output_pairs]
+        news = [new for new in self.outputs if new not in self.output_pairs.values()]
+        fitting = ((old, new) for old in olds for new in news if self._fits(old, new))
+        return next(((old, new) for old, new in fitting if not self._is_known(new)), None)
 
     @cached_property
     def wrong_outputs(self) -> list[Key]:

@@ -10,6 +10,7 @@ import torch
 
 from goldens.base.errors import CaseError
 from goldens.invariants.invariant import Invariant
+from goldens.numerics.summary import dtype_name
 from goldens.run.executors.deployed import Backend
 from goldens.spec.case import HOOKS, Case, suggestion
 
@@ -96,7 +97,7 @@ def _name_of(case: str, value: object) -> str:
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
+        return dtype_name(value)
     if isinstance(value, str | int | float | torch.device | None):
         return str(value) or "empty"
     if isinstance(value, list | tuple):

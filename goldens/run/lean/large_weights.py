@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 
 from goldens.base.progress import did_work
-from goldens.base.torch_private import has_hooks, own_parameters, spectral_norm_hooks
+from goldens.base.torch_private import has_hooks, own_parameters
 from goldens.numerics.tensors import is_dense
 from goldens.run.lean import sizes, sources
 from goldens.run.lean.lazy_weight import LazyWeight, NotLean
 from goldens.run.lean.sources import WeightSource
+from goldens.run.subject.layer_constraints import is_constrained
 from goldens.run.subject.weights import parameters_of
 from goldens.spec.lanes import DTYPES
 
@@ -21,7 +21,7 @@ from goldens.spec.lanes import DTYPES
 def large_weights_of(model: nn.Module) -> list[Tensor]:
     """The weights that can do without their values while a large model is prepared."""
     # What these layers derive from a weight is computed from all of it, just after seeding.
-    constrained = (m for m in model.modules() if isinstance(m, ParametrizationList) or spectral_norm_hooks(m))
+    constrained = filter(is_constrained, model.modules())
     needed = {id(weight) for module in constrained for weight in module.parameters(recurse=False)}
     return [weight for weight in model.parameters() if id(weight) not in needed and _is_ordinary(weight)]
 

@@ -81,6 +81,13 @@ class Subject:
     """Gives the outputs the names that they were recorded under."""
 
     @property
+    def differentiable(self) -> dict[Key, Tensor]:
+        """The weights and inputs that take a gradient, by that gradient's key."""
+        parameters = weights.parameters_of(self.module).items()
+        found = {Key(Kind.GRAD, name): weight for name, weight in parameters if weight.requires_grad}
+        return found | {Key(Kind.INPUT_GRAD, name): leaf for name, leaf in self.leaves.items()}
+
+    @property
     def seeded(self) -> list[str]:
         """The names of the weights that were seeded."""
         on_meta = (key for key, tensor in self.setup.items() if tensor is not None and tensor.is_meta)

@@ -33,6 +33,11 @@ def restore_constraints(model: nn.Module, seeded: Collection[Tensor], seed: int,
                 _fit_singular_vectors(weight, hook.dim, left, right, seed)
 
 
+def is_constrained(module: nn.Module) -> bool:
+    """Whether `restore_constraints` derives something from all of this module's own weights."""
+    return isinstance(module, ParametrizationList) or bool(spectral_norm_hooks(module))
+
+
 def padding_rows(model: nn.Module) -> Iterator[tuple[Tensor, int]]:
     """Each embedding table that has a padding row, with that row."""
     for module in model.modules():

@@ -6,14 +6,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 
-from goldens.base.torch_private import spectral_norm_hooks
 from goldens.numerics.summary import Summary
-from goldens.numerics.tensors import is_inexact
+from goldens.numerics.tensors import holds_whole_numbers, is_inexact
 from goldens.run.subject import weights
 from goldens.run.subject.builder import Subject
-from goldens.run.subject.layer_constraints import padding_rows
+from goldens.run.subject.layer_constraints import is_constrained, padding_rows
 from goldens.spec.blueprint import Blueprint
 from goldens.spec.keys import Key, Kind
 
@@ -22,7 +20,7 @@ def blueprint_of(subject: Subject) -> Blueprint | None:
     """Describe a model that has not run yet. Gives None if only the model itself can make its weights."""
     model, case = subject.module, subject.case
     parameters, seeded = weights.parameters_of(model), weights.seeded_tensors(model)
-    constrained = any(isinstance(m, ParametrizationList) or spectral_norm_hooks(m) for m in model.modules())
+    constrained = any(map(is_constrained, model.modules()))
     if case.seeds == "keep" or subject.kept or constrained or parameters.keys() - seeded.keys():
         return None
     buffers = {}
@@ -37,7 +35,7 @@ def blueprint_of(subject: Subject) -> Blueprint | None:
 
 def _is_table(buffer: Tensor) -> bool:
     """Whether it holds whole numbers, as a mask or a list of positions does. Another model makes its own."""
-    return not is_inexact(buffer) or (buffer.is_floating_point() and bool((buffer == buffer.round()).all()))
+    return not is_inexact(buffer) or (buffer.is_floating_point() and holds_whole_numbers(buffer))
 
 
 @dataclass(frozen=True)
