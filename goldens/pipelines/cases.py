@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from goldens.base.errors import CaseError, Refused
 from goldens.base.torch_private import without_modes
 from goldens.harness.cases.golden_case import GoldenCase
-from goldens.numerics.summary import WHOLE, identical, summarise
+from goldens.numerics.summary import WHOLE, summarise
 from goldens.pipelines.batches import task_batches
 from goldens.pipelines.reading import first_samples
 from goldens.pipelines.reinforcement import ReinforcementLearningTask
@@ -196,7 +196,8 @@ def _is_close(first: Tensor | None, second: Tensor | None) -> bool:
     is_alike = (was.shape, was.dtype) == (now.shape, now.dtype)
     if not is_alike or was.values is None or now.values is None:
         return is_alike
-    return np.allclose(was.values, now.values, equal_nan=True) if was.inexact else identical(was, now)
+    agree = np.allclose if first is not None and first.is_floating_point() else np.array_equal
+    return agree(was.values, now.values, equal_nan=True)
 
 
 def _reject_methods(cls: type, source: str, *names: str) -> None:

@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import random
 import unittest
@@ -113,6 +114,12 @@ class Datasets(PipelineCase, FolderTest):
         make.reset_mock()
         self.assertTrue(goldens.check(dataset_case(make), self.path).ok)
         self.assertEqual(make.call_count, 1)
+
+    def test_complex_data_must_repeat_exactly(self):
+        readings = itertools.count()
+        case = dataset_case(lambda: [torch.tensor([1j, 2], dtype=torch.complex128) * (1 + 1e-9 * next(readings))])
+        with self.assertRaisesRegex(goldens.GoldenError, "two readings of its data give different values"):
+            goldens.record(case, self.path)
 
     def test_unseeded_data_is_refused_at_recording(self):
         class Unseeded(Regression):
